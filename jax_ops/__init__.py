@@ -1,0 +1,57 @@
+"""Reduce-max, element-wise and int8/fp8 quantisation operators for JAX."""
+
+from jax_ops._errors import ArgumentError, DTypeError, JaxOpsError, ShapeError, UnsupportedError
+from jax_ops._ops.elementwise import (
+    add,
+    cast,
+    cos,
+    equal,
+    greater,
+    less,
+    logical_and,
+    logical_not,
+    logical_or,
+    mul,
+    muls,
+    neg,
+    realdiv,
+    sin,
+    sub,
+    tanh,
+)
+from jax_ops._ops.fuse import fuse
+from jax_ops._ops.quantize import dequantize, dynamic_quantize, quantize
+from jax_ops._ops.quantized_array import QuantizedArray
+from jax_ops._ops.reduce import reduce_absmax, reduce_max, reduce_min
+
+__all__ = [
+    "ArgumentError",
+    "DTypeError",
+    "JaxOpsError",
+    "QuantizedArray",
+    "ShapeError",
+    "UnsupportedError",
+    "add",
+    "cast",
+    "cos",
+    "dequantize",
+    "dynamic_quantize",
+    "equal",
+    "fuse",
+    "greater",
+    "less",
+    "logical_and",
+    "logical_not",
+    "logical_or",
+    "mul",
+    "muls",
+    "neg",
+    "quantize",
+    "realdiv",
+    "reduce_absmax",
+    "reduce_max",
+    "reduce_min",
+    "sin",
+    "sub",
+    "tanh",
+]

@@ -1,0 +1,1 @@
+"""The kernel primitive, its routing, and the back ends."""

@@ -1,0 +1,1 @@
+"""C++ SIMD kernels, called through `jax.ffi`."""

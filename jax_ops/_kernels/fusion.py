@@ -1,0 +1,69 @@
+"""The job behind `fuse`."""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array
+
+from jax_ops._kernels.cpu import blocks
+from jax_ops._kernels.job import Backend, Place
+from jax_ops._kernels.program import RowProgram, elementary
+from jax_ops._kernels.replay import replay
+
+
+@dataclasses.dataclass(frozen=True)
+class Fusion:
+    """Run a row program: as one kernel on GPU, and natively as a loop over blocks of rows."""
+
+    program: RowProgram
+
+    name = "fuse"
+
+    def reduced_axes(self, ndim: int) -> tuple[int, ...]:
+        return (ndim - 1,) if self.program.reduces else ()
+
+    def typed_results(self, *operands: Array) -> list[Array]:
+        whole = functools.reduce(jnp.add, (x.astype(jnp.float32) for x in operands))
+        per_row = whole.sum(-1, keepdims=True)
+        return [
+            (whole if value in self.program.wide else per_row).astype(value.dtype)
+            for value in self.program.outputs
+        ]
+
+    def refusal(self, backend: Backend, *operands: Any) -> str | None:
+        if backend != "pallas":
+            return None
+        from jax_ops._kernels.pallas import rows as pallas  # importing Pallas is slow
+
+        return pallas.refusal(elementary(self.program), *operands)
+
+    def gains_from_native(self, *operands: Any) -> bool:
+        return blocks.pays(self.program, *operands)
+
+    def run(self, backend: Backend, place: Place, *operands: Array) -> list[Array]:
+        # A row that is split over devices needs collectives between its steps.
+        if backend == "xla" or place.across:
+            return replay(self.program, place, *operands)
+        if backend == "native":
+            return blocks.map_blocks(functools.partial(replay, self.program, place), *operands)
+        from jax_ops._kernels.pallas import rows as pallas
+
+        return pallas.run(elementary(self.program), *operands)
+
+    def batched(
+        self, operands: Sequence[Array], axes: Sequence[int | None]
+    ) -> tuple["Fusion", Sequence[Array], int]:
+        # The leading axes of a row program are interchangeable, so a batch axis among them stays.
+        pairs = list(zip(operands, axes, strict=True))
+        largest, at = max(((x, a) for x, a in pairs if a is not None), key=lambda p: p[0].size)
+        at = min(at, largest.ndim - 2)
+        moved = [jnp.expand_dims(x, at) if a is None else jnp.moveaxis(x, a, at) for x, a in pairs]
+        return self, moved, at
+
+    def tangents(
+        self, operands: Sequence[Array], tangents: Sequence[Array], results: Sequence[Array]
+    ) -> list[Array]:
+        raise AssertionError("fuse differentiates the user's function, never its row program")

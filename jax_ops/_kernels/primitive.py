@@ -1,0 +1,60 @@
+"""The one primitive behind every operator that has kernels. Its `job` parameter says which."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+from jax import Array
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
+
+from jax_ops._kernels import compat, sharding
+from jax_ops._kernels.job import Backend, Job
+
+kernel_p = Primitive("jax_ops_kernel")
+kernel_p.multiple_results = True
+compat.show_devices_to_lowering(kernel_p)
+
+
+def bind(job: Job, implementation: Backend | None, *operands: Array) -> list[Array]:
+    """The results of `job`, under whatever transformations are active."""
+    return kernel_p.bind(*operands, job=job, implementation=implementation)
+
+
+_jitted_bind = jax.jit(bind, static_argnums=(0, 1))
+
+
+@kernel_p.def_impl
+def _run_eagerly(*operands: Array, job: Job, implementation: Backend | None) -> list[Array]:
+    with jax.disable_jit(False):
+        return _jitted_bind(job, implementation, *operands)
+
+
+@kernel_p.def_abstract_eval
+def _result_types(*avals: Any, job: Job, implementation: Backend | None) -> list[Any]:
+    # Tracing carries explicit shardings and varying mesh axes over to the results.
+    traced = jax.make_jaxpr(lambda *operands: job.typed_results(*operands))(*avals)
+    return [aval.update(weak_type=False) for aval in traced.out_avals]
+
+
+def _batch(
+    operands: Sequence[Array], axes: Sequence[int | None], job: Job, implementation: Backend | None
+) -> tuple[list[Array], list[int]]:
+    job, operands, axis = job.batched(operands, axes)
+    results = bind(job, implementation, *operands)
+    return results, [axis] * len(results)
+
+
+def _jvp(
+    operands: Sequence[Array], tangents: Sequence[Array], job: Job, implementation: Backend | None
+) -> tuple[list[Array], list[Array]]:
+    results = bind(job, implementation, *operands)
+    return results, job.tangents(operands, tangents, results)
+
+
+batching.primitive_batchers[kernel_p] = _batch
+ad.primitive_jvps[kernel_p] = _jvp
+mlir.register_lowering(kernel_p, functools.partial(sharding.lower, None))
+for _platform in ("cpu", "cuda"):
+    mlir.register_lowering(kernel_p, functools.partial(sharding.lower, _platform), _platform)

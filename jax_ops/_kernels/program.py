@@ -1,0 +1,166 @@
+"""Row programs: a traced function as a flat list of steps that fit any number of rows.
+
+Every value is, for one row, either *wide* (one element per position of the last axis) or a single
+number. Reshapes and broadcasts are gone, so the steps can be replayed on one row in a GPU kernel,
+on a block of rows, or on a shard.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+from jax.extend.core import Literal, Primitive
+
+from jax_ops._kernels import compat
+
+# Primitives that call one jaxpr and mean nothing else once gradients are out of the picture.
+_CALLS = {"jit", "closed_call", "custom_jvp_call", "custom_vjp_call", "remat2", "checkpoint"}
+# Primitives that only rearrange or retype; `frame.py` checks that dropping them is sound.
+RESHAPES = {
+    *("broadcast_in_dim", "reshape", "squeeze", "copy", "stop_gradient", "name"),
+    *("pvary", "reshard", "sharding_constraint"),
+}
+ROW_REDUCTIONS = {"reduce_max", "reduce_min", "reduce_sum", "reduce_or", "reduce_and"}
+
+
+@dataclass(frozen=True, eq=False)
+class Value:
+    """An input, a step's result, or a `constant`. `shape` is the one it was traced with."""
+
+    dtype: np.dtype
+    shape: tuple[int, ...]
+    constant: Any = None
+
+
+@dataclass(frozen=True, eq=False)
+class Step:
+    """An element-wise primitive, one of `ROW_REDUCTIONS`, or a kernel job over the row."""
+
+    primitive: Primitive
+    params: Mapping[str, Any]
+    operands: tuple[Value, ...]
+    results: tuple[Value, ...]
+
+    @property
+    def reduces(self) -> bool:
+        return self.primitive.name in ROW_REDUCTIONS or "job" in self.params
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class RowProgram:
+    """Steps in execution order. Constants are scalars, and every step feeds an output.
+
+    Operands share one rank and broadcast against each other. Each result has the full leading
+    shape, and a last axis of the full width if it is in `wide`, else of length 1.
+    """
+
+    inputs: tuple[Value, ...]
+    steps: tuple[Step, ...]
+    outputs: tuple[Value, ...]
+    wide: frozenset[Value]
+
+    @property
+    def reduces(self) -> bool:
+        return any(step.reduces for step in self.steps)
+
+    def result_shapes(self, *operands: Any) -> list[tuple[int, ...]]:
+        *leading, width = np.broadcast_shapes(*(x.shape for x in operands))
+        return [(*leading, width if value in self.wide else 1) for value in self.outputs]
+
+    def __repr__(self) -> str:
+        return f"RowProgram({len(self.steps)} steps)"
+
+
+def flatten(jaxpr: Any, arguments: Sequence[Value]) -> tuple[list[Step], list[Value]]:
+    """The steps and outputs of a jaxpr applied to `arguments`, with nested calls inlined."""
+    jaxpr, constants = compat.open_jaxpr(jaxpr)
+    values = dict(zip(jaxpr.invars, arguments, strict=True))
+    for var, constant in zip(jaxpr.constvars, constants, strict=True):
+        values[var] = value_of(var.aval, constant)
+
+    def read(atom: Any) -> Value:
+        return value_of(atom.aval, atom.val) if isinstance(atom, Literal) else values[atom]
+
+    steps: list[Step] = []
+    for equation in jaxpr.eqns:
+        operands, params = tuple(map(read, equation.invars)), equation.params
+        if equation.primitive.name in _CALLS:
+            inner, results = flatten(params.get("jaxpr") or params["call_jaxpr"], operands)
+            steps += inner
+        else:
+            results = [value_of(var.aval) for var in equation.outvars]
+            steps.append(Step(equation.primitive, params, operands, tuple(results)))
+        values.update(zip(equation.outvars, results, strict=True))
+    return steps, [read(atom) for atom in jaxpr.outvars]
+
+
+def value_of(array: Any, constant: Any = None) -> Value:
+    return Value(array.dtype, array.shape, constant)
+
+
+def live_steps(steps: Sequence[Step], outputs: Sequence[Value]) -> list[Step]:
+    """Those of `steps` that `outputs` depend on."""
+    needed, live = set(outputs), []
+    for step in reversed(steps):
+        if needed.intersection(step.results):
+            needed.update(step.operands)
+            live.append(step)
+    return live[::-1]
+
+
+def assemble(
+    inputs: Mapping[Value, bool],
+    steps: Sequence[Step],
+    outputs: Sequence[Value],
+    same: Mapping[Value, Value] | None = None,
+) -> RowProgram:
+    """The program of these steps, without reshapes.
+
+    `inputs` says of each input whether it is wide; `same` maps values to those they stand for.
+    """
+    same = dict(same or {})
+    wide = {value for value, is_wide in inputs.items() if is_wide}
+
+    def resolve(value: Value) -> Value:
+        return resolve(same[value]) if value in same else value
+
+    kept = []
+    for step in steps:
+        operands = tuple(map(resolve, step.operands))
+        from_wide = not wide.isdisjoint(operands)
+        if step.primitive.name in RESHAPES or (
+            step.primitive.name in ROW_REDUCTIONS and not from_wide
+        ):
+            same[step.results[0]] = operands[0]
+            continue
+        kept.append(Step(step.primitive, step.params, operands, step.results))
+        if from_wide:
+            full = [v for v in step.results if v.shape == step.operands[0].shape]
+            wide.update(full if step.reduces else step.results)
+    outputs = tuple(map(resolve, outputs))
+    return RowProgram(tuple(inputs), tuple(live_steps(kept, outputs)), outputs, frozenset(wide))
+
+
+def trace_rows(function: Callable[..., Any], matrix: jax.ShapeDtypeStruct) -> RowProgram:
+    """The program of one of our own functions, which is known to work on the rows of a matrix."""
+    x = value_of(matrix)
+    return assemble({x: matrix.shape[-1] > 1}, *flatten(jax.make_jaxpr(function)(matrix), [x]))
+
+
+def elementary(program: RowProgram) -> RowProgram:
+    """`program` with each kernel job replaced by the `lax` primitives of its plain definition."""
+    steps: list[Step] = []
+    same: dict[Value, Value] = {}
+    for step in program.steps:
+        if "job" not in step.params:
+            steps.append(step)
+            continue
+        (x,) = step.operands
+        definition = jax.make_jaxpr(step.params["job"].typed_results)
+        inner, results = flatten(definition(jax.ShapeDtypeStruct(x.shape, x.dtype)), [x])
+        steps += inner
+        same.update(zip(step.results, results, strict=True))
+    inputs = {value: value in program.wide for value in program.inputs}
+    return assemble(inputs, steps, program.outputs, same)

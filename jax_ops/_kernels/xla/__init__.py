@@ -1,0 +1,1 @@
+"""The definition of every operator, as plain `jax.numpy`."""

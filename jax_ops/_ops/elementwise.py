@@ -1,0 +1,149 @@
+"""The element-wise operators. They are plain `jnp`, so XLA fuses them with their neighbours.
+
+Each definition at the end is a row of `TABLE`, which also feeds the ATB enum and the docs.
+"""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Protocol, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import ArrayLike, DTypeLike
+
+from jax_ops._errors import ShapeError
+from jax_ops._kernels.xla.rounding import convert, divide, rounded, working_dtype
+from jax_ops._ops import arguments, scalars
+from jax_ops._ops.arguments import FLOAT8S, FLOATS, NUMBERS, ORDERED
+from jax_ops._products.target import admit
+
+_Function = TypeVar("_Function", bound=Callable[..., Array])
+
+
+@dataclass(frozen=True)
+class Row:
+    """One operator. `number` is its `ElewiseType` in ATB, and `arity` counts array operands."""
+
+    name: str
+    number: int
+    arity: int
+    dtypes: tuple[np.dtype, ...]
+    function: Callable[..., Array]
+
+
+TABLE: dict[str, Row] = {}
+
+
+class Unary(Protocol):
+    def __call__(self, x: ArrayLike) -> Array: ...
+
+
+class Binary(Protocol):
+    def __call__(self, x: ArrayLike, y: ArrayLike) -> Array: ...
+
+
+def _row(number: int, arity: int, dtypes: tuple[np.dtype, ...]) -> Callable[[_Function], _Function]:
+    def register(function: _Function) -> _Function:
+        TABLE[function.__name__] = Row(function.__name__, number, arity, dtypes, function)
+        return function
+
+    return register
+
+
+def _named(function: _Function, name: str, doc: str) -> _Function:
+    function.__name__ = function.__qualname__ = name
+    function.__doc__ = doc
+    return function
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _compute(formula: Callable[..., Array], dtype: np.dtype, *operands: Array) -> Array:
+    """Apply `formula` in the working dtype and round its result once."""
+    rank = max(x.ndim for x in operands)
+    operands = tuple(arguments.with_rank(x, rank) for x in operands)
+    result = formula(*(convert(x, working_dtype(dtype)) for x in operands))
+    if result.dtype == jnp.bool_:
+        return _despite_wrapping(formula, dtype, operands, result)
+    return convert(rounded(result), dtype) if dtype in FLOATS else result
+
+
+def _despite_wrapping(
+    predicate: Callable[..., Array], dtype: np.dtype, operands: tuple[Array, ...], result: Array
+) -> Array:
+    """Correct a predicate whose traced scalar did not fit `dtype`: int8 `100 < 300` is true.
+
+    Such a scalar lies on the same side of every element as it does of 0.
+    """
+    for position, scalar in enumerate(operands):
+        if scalar.dtype != dtype and dtype not in FLOATS and scalar.dtype != jnp.bool_:
+            own, limits = jnp.iinfo(scalar.dtype), jnp.iinfo(dtype)
+            fits = (scalar >= max(own.min, limits.min)) & (scalar <= min(own.max, limits.max))
+            stand_ins = [(operands[1 - position] != 0).astype(scalar.dtype)] * 2
+            stand_ins[position] = scalar
+            result = jnp.where(fits, result, predicate(*stand_ins))
+    return result
+
+
+def _unary(
+    name: str, number: int, dtypes: tuple[np.dtype, ...], formula: Callable[..., Array], doc: str
+) -> Unary:
+    def function(x: ArrayLike) -> Array:
+        array = arguments.as_array(name, "x", x, dtypes)
+        admit(name, array)
+        return _compute(formula, array.dtype, array)
+
+    return _row(number, 1, dtypes)(_named(function, name, doc))
+
+
+def _binary(
+    name: str, number: int, dtypes: tuple[np.dtype, ...], formula: Callable[..., Array], doc: str
+) -> Binary:
+    def function(x: ArrayLike, y: ArrayLike) -> Array:
+        first, second, dtype = scalars.as_pair(name, x, y, dtypes)
+        arguments.broadcast_shape(name, x=first, y=second)
+        admit(name, first, second, dtype=dtype)
+        return _compute(formula, dtype, first, second)
+
+    return _row(number, 2, dtypes)(_named(function, name, doc))
+
+
+_convert = jax.jit(convert, static_argnums=1)
+
+
+@_row(1, 1, ORDERED + FLOAT8S)
+def cast(x: ArrayLike, dtype: DTypeLike) -> Array:
+    """`x` as `dtype`, rounded once. Floats become integers by truncating and saturating."""
+    array = arguments.as_array("cast", "x", x, TABLE["cast"].dtypes)
+    target = arguments.as_dtype("cast", dtype, TABLE["cast"].dtypes)
+    admit("cast", array, dtype=target)
+    return _convert(array, target)
+
+
+@_row(2, 1, NUMBERS)
+def muls(x: ArrayLike, scalar: ArrayLike) -> Array:
+    """`x * scalar`. Beside a 16-bit `x` the scalar keeps float32 precision."""
+    array = arguments.as_array("muls", "x", x, TABLE["muls"].dtypes)
+    factor: Any = scalars.as_scalar("muls", "scalar", scalar, array.dtype)
+    if factor.ndim:
+        raise ShapeError(f"muls: scalar has shape {factor.shape}; use mul for two arrays.")
+    admit("muls", array)
+    return _compute(jnp.multiply, array.dtype, array, factor)
+
+
+cos = _unary("cos", 3, FLOATS, jnp.cos, "The cosine of `x`.")
+sin = _unary("sin", 4, FLOATS, jnp.sin, "The sine of `x`.")
+neg = _unary("neg", 5, NUMBERS, jnp.negative, "`-x`.")
+logical_not = _unary("logical_not", 7, ORDERED, jnp.logical_not, "`x == 0`, as bool.")
+add = _binary("add", 8, NUMBERS, jnp.add, "`x + y`.")
+mul = _binary("mul", 9, NUMBERS, jnp.multiply, "`x * y`.")
+realdiv = _binary("realdiv", 10, FLOATS, divide, "`x / y`, a true division.")
+logical_and = _binary("logical_and", 11, ORDERED, jnp.logical_and, "Both are non-zero, as bool.")
+logical_or = _binary("logical_or", 12, ORDERED, jnp.logical_or, "Either is non-zero, as bool.")
+less = _binary("less", 13, ORDERED, jnp.less, "`x < y`, as bool.")
+greater = _binary("greater", 14, ORDERED, jnp.greater, "`x > y`, as bool.")
+sub = _binary("sub", 15, NUMBERS, jnp.subtract, "`x - y`.")
+equal = _binary("equal", 16, ORDERED, jnp.equal, "`x == y`, as bool.")
+tanh = _unary("tanh", 20, FLOATS, jnp.tanh, "The hyperbolic tangent of `x`.")

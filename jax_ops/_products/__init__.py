@@ -1,0 +1,1 @@
+"""What each Ascend product accepts, and the checks and reports made from that."""

@@ -1,0 +1,46 @@
+"""Running `implementation="pallas"` through the public API on a machine with no GPU."""
+
+import contextlib
+from unittest import mock
+
+import jax
+
+from jax_ops._kernels import routing
+from jax_ops._kernels.job import Place
+from jax_ops._kernels.primitive import kernel_p
+
+
+@contextlib.contextmanager
+def interpreted():
+    """Evaluate eagerly, with the GPU kernels in Mosaic's race- and bounds-checking interpreter.
+
+    vmap and differentiation go through the primitive's real rules. On a GPU this changes nothing,
+    so the same tests run the real kernels there.
+    """
+    if jax.default_backend() == "gpu":
+        yield
+        return
+    from jax._src.pallas.mosaic_gpu.interpret import gpu_callbacks
+    from jax.experimental.pallas import mosaic_gpu as plgpu
+
+    eager = kernel_p.impl
+
+    def interpret(*operands, job, implementation):
+        if implementation != "pallas":
+            return eager(*operands, job=job, implementation=implementation)
+        routing.choose(job, "pallas", "cuda", operands)
+        run = jax.jit(lambda *arrays: job.run("pallas", Place("cuda"), *arrays))
+        parameters = plgpu.InterpretGPUParams(detect_races=True)
+        with jax.disable_jit(False), plgpu.force_gpu_interpret_mode(parameters):
+            try:
+                results = jax.block_until_ready(run(*operands))
+            except Exception:
+                gpu_callbacks.reset_gpu_interpret_mode_state()
+                jax._src.dispatch.runtime_tokens.clear()
+                raise
+        # jax 0.11.2 prints a race and carries on.
+        assert not (gpu_callbacks._races and gpu_callbacks._races.races_found)
+        return results
+
+    with jax.disable_jit(), mock.patch.object(kernel_p, "impl", interpret):
+        yield
