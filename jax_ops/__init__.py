@@ -19,7 +19,9 @@ from jax_ops._ops.elementwise import (
     sub,
     tanh,
 )
+from jax_ops._ops.fake_quantize import fake_quantize
 from jax_ops._ops.fuse import fuse
+from jax_ops._ops.matmul import quantized_matmul
 from jax_ops._ops.quantize import dequantize, dynamic_quantize, quantize
 from jax_ops._ops.quantized_array import QuantizedArray
 from jax_ops._ops.reduce import reduce_absmax, reduce_max, reduce_min
@@ -37,6 +39,7 @@ __all__ = [
     "dequantize",
     "dynamic_quantize",
     "equal",
+    "fake_quantize",
     "fuse",
     "greater",
     "less",
@@ -47,6 +50,7 @@ __all__ = [
     "muls",
     "neg",
     "quantize",
+    "quantized_matmul",
     "realdiv",
     "reduce_absmax",
     "reduce_max",

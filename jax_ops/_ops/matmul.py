@@ -1,0 +1,149 @@
+"""The matrix product of quantised operands."""
+
+import functools
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.custom_derivatives import SymbolicZero
+from jax.sharding import NamedSharding, PartitionSpec
+from jax.typing import ArrayLike, DTypeLike
+
+from jax_ops._errors import DTypeError, ShapeError
+from jax_ops._kernels import primitive
+from jax_ops._kernels.quantization import Quantization
+from jax_ops._kernels.xla import matmul as xla
+from jax_ops._kernels.xla.rounding import convert
+from jax_ops._ops import arguments, scalars
+from jax_ops._ops.arguments import FLOATS
+from jax_ops._ops.quantized_array import QuantizedArray, checked
+from jax_ops._products.target import admit
+
+_NAME = "quantized_matmul"
+_FLOAT32 = np.dtype(np.float32)
+
+
+def quantized_matmul(
+    x: ArrayLike | QuantizedArray,
+    w: QuantizedArray,
+    bias: ArrayLike | None = None,
+    *,
+    dtype: DTypeLike | None = None,
+) -> Array:
+    """`x @ w + bias` for `x` of shape [..., K] and `w` of shape [K, N], quantised with `axis=0`.
+
+    A float `x` is quantised per row, symmetrically, to the code type of `w` (int8 for uint8), and
+    gets a straight-through gradient. Integer codes are summed in int32, in pieces where K is long
+    enough to overflow it. fp8 codes, scales and the bias are computed in float32. `dtype` defaults
+    to that of `x`, or float32 for a quantised `x`.
+    """
+    if not isinstance(w, QuantizedArray):
+        raise DTypeError(
+            f"{_NAME}: w must be a QuantizedArray, but got {type(w).__name__}. Quantise float "
+            "weights once with dynamic_quantize(w, axis=0)."
+        )
+    w = checked(_NAME, w)
+    rows: Any
+    if isinstance(x, QuantizedArray):
+        rows, default = checked(_NAME, x), _FLOAT32
+    else:
+        rows = arguments.as_array(_NAME, "x", x, FLOATS)
+        default = rows.dtype
+    _check_shapes(rows, w)
+    if bias is not None:
+        bias = _as_bias(bias, (*rows.shape[:-1], w.shape[1]))
+    result = arguments.as_dtype(_NAME, default if dtype is None else dtype, FLOATS)
+    admit(_NAME, rows.values if isinstance(rows, QuantizedArray) else rows, w.values, dtype=result)
+    return _jitted(rows, w, bias, result)
+
+
+def _check_shapes(x: Any, w: QuantizedArray) -> None:
+    if len(w.shape) != 2 or x.shape[-1:] != w.shape[:1] or w.shape[0] == 0:
+        raise ShapeError(
+            f"{_NAME}: x has shape {x.shape} and w has shape {w.shape}, but they must be [..., K] "
+            "and [K, N] with K at least 1. For a stack of matrices use jax.vmap."
+        )
+    for name, operand, axis in (("x", x, -1), ("w", w, 0)):
+        if isinstance(operand, QuantizedArray) and operand.scale.shape[axis] == w.shape[0] > 1:
+            raise ShapeError(
+                f"{_NAME}: {name} of shape {operand.shape} has scales of shape "
+                f"{operand.scale.shape}, one for each term of the sum, so its codes cannot be "
+                f"added up. Quantise it along the contracted axis: dynamic_quantize({name}, "
+                f"axis={axis}), with a group_size above 1 if any."
+            )
+
+
+def _as_bias(bias: Any, shape: tuple[int, ...]) -> Any:
+    if isinstance(bias, int | float):
+        return scalars.as_scalar(_NAME, "bias", bias, _FLOAT32)
+    bias = arguments.as_array(_NAME, "bias", bias, FLOATS)
+    aligned = zip(bias.shape[::-1], shape[::-1], strict=False)
+    if bias.ndim > len(shape) or any(have not in (1, want) for have, want in aligned):
+        raise ShapeError(
+            f"{_NAME}: bias has shape {bias.shape}, but must be {shape[-1:]} or broadcast to the "
+            f"result's shape {shape}."
+        )
+    return bias
+
+
+@functools.partial(jax.jit, static_argnums=3)
+def _jitted(x: Any, w: QuantizedArray, bias: Array | None, dtype: np.dtype) -> Array:
+    floats = None
+    if not isinstance(x, QuantizedArray):
+        # The job is bound directly: to a target this is one call, not a quantisation as well.
+        codes = np.dtype(np.int8) if w.values.dtype == jnp.uint8 else w.values.dtype
+        job = Quantization((x.ndim - 1,), False, codes)
+        floats, x = x, QuantizedArray(*primitive.bind(job, None, lax.stop_gradient(x)))
+
+    left, right = jax.typeof(x.values).sharding, jax.typeof(w.values).sharding
+    mesh = right.mesh if left.mesh.empty else left.mesh
+    contracted = {*_mesh_axes(left.spec[-1]), *_mesh_axes(right.spec[0]), *mesh.auto_axes}
+    shards = math.prod(mesh.shape[axis] for axis in contracted)
+    compute = functools.partial(_compute, shards=shards, dtype=dtype)
+    if mesh.explicit_axes:
+        # JAX's own dot asks how to shard its result when K is split, and has no rule for groups.
+        rows = tuple(left.spec)[:-1]
+        taken = {axis for entry in rows for axis in _mesh_axes(entry)}
+        columns = tuple(axis for axis in _mesh_axes(right.spec[1]) if axis not in taken)
+        result = NamedSharding(mesh, PartitionSpec(*rows, columns or None))
+        compute = jax.sharding.auto_axes(compute, axes=mesh.explicit_axes, out_sharding=result)
+    return compute(floats, x, w, bias)
+
+
+def _mesh_axes(entry: Any) -> tuple[Any, ...]:
+    return entry if isinstance(entry, tuple) else () if entry is None else (entry,)
+
+
+def _compute(
+    floats: Array | None,
+    x: QuantizedArray,
+    w: QuantizedArray,
+    bias: Array | None,
+    shards: int,
+    dtype: np.dtype,
+) -> Array:
+    left, right = (xla.Coded(side.values, side.scale, side.offset) for side in (x, w))
+    result = xla.product(left, right, shards)
+    if floats is not None:
+        result = _straight_through(result, floats, w)
+    if bias is not None:
+        result = result + arguments.with_rank(bias.astype(jnp.float32), result.ndim)
+    return convert(result, dtype)
+
+
+@jax.custom_jvp
+def _straight_through(result: Array, x: Array, w: QuantizedArray) -> Array:
+    """`result`, which also moves with `x` as `x @ w.dequantize()` does."""
+    return result
+
+
+@functools.partial(_straight_through.defjvp, symbolic_zeros=True)
+def _straight_through_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
+    (result, x, w), (result_dot, x_dot, _) = primals, tangents
+    terms = [] if isinstance(result_dot, SymbolicZero) else [result_dot]
+    if not isinstance(x_dot, SymbolicZero):
+        terms.append(xla.dot(x_dot.astype(jnp.float32), w.dequantize(), jnp.float32))
+    return _straight_through(result, x, w), sum(terms, jnp.zeros_like(result))
