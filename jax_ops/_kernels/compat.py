@@ -17,3 +17,13 @@ def show_devices_to_lowering(primitive: Primitive) -> None:
 def open_jaxpr(jaxpr: Any) -> tuple[Any, list[Any]]:
     """A jaxpr and its constants, whether or not this JAX wraps them in a `ClosedJaxpr`."""
     return getattr(jaxpr, "jaxpr", jaxpr), list(getattr(jaxpr, "consts", ()))
+
+
+def store_to_global(ref: Any, values: Any) -> None:
+    """Store from a Mosaic GPU kernel. On jax 0.12.1 `ref[...] =` rejects less than full sectors."""
+    from jax.experimental.pallas import mosaic_gpu as plgpu  # importing Pallas is slow
+
+    if hasattr(plgpu, "store") and values.shape:
+        plgpu.store(ref, values, optimized=False)
+    else:
+        ref[...] = values
