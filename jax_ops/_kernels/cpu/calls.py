@@ -15,7 +15,7 @@ _LONGEST_ROW = 2**20
 
 
 def reduce(x: Array, kind: Kind) -> Array:
-    """Reduce the odd axes of [outer, reduced, inner] or [outer, reduced, middle, reduced, inner]."""
+    """Reduce the odd axes of an array with three or five."""
     call = jax.ffi.ffi_call("jax_ops_reduce", jax.ShapeDtypeStruct(x.shape[::2], x.dtype))
     return call(x, kind=kind, isa=library.forced_instruction_set())
 

@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import importlib.resources
+import itertools
 import os
 
 import jax
@@ -22,7 +23,7 @@ def _load() -> ctypes.CDLL | str:
         library = ctypes.CDLL(str(path))
     except OSError as error:
         return f"the C++ kernels do not load ({error})"
-    library.jax_ops_instruction_sets.restype = ctypes.c_char_p
+    library.jax_ops_instruction_set.restype = ctypes.c_char_p
     for target in _TARGETS:
         jax.ffi.register_ffi_target(target, jax.ffi.pycapsule(library[target]), platform="cpu")
     return library
@@ -37,7 +38,10 @@ def problem() -> str | None:
 def instruction_sets() -> list[str]:
     """The instruction sets that were compiled and that this processor runs, best first."""
     library = _load()
-    return [] if isinstance(library, str) else library.jax_ops_instruction_sets().decode().split()
+    if isinstance(library, str):
+        return []
+    names = map(library.jax_ops_instruction_set, itertools.count())
+    return [name.decode() for name in itertools.takewhile(bool, names)]
 
 
 def forced_instruction_set() -> str:

@@ -1,0 +1,144 @@
+// The XLA FFI handlers. Anyone can call them through jax.ffi, so they check every argument.
+#include <algorithm>
+#include <optional>
+#include <string>
+#include <string_view>
+
+#include "kernels.h"
+#include "xla/ffi/api/ffi.h"
+
+namespace jax_ops {
+namespace {
+
+namespace ffi = xla::ffi;
+using ffi::DataType;
+
+template <class Key, class Value>
+std::optional<Value> Find(Key key, std::initializer_list<std::pair<Key, Value>> table) {
+  for (const auto& [candidate, value] : table) {
+    if (candidate == key) return value;
+  }
+  return std::nullopt;
+}
+
+std::optional<Type> FindType(DataType dtype) {
+  return Find<DataType, Type>(
+      dtype, {{DataType::F32, kFloat32}, {DataType::BF16, kBFloat16},
+              {DataType::F16, kFloat16}, {DataType::F64, kFloat64},
+              {DataType::S8, {Format::kSigned, 1}}, {DataType::U8, {Format::kUnsigned, 1}},
+              {DataType::S16, {Format::kSigned, 2}}, {DataType::U16, {Format::kUnsigned, 2}},
+              {DataType::S32, {Format::kSigned, 4}}, {DataType::U32, {Format::kUnsigned, 4}},
+              {DataType::S64, {Format::kSigned, 8}}, {DataType::U64, {Format::kUnsigned, 8}},
+              {DataType::PRED, {Format::kUnsigned, 1}}});
+}
+
+// The empty name stands for the best set.
+const InstructionSet* FindInstructionSet(std::string_view name) {
+  for (const InstructionSet* set = AvailableInstructionSets(); set->name; ++set) {
+    if (name.empty() || name == set->name) return set;
+  }
+  return nullptr;
+}
+
+bool HasShape(const ffi::AnyBuffer& buffer, std::initializer_list<int64_t> shape) {
+  const auto own = buffer.dimensions();
+  return std::equal(own.begin(), own.end(), shape.begin(), shape.end());
+}
+
+char* Data(const ffi::AnyBuffer& buffer) { return static_cast<char*>(buffer.untyped_data()); }
+
+Pool Share(ffi::ThreadPool& threads) {
+  return {threads.num_threads(),
+          [&threads](std::function<void()> task) { threads.Schedule(std::move(task)); }};
+}
+
+ffi::Error Refuse(const char* reason) {
+  return ffi::Error::InvalidArgument(std::string("jax_ops native kernel: ") + reason);
+}
+
+ffi::Error ReduceHandler(ffi::ThreadPool threads, ffi::AnyBuffer x, ffi::Result<ffi::AnyBuffer> out,
+                         std::string_view kind_name, std::string_view isa_name) {
+  const InstructionSet* isa = FindInstructionSet(isa_name);
+  const auto type = FindType(x.element_type());
+  const auto kind = Find<std::string_view, Kind>(
+      kind_name, {{"max", Kind::kMax}, {"min", Kind::kMin}, {"absmax", Kind::kAbsMax}});
+  const auto n = x.dimensions();
+  if (!isa) return Refuse("this processor does not run the named instruction set");
+  if (!type) return Refuse("the input's dtype has no order");
+  if (!kind) return Refuse("kind must be max, min or absmax");
+  if (kind == Kind::kAbsMax && type->format != Format::kFloat) return Refuse("absmax takes floats");
+  if (out->element_type() != x.element_type()) return Refuse("the result's dtype is not the input's");
+  if (n.size() != 3 && n.size() != 5) return Refuse("the input must have 3 or 5 axes");
+  if (!(n.size() == 3 ? HasShape(*out, {n[0], n[2]}) : HasShape(*out, {n[0], n[2], n[4]}))) {
+    return Refuse("the result's shape must be that of the input's even axes");
+  }
+  const Reduction reduction =
+      n.size() == 3 ? Reduction{*type, *kind, Data(x), Data(*out), 1, 1, n[0], n[1], n[2]}
+                    : Reduction{*type, *kind, Data(x), Data(*out), n[0], n[1], n[2], n[3], n[4]};
+  if (reduction.planes == 0 || reduction.rows == 0) return Refuse("a reduced axis has length 0");
+  Reduce(*isa, Share(threads), reduction);
+  return ffi::Error::Success();
+}
+
+ffi::Error QuantizeHandler(ffi::ThreadPool threads, ffi::AnyBuffer x,
+                           ffi::Result<ffi::AnyBuffer> codes, ffi::RemainingRets per_row,
+                           std::string_view isa_name) {
+  const InstructionSet* isa = FindInstructionSet(isa_name);
+  const auto type = FindType(x.element_type());
+  const auto code = Find<DataType, Code>(
+      codes->element_type(), {{DataType::S8, Code::kInt8}, {DataType::U8, Code::kUInt8},
+                              {DataType::F8E4M3FN, Code::kFloat8E4M3},
+                              {DataType::F8E5M2, Code::kFloat8E5M2}});
+  const auto n = x.dimensions();
+  if (!isa) return Refuse("this processor does not run the named instruction set");
+  if (!type || type->format != Format::kFloat || type->bytes > 4) {
+    return Refuse("the input must be float32, float16 or bfloat16");
+  }
+  if (!code) return Refuse("the codes must be int8, uint8, float8_e4m3fn or float8_e5m2");
+  if (n.size() != 2 || n[1] == 0) return Refuse("the input must be a matrix with columns");
+  if (!HasShape(*codes, {n[0], n[1]})) return Refuse("the codes' shape is not the input's");
+  const size_t fewest = code == Code::kUInt8 ? 2 : 1, most = code == Code::kInt8 ? 2 : fewest;
+  if (per_row.size() < fewest || per_row.size() > most) {
+    return Refuse("the codes come with scales, and with offsets always for uint8 and never for fp8");
+  }
+  char* parameters[2] = {};
+  for (size_t i = 0; i < per_row.size(); ++i) {
+    auto result = per_row.get<ffi::AnyBuffer>(i);
+    if (!result.has_value() || (*result)->element_type() != DataType::F32 ||
+        !HasShape(**result, {n[0]})) {
+      return Refuse("scales and offsets must be float32, one for each row");
+    }
+    parameters[i] = Data(**result);
+  }
+  Quantize(*isa, Share(threads),
+           {*type, *code, Data(x), Data(*codes), parameters[0], parameters[1], n[0], n[1]});
+  return ffi::Error::Success();
+}
+
+}  // namespace
+}  // namespace jax_ops
+
+#pragma GCC visibility push(default)
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(jax_ops_reduce, jax_ops::ReduceHandler,
+                              xla::ffi::Ffi::Bind()
+                                  .Ctx<xla::ffi::ThreadPool>()
+                                  .Arg<xla::ffi::AnyBuffer>()
+                                  .Ret<xla::ffi::AnyBuffer>()
+                                  .Attr<std::string_view>("kind")
+                                  .Attr<std::string_view>("isa"));
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(jax_ops_quantize_rows, jax_ops::QuantizeHandler,
+                              xla::ffi::Ffi::Bind()
+                                  .Ctx<xla::ffi::ThreadPool>()
+                                  .Arg<xla::ffi::AnyBuffer>()
+                                  .Ret<xla::ffi::AnyBuffer>()
+                                  .RemainingRets()
+                                  .Attr<std::string_view>("isa"));
+
+// The name of the index-th available instruction set. Counting up from 0, null ends the list.
+extern "C" const char* jax_ops_instruction_set(int index) {
+  return jax_ops::AvailableInstructionSets()[index].name;
+}
+
+#pragma GCC visibility pop

@@ -1,0 +1,22 @@
+#include "isa.h"
+
+namespace jax_ops {
+
+const InstructionSet* AvailableInstructionSets() {
+  static const InstructionSet sets[] = {
+#ifdef __x86_64__
+      {"avx512", avx512::ReduceBlock, avx512::QuantizeRows},
+      {"avx2", avx2::ReduceBlock, avx2::QuantizeRows},
+#endif
+      {"baseline", baseline::ReduceBlock, baseline::QuantizeRows},
+      {nullptr, nullptr, nullptr}};
+#ifdef __x86_64__
+  const bool has_avx512 = __builtin_cpu_supports("avx512bw") &&
+                          __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
+  // Every processor with AVX2 also has F16C.
+  if (!has_avx512) return sets + (__builtin_cpu_supports("avx2") ? 1 : 2);
+#endif
+  return sets;
+}
+
+}  // namespace jax_ops

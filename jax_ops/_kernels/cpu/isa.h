@@ -1,0 +1,69 @@
+// The single-threaded kernels, which are compiled once per instruction set, and the choice of one.
+//
+// Code compiled for one instruction set includes only this header and simd.h. An inline function
+// shared with other code could be linked in its AVX-512 form and run where that is illegal.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+namespace jax_ops {
+
+enum class Format { kSigned, kUnsigned, kFloat };
+
+// An element type. bool is an unsigned byte.
+struct Type {
+  Format format;
+  int bytes;
+  int mantissa_bits = 0;
+};
+
+constexpr Type kFloat16{Format::kFloat, 2, 10};
+constexpr Type kBFloat16{Format::kFloat, 2, 7};
+constexpr Type kFloat32{Format::kFloat, 4, 23};
+constexpr Type kFloat64{Format::kFloat, 8, 52};
+
+enum class Kind { kMax, kMin, kAbsMax };
+enum class Code { kInt8, kUInt8, kFloat8E4M3, kFloat8E5M2 };
+
+// Part of an array [count, reduced, stride], of which `width` columns are reduced into
+// [count, stride]. Lengths are in elements and positive. No pointer needs any alignment.
+struct Block {
+  Type type;
+  Kind kind;
+  const char* in;
+  char* out;
+  int64_t count, reduced, width, stride;
+  bool accumulate;  // `out` already holds a partial result
+};
+
+// A matrix of float32, float16 or bfloat16 to be quantised row by row.
+struct Rows {
+  Type type;
+  Code code;
+  const char* in;
+  char* codes;
+  char* scales;
+  char* offsets;  // null when symmetric
+  int64_t count, width;
+};
+
+struct InstructionSet {
+  const char* name;
+  void (*reduce)(const Block&);
+  void (*quantize)(const Rows&);
+};
+
+// The sets that this processor runs, best first, up to one whose name is null.
+const InstructionSet* AvailableInstructionSets();
+
+#define JAX_OPS_DECLARE_KERNELS(isa) \
+  namespace isa {                    \
+  void ReduceBlock(const Block&);    \
+  void QuantizeRows(const Rows&);    \
+  }
+JAX_OPS_DECLARE_KERNELS(avx512)
+JAX_OPS_DECLARE_KERNELS(avx2)
+JAX_OPS_DECLARE_KERNELS(baseline)
+
+}  // namespace jax_ops

@@ -1,0 +1,21 @@
+// The threaded operators. They allocate no array, and trust their arguments: ffi.cc checks them.
+#pragma once
+
+#include "isa.h"
+#include "parallel.h"
+
+namespace jax_ops {
+
+// [outer, planes, middle, rows, inner] reduced over planes and rows, into [outer, middle, inner].
+struct Reduction {
+  Type type;
+  Kind kind;
+  const char* in;
+  char* out;
+  int64_t outer, planes, middle, rows, inner;
+};
+
+void Reduce(const InstructionSet& isa, const Pool& pool, const Reduction& reduction);
+void Quantize(const InstructionSet& isa, const Pool& pool, const Rows& matrix);
+
+}  // namespace jax_ops

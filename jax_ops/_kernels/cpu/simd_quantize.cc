@@ -1,0 +1,214 @@
+// Dynamic quantisation of rows, step for step as xla/quantize.py defines it.
+//
+// A batch of rows is reduced, and then coded while it is still in the first-level cache.
+#include "simd.h"
+
+#ifdef __AVX2__
+#include <immintrin.h>
+#endif
+
+namespace jax_ops::JAX_OPS_ISA {
+namespace {
+
+using Floats = Vector<float>;
+using Words = Vector<uint32_t>;
+using Mask = Vector<int32_t>;
+constexpr int kLanes = kVectorBytes / 4;
+
+JAX_OPS_INLINE Floats Splat(float value) { return value - Floats{}; }
+
+JAX_OPS_INLINE Words LoadHalves(const char* from) {
+#if defined(__AVX512BW__)
+  return (Words)_mm512_maskz_cvtepu16_epi32(0xFFFF, Load<__m256i>(from));
+#elif defined(__AVX2__)
+  return (Words)_mm256_cvtepu16_epi32(Load<__m128i>(from));
+#else
+  return __builtin_convertvector(Load<Vector<uint16_t, 2 * kLanes>>(from), Words);
+#endif
+}
+
+JAX_OPS_INLINE void StoreLowBytes(char* to, Words words) {
+#if defined(__AVX512BW__)
+  Store(to, _mm512_maskz_cvtepi32_epi8(0xFFFF, (__m512i)words));
+#elif defined(__AVX2__)
+  const __m256i bytes = _mm256_shuffle_epi8((__m256i)words, _mm256_set1_epi32(0x0C080400));
+  Store(to, _mm_cvtsi128_si64(_mm_unpacklo_epi32(_mm256_castsi256_si128(bytes),
+                                                 _mm256_extracti128_si256(bytes, 1))));
+#else
+  const Words halves = Alternate<2, 0>(words, words);
+  Store(to, Alternate<1, 0>(halves, halves)[0]);
+#endif
+}
+
+struct Float32 {
+  static constexpr int kBytes = 4;
+  JAX_OPS_INLINE static Floats Read(const char* from) { return Load<Floats>(from); }
+};
+
+struct BFloat16 {
+  static constexpr int kBytes = 2;
+  JAX_OPS_INLINE static Floats Read(const char* from) { return (Floats)(LoadHalves(from) << 16); }
+};
+
+struct Float16 {
+  static constexpr int kBytes = 2;
+  JAX_OPS_INLINE static Floats Read(const char* from) {
+#if defined(__AVX512BW__)
+    return (Floats)_mm512_maskz_cvtph_ps(0xFFFF, Load<__m256i>(from));
+#elif defined(__AVX2__)
+    return (Floats)_mm256_cvtph_ps(Load<__m128i>(from));
+#else
+    // Subnormals go through an integer: the usual rescaling would flush them in XLA's threads.
+    const Words half = LoadHalves(from);
+    const Mask magnitude = (Mask)(half & 0x7FFF);
+    const Mask rebias = magnitude >= 0x7C00 ? Mask{} + (224 << 23) : Mask{} + (112 << 23);
+    const Floats value = magnitude < 0x400 ? __builtin_convertvector(magnitude, Floats) * 0x1p-24f
+                                           : (Floats)((magnitude << 13) + rebias);
+    return (Floats)((Words)value | (half & 0x8000) << 16);
+#endif
+  }
+};
+
+// No coder needs to saturate: a scaled value passes the end of the range by a rounding error at most.
+
+// Adding 1.5 * 2^23 leaves the nearest even integer in the low bits of the sum.
+template <bool kIsAsymmetric, int kTopCode>
+struct IntegerCoder {
+  static constexpr bool kAsymmetric = kIsAsymmetric;
+  static constexpr float kTop = kTopCode;
+  JAX_OPS_INLINE static Words Code(Floats scaled) {
+    return (Words)(scaled + 0x1.8p23f) + (kAsymmetric ? kTopCode : 0);
+  }
+};
+
+template <int kMantissaBits, int kBias, int kLargest>
+struct Float8Coder {
+  static constexpr bool kAsymmetric = false;
+  static constexpr float kTop = kLargest;
+  JAX_OPS_INLINE static Words Code(Floats scaled) {
+    constexpr int kDropped = 23 - kMantissaBits;
+    constexpr uint32_t kRebias = (127 - kBias) << 23, kSmallestNormal = kRebias + (1 << 23);
+    const Words magnitude = (Words)scaled & 0x7FFFFFFF;
+    const Words to_even = (magnitude >> kDropped & 1) + ((1 << (kDropped - 1)) - 1 - kRebias);
+    // In a sum with this, the last float32 bit is worth the smallest subnormal code.
+    const Floats shifter = (Floats)(Words{} + (kSmallestNormal + (kDropped << 23)));
+    const Words code = (Mask)magnitude < int32_t{kSmallestNormal}
+                           ? (Words)((Floats)magnitude + shifter)
+                           : (magnitude + to_even) >> kDropped;
+    return code | ((Words)scaled >> 24 & 0x80);
+  }
+};
+
+constexpr int64_t kBatchBytes = 8192, kBatchRows = 128;
+
+// What coding needs for each row of a batch. A multiplier of 0 marks a row whose codes are all 0.
+struct Scaling {
+  float multiplier[kBatchRows], hi[kBatchRows], scale[kBatchRows], offset[kBatchRows];
+};
+
+template <class Input, class Coder>
+void FindScaling(Type type, const char* in, int64_t rows, int64_t width, Scaling& scaling) {
+  char highs[(kBatchRows + kLanes) * Input::kBytes], lows[sizeof highs];
+  const auto reduce = [&](Kind kind, char* out) {
+    Store(out + rows * Input::kBytes, Vector<char, kLanes * Input::kBytes>{});
+    ReduceBlock({type, kind, in, out, rows, width, 1, 1, false});
+  };
+  reduce(Coder::kAsymmetric ? Kind::kMax : Kind::kAbsMax, highs);
+  if (Coder::kAsymmetric) reduce(Kind::kMin, lows);
+
+  const Floats zero{};
+  constexpr float kSteps = Coder::kAsymmetric ? 255 : Coder::kTop;
+  for (int64_t row = 0; row < rows; row += kLanes) {
+    const auto put = [row](float* to, Floats v) { Store(reinterpret_cast<char*>(to + row), v); };
+    Floats hi = Input::Read(highs + row * Input::kBytes), spread = hi;
+    if constexpr (Coder::kAsymmetric) {
+      Floats lo = Input::Read(lows + row * Input::kBytes);
+      const Mask constant = lo == hi;
+      lo = constant ? Min(lo, zero) : lo;
+      hi = constant ? Max(hi, zero) : hi;
+      spread = hi - lo;
+    }
+    const Mask finite = spread < __builtin_inff(), usable = finite & (spread >= 0x1p-100f);
+    const Floats multiplier = usable ? kSteps / spread : zero;
+    put(scaling.multiplier, multiplier);
+    put(scaling.scale, finite ? (usable ? spread / kSteps : zero) : Splat(__builtin_nanf("")));
+    if constexpr (Coder::kAsymmetric) {
+      put(scaling.hi, hi);
+      put(scaling.offset, usable ? Coder::kTop - hi * multiplier : zero);
+    }
+  }
+}
+
+// Coding has no need of memory bandwidth, so it fetches the next batch, `ahead` bytes on.
+template <class Input, class Coder>
+JAX_OPS_INLINE void CodeRow(const char* in, char* codes, int64_t width, float hi, float multiplier,
+                            int64_t ahead) {
+  const auto code = [=](const char* from, char* to) __attribute__((always_inline)) {
+    const Floats x = Input::Read(from);
+    StoreLowBytes(to, Coder::Code((Coder::kAsymmetric ? x - hi : x) * multiplier));
+  };
+  if (width < kLanes) {
+    char padded[kVectorBytes] = {}, coded[kLanes];
+    __builtin_memcpy(padded, in, width * Input::kBytes);
+    code(padded, coded);
+    __builtin_memcpy(codes, coded, width);
+    return;
+  }
+  constexpr int64_t kPerLine = kCacheLine / Input::kBytes;
+  int64_t at = 0;
+  for (; at + kPerLine <= width; at += kPerLine) {
+    Prefetch(in + at * Input::kBytes, ahead);
+    for (int i = 0; i < kPerLine; i += kLanes) code(in + (at + i) * Input::kBytes, codes + at + i);
+  }
+  for (; at < width; at += kLanes) {
+    const int64_t start = Min(at, width - kLanes);
+    code(in + start * Input::kBytes, codes + start);
+  }
+}
+
+template <class Input, class Coder>
+void Run(const Rows matrix) {
+  const int64_t width = matrix.width, row_bytes = width * Input::kBytes;
+  const int64_t batch = Max<int64_t>(1, Min(kBatchRows, kBatchBytes / row_bytes));
+  Scaling scaling;
+  for (int64_t first = 0; first < matrix.count; first += batch) {
+    const int64_t rows = Min(batch, matrix.count - first);
+    FindScaling<Input, Coder>(matrix.type, matrix.in + first * row_bytes, rows, width, scaling);
+    for (int64_t i = 0, row = first; i < rows; ++i, ++row) {
+      Store(matrix.scales + row * sizeof(float), scaling.scale[i]);
+      if (Coder::kAsymmetric) Store(matrix.offsets + row * sizeof(float), scaling.offset[i]);
+      char* codes = matrix.codes + row * width;
+      if (scaling.multiplier[i] == 0) {
+        __builtin_memset(codes, 0, width);
+      } else {
+        CodeRow<Input, Coder>(matrix.in + row * row_bytes, codes, width,
+                              Coder::kAsymmetric ? scaling.hi[i] : 0, scaling.multiplier[i],
+                              batch * row_bytes);
+      }
+    }
+  }
+}
+
+template <class Input>
+void ChooseCoder(const Rows& matrix) {
+  switch (matrix.code) {
+    case Code::kInt8:
+      return matrix.offsets ? Run<Input, IntegerCoder<true, 127>>(matrix)
+                            : Run<Input, IntegerCoder<false, 127>>(matrix);
+    case Code::kUInt8: return Run<Input, IntegerCoder<true, 255>>(matrix);
+    case Code::kFloat8E4M3: return Run<Input, Float8Coder<3, 7, 448>>(matrix);
+    case Code::kFloat8E5M2: return Run<Input, Float8Coder<2, 15, 57344>>(matrix);
+  }
+}
+
+}  // namespace
+
+void QuantizeRows(const Rows& matrix) {
+  switch (matrix.type.mantissa_bits) {
+    case kFloat32.mantissa_bits: return ChooseCoder<Float32>(matrix);
+    case kFloat16.mantissa_bits: return ChooseCoder<Float16>(matrix);
+    case kBFloat16.mantissa_bits: return ChooseCoder<BFloat16>(matrix);
+  }
+}
+
+}  // namespace jax_ops::JAX_OPS_ISA

@@ -1,0 +1,219 @@
+// Every reduction of every type, as the maximum of signed integer keys.
+//
+// An *order* maps bit patterns to keys and back. Keys make NaN the largest value, keep subnormals
+// in threads that flush them to zero, and give one result in whatever order parts are combined.
+#include "simd.h"
+
+namespace jax_ops::JAX_OPS_ISA {
+namespace {
+
+template <class T>
+constexpr T kAllButSign = static_cast<T>((uint64_t{1} << (8 * sizeof(T) - 1)) - 1);
+
+// Flipping the sign bit orders unsigned integers; flipping every bit turns min into max.
+template <class T>
+struct IntegerOrder {
+  using Lane = T;
+  T flip;
+  template <class V>
+  JAX_OPS_INLINE V Key(V bits) const { return bits ^ flip; }
+  template <class V>
+  JAX_OPS_INLINE V Bits(V key) const { return key ^ flip; }
+};
+
+// Without its sign, a float's bit pattern already grows with its magnitude, NaN being largest.
+template <class T>
+struct MagnitudeOrder {
+  using Lane = T;
+  template <class V>
+  JAX_OPS_INLINE V Key(V bits) const { return bits & kAllButSign<T>; }
+  template <class V>
+  JAX_OPS_INLINE V Bits(V key) const { return key; }
+};
+
+// Mirroring the negative floats orders all of them, with a block of NaNs at either end.
+// Subtracting the size of that block wraps the lower one round to the top.
+template <class T, bool kMin>
+struct FloatOrder {
+  using Lane = T;
+  using Unsigned = std::make_unsigned_t<T>;
+  Unsigned nans;
+  template <class V>
+  JAX_OPS_INLINE static V Mirror(V v) { return v ^ ((v >> (8 * sizeof(T) - 1)) & kAllButSign<T>); }
+  template <class V>
+  JAX_OPS_INLINE V Key(V bits) const {
+    const auto ordered = (Vector<Unsigned, sizeof(V)>)Mirror(bits);
+    return (V)((kMin ? ~ordered : ordered) - nans);
+  }
+  template <class V>
+  JAX_OPS_INLINE V Bits(V key) const {
+    const auto ordered = (Vector<Unsigned, sizeof(V)>)key + nans;
+    return Mirror((V)(kMin ? ~ordered : ordered));
+  }
+};
+
+constexpr int kUnroll = 4;
+constexpr int kRowsInFlight = 8;
+constexpr int kPrefetchBytes = 2048;
+
+// Lengths from here on are in bytes. A ragged end is covered by a last vector that overlaps the one
+// before, which a maximum does not mind; so kBytes must not exceed the length that it is used on.
+template <class Order, int kBytes>
+struct Kernels {
+  using T = typename Order::Lane;
+  using V = Vector<T, kBytes>;
+  using Full = Vector<T>;
+
+  // Reduces `rows` rows of kCount vectors into `out`.
+  template <int kCount>
+  JAX_OPS_INLINE static void Strip(Order order, const char* in, char* out, int64_t rows,
+                                   int64_t stride, int64_t ahead, bool accumulate) {
+    V best[kCount];
+    for (int i = 0; i < kCount; ++i) {
+      best[i] = order.Key(Load<V>((accumulate ? out : in) + i * kBytes));
+    }
+    for (int64_t row = 0; row < rows; ++row) {
+      const char* at = in + row * stride;
+      for (int line = 0; line < kCount * kBytes; line += kCacheLine) Prefetch(at, ahead + line);
+      for (int i = 0; i < kCount; ++i) best[i] = Max(best[i], order.Key(Load<V>(at + i * kBytes)));
+    }
+    for (int i = 0; i < kCount; ++i) Store(out + i * kBytes, order.Bits(best[i]));
+  }
+
+  static void Columns(Order order, const Block block) {
+    const int64_t width = block.width * sizeof(T), stride = block.stride * sizeof(T);
+    const int64_t group = Max<int64_t>(kRowsInFlight, kPrefetchBytes / stride);
+    // Short rows are one stream. Long ones are a stream each, fetched a little ahead.
+    const int64_t ahead = stride < 2 * kPrefetchBytes ? group * stride : 2 * kUnroll * kCacheLine;
+    for (int64_t item = 0; item < block.count; ++item) {
+      char* out = block.out + item * stride;
+      for (int64_t row = 0; row < block.reduced; row += group) {
+        const char* in = block.in + (item * block.reduced + row) * stride;
+        const int64_t rows = Min(group, block.reduced - row);
+        const bool accumulate = block.accumulate || row > 0;
+        int64_t at = 0;
+        if constexpr (kBytes == kVectorBytes) {
+          for (; at + kUnroll * kBytes <= width; at += kUnroll * kBytes) {
+            Strip<kUnroll>(order, in + at, out + at, rows, stride, ahead, accumulate);
+          }
+        }
+        for (; at < width; at += kBytes) {
+          const int64_t start = Min(at, width - kBytes);
+          Strip<1>(order, in + start, out + start, rows, stride, ahead, accumulate);
+        }
+      }
+    }
+  }
+
+  // One vector of keys whose largest is that of the row.
+  JAX_OPS_INLINE static V Narrow(Order order, const char* row, int64_t length) {
+    V best = order.Key(Load<V>(row + length - kBytes));
+    int64_t at = 0;
+    if constexpr (kBytes == kVectorBytes) {
+      for (; at + kUnroll * kBytes <= length; at += kUnroll * kBytes) {
+        for (int line = 0; line < kUnroll * kBytes; line += kCacheLine) {
+          Prefetch(row + at, kPrefetchBytes + line);
+        }
+        V keys[kUnroll];
+        for (int i = 0; i < kUnroll; ++i) keys[i] = order.Key(Load<V>(row + at + i * kBytes));
+        best = Max(best, Max(Max(keys[0], keys[1]), Max(keys[2], keys[3])));
+      }
+    }
+    for (; at + kBytes < length; at += kBytes) {
+      Prefetch(row + at, kPrefetchBytes);
+      best = Max(best, order.Key(Load<V>(row + at)));
+    }
+    return best;
+  }
+
+  // Halves `rows` rows of kLength bytes in place until each is one key. Two shuffles and a maximum
+  // serve every row in a pair of vectors, which is what keeps short rows at memory speed.
+  template <int kLength>
+  JAX_OPS_INLINE static void Fold(Full* keys, int64_t rows) {
+    if constexpr (kLength > sizeof(T)) {
+      for (int64_t i = 0; 2 * i * kVectorBytes < rows * kLength; ++i) {
+        const Full a = keys[2 * i], b = keys[2 * i + 1];
+        keys[i] = Max(Alternate<kLength / 2, 0>(a, b), Alternate<kLength / 2, 1>(a, b));
+      }
+      Fold<kLength / 2>(keys, rows);
+    }
+  }
+
+  static void Rows(Order order, const Block block) {
+    constexpr int64_t kBatchBytes = 4096, kBatch = kBatchBytes / kBytes;
+    Full keys[kBatchBytes / kVectorBytes + 2];
+    char* const buffer = reinterpret_cast<char*>(keys);
+    const int64_t length = block.reduced * sizeof(T);
+    for (int64_t first = 0; first < block.count; first += kBatch) {
+      const int64_t rows = Min(kBatch, block.count - first);
+      const char* in = block.in + first * length;
+      int64_t row = 0;
+      if (length == kBytes) {
+        constexpr int64_t kPerVector = kVectorBytes / kBytes;
+        for (; row + kPerVector <= rows; row += kPerVector) {
+          Prefetch(in + row * kBytes, kBatchBytes);
+          keys[row / kPerVector] = order.Key(Load<Full>(in + row * kBytes));
+        }
+      }
+      for (; row < rows; ++row) {
+        Prefetch(in + row * length, length - kBytes + kPrefetchBytes);
+        Store(buffer + row * kBytes, Narrow(order, in + row * length, length));
+      }
+      __builtin_memset(buffer + rows * kBytes, 0, 2 * kVectorBytes);
+      Fold<kBytes>(keys, rows);
+      Finish(order, buffer, block.out + first * sizeof(T), rows * sizeof(T), block.accumulate);
+    }
+  }
+
+  template <int kStep = kVectorBytes>
+  JAX_OPS_INLINE static void Finish(Order order, const char* keys, char* out, int64_t length,
+                                    bool accumulate) {
+    using Part = Vector<T, kStep>;
+    int64_t at = 0;
+    for (; at + kStep <= length; at += kStep) {
+      Part best = Load<Part>(keys + at);
+      if (accumulate) best = Max(best, order.Key(Load<Part>(out + at)));
+      Store(out + at, order.Bits(best));
+    }
+    if constexpr (kStep > sizeof(T)) Finish<sizeof(T)>(order, keys + at, out + at, length - at, accumulate);
+  }
+};
+
+// Takes the widest vector that the contiguous length fills.
+template <class Order, int kBytes = kVectorBytes>
+void Run(Order order, const Block& block) {
+  constexpr int kLaneBytes = sizeof(typename Order::Lane);
+  const bool rows = block.stride == 1;
+  if constexpr (kBytes > kLaneBytes) {
+    if ((rows ? block.reduced : block.width) * kLaneBytes < kBytes) {
+      return Run<Order, kBytes / 2>(order, block);
+    }
+  }
+  rows ? Kernels<Order, kBytes>::Rows(order, block) : Kernels<Order, kBytes>::Columns(order, block);
+}
+
+template <class T>
+void ChooseOrder(const Block& block) {
+  const bool min = block.kind == Kind::kMin;
+  if (block.type.format != Format::kFloat) {
+    const T sign = block.type.format == Format::kUnsigned ? ~kAllButSign<T> : 0;
+    Run(IntegerOrder<T>{static_cast<T>(min ? ~sign : sign)}, block);
+  } else if constexpr (sizeof(T) > 1) {
+    const auto nans = std::make_unsigned_t<T>((uint64_t{1} << block.type.mantissa_bits) - 1);
+    if (block.kind == Kind::kAbsMax) return Run(MagnitudeOrder<T>{}, block);
+    min ? Run(FloatOrder<T, true>{nans}, block) : Run(FloatOrder<T, false>{nans}, block);
+  }
+}
+
+}  // namespace
+
+void ReduceBlock(const Block& block) {
+  switch (block.type.bytes) {
+    case 1: return ChooseOrder<int8_t>(block);
+    case 2: return ChooseOrder<int16_t>(block);
+    case 4: return ChooseOrder<int32_t>(block);
+    case 8: return ChooseOrder<int64_t>(block);
+  }
+}
+
+}  // namespace jax_ops::JAX_OPS_ISA

@@ -1,0 +1,208 @@
+// Runs the kernels of every instruction set on seeded random problems against scalar references.
+//
+// It needs no JAX, so that it can run under the sanitizers and under an emulator. Each buffer is an
+// allocation of its exact size at an odd address, so one byte too far is caught.
+#include <algorithm>
+#include <cmath>
+#include <cstdio>
+#include <cstdlib>
+#include <cstring>
+#include <memory>
+#include <random>
+#include <thread>
+#include <vector>
+
+#include "kernels.h"
+
+using namespace jax_ops;
+
+namespace {
+
+std::mt19937_64 random_bits(1);
+
+int64_t Between(int64_t low, int64_t high) { return low + random_bits() % (high - low + 1); }
+
+// Lengths of every magnitude, often at or beside a power of two.
+int64_t Length(int64_t most) {
+  const int64_t power = int64_t{1} << Between(0, std::log2(most));
+  const int64_t length = Between(0, 1) ? power + Between(-1, 1) : Between(power, 2 * power);
+  return std::clamp<int64_t>(length, 1, most);
+}
+
+struct Buffer {
+  explicit Buffer(int64_t bytes) : skew(Between(0, 3)), storage(new char[skew + bytes]) {}
+  char* data() const { return storage.get() + skew; }
+  uint64_t Get(int64_t index, int bytes) const {
+    uint64_t bits = 0;
+    std::memcpy(&bits, data() + index * bytes, bytes);
+    return bits;
+  }
+  void Set(int64_t index, int bytes, uint64_t bits) { std::memcpy(data() + index * bytes, &bits, bytes); }
+  int64_t skew;
+  std::unique_ptr<char[]> storage;
+};
+
+// The value of a bit pattern, from the definition of its format.
+long double Decode(Type type, uint64_t bits) {
+  const int width = 8 * type.bytes;
+  const bool negative = bits >> (width - 1) & 1;
+  if (type.format == Format::kUnsigned) return bits;
+  if (type.format == Format::kSigned) return int64_t(bits << (64 - width)) >> (64 - width);
+  const int exponent_bits = width - 1 - type.mantissa_bits, all_ones = (1 << exponent_bits) - 1;
+  const int exponent = bits >> type.mantissa_bits & all_ones;
+  const uint64_t one = uint64_t{1} << type.mantissa_bits, mantissa = bits & (one - 1);
+  const bool e4m3 = type.bytes == 1 && type.mantissa_bits == 3;  // which has no infinity
+  double value = std::ldexp(double(exponent ? one + mantissa : mantissa),
+                            std::max(exponent, 1) - all_ones / 2 - type.mantissa_bits);
+  if (exponent == all_ones && !e4m3) value = mantissa ? NAN : INFINITY;
+  return negative ? -value : value;
+}
+
+// Random integers, or floats of moderate size among which about two in all are special.
+void Fill(Buffer& buffer, Type type, int64_t size) {
+  const int width = 8 * type.bytes, m = type.mantissa_bits;
+  const uint64_t sign = uint64_t{1} << (width - 1), mantissa = (uint64_t{1} << m) - 1;
+  const uint64_t infinity = (sign - 1) & ~mantissa, one = (infinity >> 1) & ~mantissa;
+  for (int64_t i = 0; i < size; ++i) {
+    uint64_t bits = random_bits();
+    if (type.format == Format::kFloat) {
+      bits = (bits & (sign | mantissa)) | (one - (uint64_t(Between(0, 14)) << m));
+    }
+    buffer.Set(i, type.bytes, bits);
+  }
+  for (int64_t n = type.format == Format::kFloat ? Between(0, 4) : 0; n > 0; --n) {
+    const uint64_t special[] = {0, infinity, infinity | 1, sign - 1};
+    buffer.Set(Between(0, size - 1), type.bytes, special[Between(0, 3)] | (random_bits() & sign));
+  }
+}
+
+bool Same(long double a, long double b) { return a == b || (a != a && b != b); }
+
+// Runs `kernel` on each instruction set with a random number of threads, then asks `correct`.
+template <class Kernel, class Correct>
+bool OnEverySet(Kernel kernel, Correct correct) {
+  for (const InstructionSet* isa = AvailableInstructionSets(); isa->name; ++isa) {
+    std::vector<std::thread> threads;
+    kernel(*isa, Pool{Between(1, 5), [&](auto task) { threads.emplace_back(task); }});
+    for (auto& thread : threads) thread.join();
+    if (!correct()) return std::printf("%s: ", isa->name), false;
+  }
+  return true;
+}
+
+bool CheckReduction(int64_t budget_bytes) {
+  const Type floats[] = {kFloat16, kBFloat16, kFloat32, kFloat64};
+  const Type integer{Between(0, 1) ? Format::kSigned : Format::kUnsigned, 1 << Between(0, 3)};
+  const Type type = Between(0, 1) ? floats[Between(0, 3)] : integer;
+  const Kind kind = Kind(Between(0, type.format == Format::kFloat ? 2 : 1));
+  int64_t n[5], size = 1;
+  for (int i = 0; i < 5; ++i) {
+    const int64_t room = std::max<int64_t>(1, budget_bytes / type.bytes / size);
+    size *= n[i] = i == 4 ? room : Between(0, 2) ? Length(room) : 1;
+  }
+  std::shuffle(n, n + 5, random_bits);
+  const int64_t out_size = n[0] * n[2] * n[4];
+  Buffer in(size * type.bytes), out(out_size * type.bytes);
+  Fill(in, type, size);
+
+  std::vector<long double> expected(out_size, kind == Kind::kMin ? INFINITY : -INFINITY);
+  for (int64_t i = 0; i < size; ++i) {
+    const int64_t item = i / n[4] / n[3];
+    long double& best = expected[(item / n[2] / n[1] * n[2] + item % n[2]) * n[4] + i % n[4]];
+    long double value = Decode(type, in.Get(i, type.bytes));
+    if (kind == Kind::kAbsMax) value = std::fabs(value);
+    if (value != value || (kind == Kind::kMin ? value < best : value > best)) best = value;
+  }
+  const auto kernel = [&](const InstructionSet& isa, const Pool& pool) {
+    std::memset(out.data(), 0x55, out_size * type.bytes);
+    Reduce(isa, pool, {type, kind, in.data(), out.data(), n[0], n[1], n[2], n[3], n[4]});
+  };
+  const bool passed = OnEverySet(kernel, [&] {
+    for (int64_t i = 0; i < out_size; ++i) {
+      if (!Same(Decode(type, out.Get(i, type.bytes)), expected[i])) return false;
+    }
+    return true;
+  });
+  if (!passed) {
+    std::printf("reduction %d of format %d, %d bytes, [%ld, %ld, %ld, %ld, %ld]\n", int(kind),
+                int(type.format), type.bytes, long(n[0]), long(n[1]), long(n[2]), long(n[3]), long(n[4]));
+  }
+  return passed;
+}
+
+float RoundToFloat8(float value, int mantissa_bits, int smallest_exponent) {
+  const int exponent = value == 0 ? 0 : std::max(std::ilogb(value), smallest_exponent);
+  const float spacing = std::ldexp(1.f, exponent - mantissa_bits);
+  return std::nearbyint(value / spacing) * spacing;
+}
+
+bool CheckQuantization(int64_t budget_bytes) {
+  const Type inputs[] = {kFloat16, kBFloat16, kFloat32}, type = inputs[Between(0, 2)];
+  const Type code_types[] = {
+      {Format::kSigned, 1}, {Format::kUnsigned, 1}, {Format::kFloat, 1, 3}, {Format::kFloat, 1, 2}};
+  const float tops[] = {127, 255, 448, 57344};
+  const int code = Between(0, 3);
+  const bool asymmetric = code == 1 || (code == 0 && Between(0, 1));
+  const int64_t most = std::max<int64_t>(1, budget_bytes / type.bytes);
+  const int64_t width = Length(most), count = most / width;
+  Buffer in(count * width * type.bytes), codes(count * width), scales(4 * count), offsets(4 * count);
+  Fill(in, type, count * width);
+
+  std::vector<float> values(count * width), scale(count), offset(count);
+  for (int64_t row = 0; row < count; ++row) {
+    float* x = &values[row * width];
+    for (int64_t i = 0; i < width; ++i) x[i] = Decode(type, in.Get(row * width + i, type.bytes));
+    float lo = *std::min_element(x, x + width), hi = *std::max_element(x, x + width);
+    if (lo == hi) lo = std::min(lo, 0.f), hi = std::max(hi, 0.f);
+    const float spread = asymmetric ? hi - lo : std::max(hi, -lo), steps = asymmetric ? 255 : tops[code];
+    const bool finite = std::all_of(x, x + width, [](float v) { return std::isfinite(v); });
+    const bool usable = finite && spread > 0;
+    const float r = steps / spread;
+    scale[row] = finite ? spread / steps : NAN;
+    offset[row] = usable ? tops[code] - hi * r : 0;
+    std::transform(x, x + width, x, [&](float v) {
+      if (!usable) return 0.f;
+      if (asymmetric) return std::nearbyint((v - hi) * r) + tops[code];
+      if (code == 0) return std::nearbyint(v * r);
+      return code == 2 ? RoundToFloat8(v * r, 3, -6) : RoundToFloat8(v * r, 2, -14);
+    });
+  }
+  const auto kernel = [&](const InstructionSet& isa, const Pool& pool) {
+    std::memset(codes.data(), 0x55, count * width);
+    for (Buffer* per_row : {&scales, &offsets}) std::memset(per_row->data(), 0x55, 4 * count);
+    Quantize(isa, pool, {type, Code(code), in.data(), codes.data(), scales.data(),
+                         asymmetric ? offsets.data() : nullptr, count, width});
+  };
+  const bool passed = OnEverySet(kernel, [&] {
+    for (int64_t i = 0; i < count * width; ++i) {
+      if (Decode(code_types[code], codes.Get(i, 1)) != values[i]) return false;
+    }
+    for (int64_t row = 0; row < count; ++row) {
+      if (!Same(Decode(kFloat32, scales.Get(row, 4)), scale[row])) return false;
+      if (asymmetric && Decode(kFloat32, offsets.Get(row, 4)) != offset[row]) return false;
+    }
+    return true;
+  });
+  if (!passed) {
+    std::printf("quantisation to code %d, asymmetric %d, %d mantissa bits, [%ld, %ld]\n", code,
+                asymmetric, type.mantissa_bits, long(count), long(width));
+  }
+  return passed;
+}
+
+}  // namespace
+
+int main(int argc, char** argv) {
+  const int rounds = argc > 1 ? std::atoi(argv[1]) : 1000;
+  int failed = 0;
+  for (int round = 0; round < rounds; ++round) {
+    // Some problems are large enough to be shared between threads.
+    const int64_t budget_bytes = round % 25 ? Length(1 << 16) : Between(3 << 19, 3 << 20);
+    failed += !CheckReduction(budget_bytes) + !CheckQuantization(budget_bytes);
+  }
+  for (const InstructionSet* isa = AvailableInstructionSets(); isa->name; ++isa) {
+    std::printf("%s ", isa->name);
+  }
+  std::printf("kernels\n%d passed, %d failed\n", 2 * rounds - failed, failed);
+  return failed != 0;
+}
