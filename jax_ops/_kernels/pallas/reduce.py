@@ -1,0 +1,175 @@
+"""Max, min and absmax of [outer, reduced, inner] as one Mosaic GPU kernel.
+
+Mosaic has no masked loads. A tile that would cross the end of an axis is moved back instead, which
+is harmless because seeing an element twice does not change a maximum.
+"""
+
+import functools
+import itertools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.experimental import pallas as pl
+from jax.experimental.mosaic.gpu import fragmented_array as layouts
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from jax_ops._errors import UnsupportedError
+from jax_ops._kernels import compat
+from jax_ops._kernels.pallas import reduce_tiling
+from jax_ops._kernels.pallas.reduce_tiling import THREADS, WARP, Axis, Tiling
+from jax_ops._kernels.xla.reduce import Kind
+
+# Mosaic widens the start of a tile to 64 bits, but positions along an axis and offsets within a
+# tile are 32-bit and wrap silently. A tile of a wide array spans up to four rows.
+_LONGEST_AXIS = 2**29
+
+_PARAMETERS = plgpu.CompilerParams(
+    # Every layout is given, and Warpgroup semantics cannot infer the reduced ones.
+    lowering_semantics=plgpu.LoweringSemantics.Lane,
+    # The kernel reads nothing that it writes.
+    unsafe_no_auto_barriers=True,
+)
+
+
+def refusal(shape: tuple[int, ...]) -> str | None:
+    """Why `reduce` cannot take an array of this shape, or None."""
+    outer, reduced, inner = shape
+    pieces = _pieces(reduced)
+    if max(outer * pieces, reduced // pieces, inner) <= _LONGEST_AXIS:
+        return None
+    return (
+        f"the array collapses to [kept, reduced, kept] = {list(shape)}, and the kernel's 32-bit "
+        f"indices reach only {_LONGEST_AXIS} along each of these"
+    )
+
+
+def _pieces(reduced: int) -> int:
+    """The fewest equal pieces that bring a reduced axis within reach, or 1 if none do."""
+    fewest = math.ceil(reduced / _LONGEST_AXIS)
+    return next((n for n in range(fewest, 2**16) if reduced % n == 0), 1)
+
+
+def reduce(x: Array, kind: Kind) -> Array:
+    """[outer, reduced, inner] to [outer, inner]."""
+    if reason := refusal(x.shape):
+        raise UnsupportedError(f"reduce_{kind}: implementation 'pallas' cannot run: {reason}.")
+    outer, reduced, inner = x.shape
+    if x.dtype == jnp.bool_:
+        return reduce(x.astype(jnp.uint8), kind) != 0
+    if (pieces := _pieces(reduced)) > 1:
+        partial = reduce(x.reshape(outer * pieces, reduced // pieces, inner), kind)
+        return reduce(partial.reshape(outer, pieces, inner), kind)
+
+    tiling = reduce_tiling.choose(x.shape, x.dtype.itemsize)
+    splits = tiling.reduced.blocks
+    if inner == 1:
+        x = x.reshape(outer, reduced)  # vectors lie along the last axis
+    partial = plgpu.kernel(
+        functools.partial(_body, tiling, kind),
+        out_type=jax.ShapeDtypeStruct((splits, outer, *x.shape[2:]), x.dtype),
+        # Only one grid axis may pass 65535 blocks, so there is only one.
+        grid=(tiling.outer.blocks * splits * tiling.inner.blocks,),
+        grid_names=("block",),
+        kernel_name=f"reduce_{kind}",
+        compiler_params=_PARAMETERS,
+    )(x)
+    if splits > 1:
+        partial = reduce(partial.reshape(1, splits, outer * inner), kind)
+    return partial.reshape(outer, inner)
+
+
+def _body(tiling: Tiling, kind: Kind, x_ref: Any, out_ref: Any) -> None:
+    outer, reduced, inner = tiling.outer, tiling.reduced, tiling.inner
+    rest, inner_block = _divmod(lax.axis_index("block"), inner.blocks)
+    outer_block, split = _divmod(rest, reduced.blocks)
+    kept = [_own_tiles(outer, outer_block), _own_tiles(inner, inner_block)][: x_ref.ndim - 1]
+    targets = list(itertools.product(*kept))
+    # The kept axes that a tile has on either side of the reduced one.
+    before, after = ([axis] if axis.tile > 1 else [] for axis in (outer, inner))
+    combine = jnp.minimum if kind == "min" else jnp.maximum
+
+    def load(target: Sequence[Any], start: Any, along: Axis) -> Array:
+        tile = x_ref.at[(target[0], pl.ds(start, along.tile), *target[1:])]
+        values = plgpu.load(tile, layout=_layout([*before, along, *after]), optimized=False)
+        values = values.astype(_register_dtype(values.dtype))
+        return lax.abs(values) if kind == "absmax" else values
+
+    def fold(values: Array) -> Array:
+        across_threads = jnp.min if kind == "min" else jnp.max
+        return across_threads(values.astype(out_ref.dtype), len(before))
+
+    head = _to_boundary(outer_block, x_ref.shape[1], reduced.vector) if tiling.realigned else 0
+
+    def step(number: Any) -> list[Array]:
+        first = split * reduced.span + number * (reduced.loads * reduced.tile)
+        starts = [
+            head + jnp.minimum(first + i * reduced.tile, reduced.length - reduced.tile)
+            for i in range(reduced.loads)
+        ]
+        tiles = [[load(target, start, reduced) for start in starts] for target in targets]
+        return [functools.reduce(combine, loaded) for loaded in tiles]
+
+    def accumulate(number: Array, best: list[Array]) -> list[Array]:
+        return list(map(combine, best, step(number)))
+
+    best = step(0)
+    if reduced.steps > 1:
+        best = lax.fori_loop(np.int32(1), np.int32(reduced.steps), accumulate, best)
+    for target, values in zip(targets, best, strict=True):
+        if tiling.realigned:
+            # Less than two vectors were trimmed from either end of the row.
+            ends = [load(target, start, Axis(WARP, WARP)) for start in (0, x_ref.shape[1] - WARP)]
+            values = functools.reduce(combine, ends, fold(values).astype(values.dtype))
+        compat.store_to_global(out_ref.at[(split, *target)], fold(values))
+
+
+def _divmod(index: Array, divisor: int) -> tuple[Array, Array]:
+    return lax.div(index, np.int32(divisor)), lax.rem(index, np.int32(divisor))
+
+
+def _to_boundary(row: Array, width: int, vector: int) -> Array:
+    """The elements from the start of a row to the next multiple of `vector` in the whole array."""
+    return _divmod(_divmod(row, vector)[1] * (-width % vector), vector)[1]
+
+
+def _own_tiles(axis: Axis, block: Array) -> list[Any]:
+    """A block's tiles on a kept axis. They may overlap each other, but never another block's."""
+    starts = [block * axis.span + i * axis.tile for i in range(axis.loads)]
+    if axis.length % axis.span:
+        last = axis.length - axis.tile
+        limit = jnp.where(block == axis.blocks - 1, np.int32(last), np.int32(last - axis.tile))
+        starts = [jnp.minimum(start, limit) for start in starts]
+    return [pl.ds(start, axis.tile) if axis.tile > 1 else start for start in starts]
+
+
+def _register_dtype(dtype: np.dtype) -> np.dtype:
+    """Mosaic has no 8-bit max, and its packed 16-bit integer max does not assemble for sm_80."""
+    narrow_integer = jnp.issubdtype(dtype, jnp.integer) and dtype.itemsize < 4
+    return np.dtype(np.int32) if narrow_integer else dtype
+
+
+def _layout(axes: Sequence[Axis]) -> Any:
+    """One vector of a tile per thread. The lanes of a warp go to the last axes first."""
+    lanes: list[int] = []
+    for axis in reversed(axes):
+        lanes.insert(0, min(axis.threads, WARP // math.prod(lanes)))
+    warps = math.prod(axis.threads for axis in axes) // math.prod(lanes)
+    per_warp = tuple(n * axis.vector for n, axis in zip(lanes, axes, strict=True))
+
+    def dims(stop: int, spare: int) -> tuple[Any, ...]:
+        return (*[layouts.Replicated(spare)] * (spare > 1), *range(stop - len(axes), stop))
+
+    # The tile becomes [warps on each axis..., lanes on each axis..., vector].
+    layout = layouts.TiledLayout(
+        layouts.Tiling((tuple(axis.tile for axis in axes), per_warp, (axes[-1].vector,))),
+        warp_dims=dims(-1 - len(axes), THREADS // WARP // warps),
+        lane_dims=dims(-1, WARP // math.prod(lanes)),
+        vector_dim=-1,
+        _check_canonical=False,
+    ).canonicalize()
+    return plgpu.Layout.TILED(layout.tiling, layout.warp_dims, layout.lane_dims, layout.vector_dim)

@@ -1,0 +1,221 @@
+"""The steps of a row program in terms that Mosaic GPU lowers, with the results that XLA gives.
+
+Mosaic has no arithmetic on bool or 8-bit types and no library functions for 16-bit floats, so each
+step widens its operands to 32 bits and narrows its result.
+"""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jax_ops._kernels.program import RowProgram, Step, Value
+
+_FLOAT8S = ("float8_e4m3fn", "float8_e5m2")
+_KINDS = {
+    "bool": "b",
+    **dict.fromkeys(("int8", "int16", "int32", "int64"), "i"),
+    **dict.fromkeys(("uint8", "uint16", "uint32", "uint64"), "u"),
+    **dict.fromkeys((*_FLOAT8S, "float16", "bfloat16", "float32", "float64"), "f"),
+}
+# The lowest and highest number that a value can hold. It may also be NaN.
+Bounds = tuple[float, float]
+UNBOUNDED = (-math.inf, math.inf)
+
+
+def _like(x: Array, number: float) -> np.ndarray:
+    return np.array(number, x.dtype)
+
+
+def _select(condition: Array, yes: Array | np.ndarray, no: Array | np.ndarray) -> Array:
+    return lax.select(condition, *(lax.broadcast(v, condition.shape[v.ndim :]) for v in (yes, no)))
+
+
+def _floor(x: Array) -> Array:
+    nearest = lax.round(x, lax.RoundingMethod.TO_NEAREST_EVEN)
+    return _select(nearest > x, nearest - 1, nearest)
+
+
+def _sign(x: Array) -> Array:
+    """Mosaic's own gives 1 for NaN."""
+    return _select(x > 0, _like(x, 1), _select(x < 0, -lax.full_like(x, 1), x))
+
+
+def _integer_pow(x: Array, y: int) -> Array:
+    """Mosaic's own has no exponents below 2."""
+    if y < 0:
+        return lax.div(_like(x, 1), _integer_pow(x, -y))
+    return lax.integer_pow(x, y) if y > 1 else x if y else lax.full_like(x, 1)
+
+
+def _shift(shift: Callable[..., Array], x: Array, count: Array) -> Array:
+    """LLVM leaves a count outside 0 to 31 undefined, where XLA shifts every bit out."""
+    most = _like(x, 8 * x.dtype.itemsize - 1)
+    valid = (count >= 0) & (count <= most)
+    return _select(valid, shift(x, count & most), shift(shift(x, most), _like(x, 1)))
+
+
+# For each primitive, the kinds of operand that it takes, and a formula if Mosaic's will not do.
+ELEMENTWISE: dict[str, tuple[str, Callable[..., Array] | None]] = {
+    **dict.fromkeys(("add", "sub", "mul", "neg", "abs"), ("iuf", None)),
+    **dict.fromkeys(("max", "min", "eq", "ne", "lt", "le", "gt", "ge"), ("biuf", None)),
+    **dict.fromkeys(("and", "or", "xor", "not"), ("biu", None)),
+    **dict.fromkeys(("div", "sqrt", "rsqrt", "exp", "exp2", "log", "log2"), ("f", None)),
+    **dict.fromkeys(("sin", "cos", "tanh", "logistic", "round"), ("f", None)),
+    **dict.fromkeys(("select_n", "convert_element_type", "bitcast_convert_type"), ("biuf", None)),
+    "add_any": ("iuf", lax.add),
+    "square": ("iuf", lambda x: x * x),
+    "one_minus_square": ("f", lambda x: (1 + x) * (1 - x)),
+    "integer_pow": ("iuf", _integer_pow),
+    "sign": ("iuf", _sign),
+    "clamp": ("iuf", lambda low, x, high: lax.min(lax.max(x, low), high)),
+    "floor": ("f", _floor),
+    "ceil": ("f", lambda x: -_floor(-x)),
+    "is_finite": ("f", lambda x: abs(x) < np.inf),
+    "shift_left": ("iu", functools.partial(_shift, lax.shift_left)),
+    "shift_right_logical": ("u", functools.partial(_shift, lax.shift_right_logical)),
+    "shift_right_arithmetic": ("i", functools.partial(_shift, lax.shift_right_arithmetic)),
+}
+# For each reduction, the kinds that it takes, how two partial results combine, and its last step.
+REDUCTIONS: dict[str, tuple[str, Callable[..., Array], Callable[..., Array]]] = {
+    "reduce_max": ("biuf", lax.max, lax.reduce_max),
+    "reduce_min": ("biuf", lax.min, lax.reduce_min),
+    "reduce_sum": ("iuf", lax.add, lax.reduce_sum),
+    "reduce_or": ("b", lax.max, lax.reduce_max),
+    "reduce_and": ("b", lax.min, lax.reduce_min),
+}
+
+
+def obstacle(step: Step) -> str | None:
+    """What keeps a step out of the kernel, or None."""
+    name, dtype = step.primitive.name, step.operands[-1].dtype
+    kinds, *_ = ELEMENTWISE.get(name) or REDUCTIONS.get(name) or ("",)
+    if not kinds:
+        return name
+    for value in (*step.operands, *step.results):
+        if value.dtype.name not in _KINDS:
+            return f"{name} of {value.dtype}"
+    if _KINDS[dtype.name] not in kinds:
+        return f"{name} of {dtype}"
+    if name == "select_n" and (step.operands[0].dtype != bool or len(step.operands) != 3):
+        return "select_n other than between two cases by a bool"
+    for option in ("accuracy", "out_dtype"):
+        if step.params.get(option) is not None:
+            return f"{name} with {option}"
+    return None
+
+
+def bounds(program: RowProgram) -> dict[Value, Bounds]:
+    """What clipping to constants proves, so that the cast that follows need not clip again."""
+    known: dict[Value, Bounds] = {}
+    for step in program.steps:
+        name, (result,) = step.primitive.name, step.results
+        ranges = [
+            known.get(x, UNBOUNDED) if x.constant is None else (float(constant(x)),) * 2
+            for x in step.operands
+        ]
+        if name in ("max", "min"):
+            known[result] = tuple(map(max if name == "max" else min, *ranges))
+        elif name == "convert_element_type" and result.dtype == np.float32:
+            with np.errstate(over="ignore"):
+                known[result] = tuple(np.float32(ranges[0]).tolist())
+    return known
+
+
+def constant(value: Value) -> np.ndarray:
+    """A constant, in its working dtype."""
+    with np.errstate(over="ignore"):
+        return np.asarray(value.constant).astype(value.dtype).astype(working_dtype(value.dtype))
+
+
+def working_dtype(dtype: np.dtype) -> np.dtype:
+    """The type of at least 32 bits that holds every value of `dtype`."""
+    if dtype.itemsize >= 4:
+        return dtype
+    return np.dtype({"f": np.float32, "u": np.uint32}.get(_KINDS[dtype.name], np.int32))
+
+
+def widen(x: Array) -> Array:
+    """`x` in its working dtype."""
+    if x.dtype == bool:
+        return _select(x, np.array(1, np.int32), np.array(0, np.int32))
+    return lax.convert_element_type(x, working_dtype(x.dtype))
+
+
+def convert(x: Array, dtype: np.dtype, within: Bounds = UNBOUNDED) -> Array:
+    """`x` as `dtype`, given that it lies `within` these bounds."""
+    if x.dtype == dtype:
+        return x
+    x = widen(x)
+    if dtype == np.bool_:
+        return x != 0
+    if _KINDS[dtype.name] != "f":
+        return _to_integer(x, dtype, within) if x.dtype.kind == "f" else x.astype(dtype)
+    x = lax.convert_element_type(x, working_dtype(dtype))
+    return _to_float8(x, dtype, within) if dtype.name in _FLOAT8S else x.astype(dtype)
+
+
+def _to_integer(x: Array, dtype: np.dtype, within: Bounds) -> Array:
+    """Truncate and saturate, with 0 for NaN. Mosaic leaves NaN, and 300.0 as int8, undefined."""
+    limits = np.iinfo(dtype)
+    x = _select(x != x, _like(x, 0), x)
+    if limits.min <= within[0] and within[1] <= limits.max:
+        return x.astype(working_dtype(dtype)).astype(dtype)
+    beyond = _like(x, float(limits.max + 1))
+    clipped = lax.min(lax.max(x, _like(x, float(limits.min))), np.nextafter(beyond, _like(x, 0)))
+    whole = clipped.astype(working_dtype(dtype))
+    if limits.bits > np.finfo(x.dtype).nmant:  # the float below `beyond` is less than the limit
+        whole = _select(x >= beyond, _like(whole, limits.max), whole)
+    return whole.astype(dtype)
+
+
+def _to_float8(x: Array, dtype: np.dtype, within: Bounds) -> Array:
+    """The GPU's instruction saturates, where XLA gives NaN for 465 as float8_e4m3fn.
+
+    In both types the code after the largest number is the one for overflow.
+    """
+    info = jnp.finfo(dtype)
+    top = float(info.max)
+    if -top <= within[0] and within[1] <= top:
+        return x.astype(dtype)
+    tie = top + 2.0 ** (info.maxexp - info.nmant - 2)
+    overflows = abs(x) >= tie if dtype.name == "float8_e5m2" else abs(x) > tie
+    clipped = lax.min(lax.max(x, _like(x, -top)), _like(x, top))
+    codes = widen(lax.bitcast_convert_type(clipped.astype(dtype), np.int8))
+    return lax.bitcast_convert_type((codes + widen(overflows)).astype(np.int8), dtype)
+
+
+def evaluate(step: Step, operands: Sequence[Array], within: Bounds) -> Array:
+    """The result of an element-wise step on operands of one shape. `within` bounds the first."""
+    name, dtype = step.primitive.name, step.results[0].dtype
+    if name == "convert_element_type":
+        return convert(operands[0], dtype, within)
+    on_bits = name in ("and", "or", "xor", "not") and dtype == np.bool_
+    if on_bits or name == "bitcast_convert_type" or (name == "abs" and _is_packed(operands[0])):
+        return step.primitive.bind(*operands, **step.params)
+    if name == "select_n":
+        return convert(lax.select_n(operands[0], *map(widen, operands[1:])), dtype)
+    formula = ELEMENTWISE[name][1] or step.primitive.bind
+    return convert(formula(*map(widen, operands), **step.params), dtype)
+
+
+def _is_packed(x: Array) -> bool:
+    """Whether abs, max and min of `x` take one instruction for two elements."""
+    return x.dtype.name in ("float16", "bfloat16")
+
+
+def fold(step: Step, x: Array, partial: Array | None, columns: int) -> Array:
+    """Combine `partial` with every run of `columns` columns of `x`, within each thread."""
+    name = step.primitive.name
+    x = x if _is_packed(x) and name != "reduce_sum" else widen(x)
+    runs = [lax.slice_in_dim(x, i, i + columns, axis=1) for i in range(0, x.shape[1], columns)]
+    return functools.reduce(REDUCTIONS[name][1], runs if partial is None else [partial, *runs])
+
+
+def finish(step: Step, partial: Array) -> Array:
+    """The result of a reduction for each row, from what `fold` left in each thread."""
+    total = REDUCTIONS[step.primitive.name][2](widen(partial), (1,))
+    return convert(total, step.results[0].dtype)

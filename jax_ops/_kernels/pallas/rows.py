@@ -1,0 +1,112 @@
+"""One Mosaic GPU kernel for any row program: `fuse`, and `dynamic_quantize` over the last axis."""
+
+import functools
+import math
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from jax_ops._kernels.pallas import row_block, row_steps, row_sweeps, row_tiles
+from jax_ops._kernels.pallas.row_block import Plan
+from jax_ops._kernels.pallas.row_tiles import INDEX_LIMIT, THREADS
+from jax_ops._kernels.program import RowProgram
+
+# What a thread loads before it computes: enough to hide the latency of memory, and far from
+# spilling. A map has no row to hold, and does better with more blocks.
+_BYTES_PER_THREAD = 256
+_ELEMENTS_PER_THREAD = {True: 64, False: 32}
+# Every GPU from sm_80 on gives a block this much shared memory.
+_SHARED_BYTES = 96 * 1024
+
+
+def refusal(program: RowProgram, *operands: Any) -> str | None:
+    """Why the kernel cannot run an elementary program on such operands, or None."""
+    for step in program.steps:
+        if obstacle := row_steps.obstacle(step):
+            return f"the GPU kernel cannot express {obstacle}"
+    shape = np.broadcast_shapes(*(x.shape for x in operands))
+    if 0 in shape:
+        return None
+    if max(shape) >= INDEX_LIMIT or math.prod(_plan(program, operands).grid) >= INDEX_LIMIT:
+        return f"the GPU kernel counts each axis and its blocks in 32 bits, too few for {shape}"
+    return None
+
+
+def run(program: RowProgram, *operands: Array) -> list[Array]:
+    """The results of an elementary program that has no `refusal`."""
+    shapes = program.result_shapes(*operands)
+    dtypes = [value.dtype for value in program.outputs]
+    if any(0 in shape for shape in shapes):
+        return [jax.numpy.zeros(shape, dtype) for shape, dtype in zip(shapes, dtypes, strict=True)]
+    plan = _plan(program, operands)
+    tiling = plan.tiling
+    columns = tiling.spans * tiling.span + sum(piece.columns for piece in tiling.rest)
+    kernel = plgpu.kernel(
+        functools.partial(row_block.body, plan),
+        out_type=[
+            jax.ShapeDtypeStruct(shape, row_block.stored_dtype(dtype))
+            for shape, dtype in zip(plan.output_shapes, dtypes, strict=True)
+        ],
+        scratch_types=[
+            plgpu.SMEM((tiling.rows, columns), row_block.stored_dtype(value.dtype))
+            for value in (plan.kept if tiling.spans > 1 else ())
+        ],
+        grid=(math.prod(plan.grid),),
+        grid_names=(row_block.AXIS,),
+        kernel_name="jax_ops_rows" if program.reduces else "jax_ops_map",
+        compiler_params=plgpu.CompilerParams(
+            lowering_semantics=plgpu.LoweringSemantics.Lane,
+            # A thread reads only the shared memory that it wrote; reductions have their barriers.
+            unsafe_no_auto_barriers=True,
+        ),
+    )
+    results = kernel(
+        *(
+            x.reshape(shape).astype(row_block.stored_dtype(x.dtype))
+            for x, shape in zip(operands, plan.input_shapes, strict=True)
+        )
+    )
+    return [x.reshape(s).astype(d) for x, s, d in zip(results, shapes, dtypes, strict=True)]
+
+
+def _plan(program: RowProgram, operands: Any) -> Plan:
+    count = len(operands)
+    shapes = [*(x.shape for x in operands), *program.result_shapes(*operands)]
+    merged = row_tiles.merge_axes(shapes, keep_last=program.reduces)
+    *outer, rows, width = np.broadcast_shapes(*merged)
+    is_wide = [shape[-1] == width for shape in merged]
+
+    inputs = {x: math.prod(merged[i]) for i, x in enumerate(program.inputs) if is_wide[i]}
+    streamed = [x for x, size in inputs.items() if size == max(inputs.values())]
+    outputs = [i for i in range(len(program.outputs)) if is_wide[count + i]]
+    wide = row_sweeps.wide_values(program, inputs)
+    kept = row_sweeps.worth_keeping(program, wide, streamed)
+
+    # 128-bit loads of the widest input, unless a thread would then store more than a sector.
+    sizes = [x.dtype.itemsize for x in streamed]
+    vector = 16 // max([1, *sizes, *(program.outputs[i].dtype.itemsize // 2 for i in outputs)])
+    working = max(row_steps.working_dtype(value.dtype).itemsize for value in wide)
+    held = max(row_sweeps.bytes_per_column(inputs), working * max(len(kept), 1))
+    if width % 2:
+        held = max(held, 4 * len(inputs))  # unpacked, each element takes a register
+    per_thread = row_tiles.floor_power_of_two(_BYTES_PER_THREAD // held)
+    per_thread = min(per_thread, _ELEMENTS_PER_THREAD[program.reduces])
+    vector = min(vector, per_thread)
+    ragged_end = not program.reduces and math.prod((*outer, rows)) == 1
+    tiling = row_tiles.tile(rows, width, vector, per_thread, ragged_end)
+
+    if (width + THREADS * vector) * row_sweeps.bytes_per_column(kept) > _SHARED_BYTES + 2048:
+        kept = []
+    arrays = [shape if w else shape[:-1] for shape, w in zip(merged, is_wide, strict=True)]
+    return Plan(
+        program,
+        tiling,
+        row_sweeps.schedule(program, wide, outputs, kept),
+        kept,
+        (*outer, rows, width),
+        arrays[:count],
+        arrays[count:],
+    )
