@@ -127,8 +127,10 @@ def _chunk_product(x: Coded, w: Coded, count: Any) -> Array:
     """The product of one chunk, whose first `count` positions are no padding."""
     if _is_integer(x) and _is_integer(w):
         total = _integer_sums(x, w, count)
-    else:
+    elif any(_is_integer(side) or side.offset is not None for side in (x, w)):
         total = dot(_centred(x), _centred(w), jnp.float32)
+    else:
+        total = dot(x.values, w.values, jnp.float32)
     return _rescale(total, x.scale, _as_row(w.scale, total))
 
 
@@ -138,7 +140,6 @@ def _as_row(row: Array, like: Array) -> Array:
 
 
 def _centred(operand: Coded) -> Array:
-    """Codes less their offset, in float32: XLA:CPU sums fp8 operands no faster."""
     values = operand.values.astype(jnp.float32)
     return values if operand.offset is None else values - operand.offset
 
