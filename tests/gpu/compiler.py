@@ -80,7 +80,13 @@ class Compiled:
     @property
     def wide_loads(self):
         """The number of 128-bit loads from global memory in the PTX."""
-        return len(re.findall(r"ld\.global[.\w:]*\.(?:v4\.[bfsu]32|v2\.[bfsu]64)", self.ptx))
+        return self.load_bits.count(128)
+
+    @property
+    def load_bits(self):
+        """The width of each load from global memory. Mosaic's mostly name no address space."""
+        loads = re.findall(r"\bld(?:\.global[.\w:]*?)?(?:\.v(\d))?\.[bfsu](\d+)\s", self.ptx)
+        return [int(count or 1) * int(bits) for count, bits in loads]
 
 
 class CompileError(Exception):
