@@ -75,7 +75,7 @@ def load(model):
         # Causal masks and a second copy of the embedding are stored as if they were weights.
         if not name.endswith((".attn.bias", ".attn.masked_bias", "lm_head.weight"))
     }
-    return config, weights, Tokenizer.from_file(str(folder / "tokenizer.json"))
+    return config, weights, Tokenizer.from_file(str(folder / "tokenizer.json")).compile()
 
 
 @ops.fuse
