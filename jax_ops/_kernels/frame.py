@@ -2,14 +2,19 @@
 
 The *frame* is the shape that every value broadcasts into. Axes are matched by how the function
 uses them, not by position, so `scale[:, None]` and the functions that vmap produces are read right.
+An axis that a reshape splits, as for groups, is as many axes of the frame as it has parts.
 """
 
-from collections.abc import Sequence
+import itertools
+import math
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import jax
 import numpy as np
 
+from jax_ops._kernels.job import Backend
 from jax_ops._kernels.program import (
     RESHAPES,
     RowProgram,
@@ -57,33 +62,73 @@ class _Axes:
 
     def __init__(self) -> None:
         self._parent: dict[_Axis, _Axis] = {}
+        self._splits: list[tuple[_Axis, list[_Axis]]] = []
 
-    def find(self, axis: _Axis) -> _Axis:
+    def _find(self, axis: _Axis) -> _Axis:
         while axis in self._parent:
             axis = self._parent[axis]
         return axis
 
-    def join(self, first: _Axis, second: _Axis) -> None:
-        if first[0].shape[first[1]] != 1 and self.find(first) != self.find(second):
-            self._parent[self.find(second)] = self.find(first)
+    def join(self, first: Iterable[_Axis], second: Iterable[_Axis]) -> None:
+        for one, other in zip(first, second, strict=True):
+            if self._find(one) != self._find(other):
+                self._parent[self._find(other)] = self._find(one)
+
+    def split(self, whole: _Axis, parts: list[_Axis]) -> None:
+        self._splits.append((whole, parts))
+
+    def match_splits(self) -> None:
+        """Join the parts of the splits of one axis, once every step is linked."""
+        for (whole, parts), (other, others) in itertools.combinations(self._splits, 2):
+            if self._find(whole) == self._find(other) and _lengths(parts) == _lengths(others):
+                self.join(parts, others)
+        for whole, parts in self._splits:
+            if self.classes([whole]) != self.classes(parts):
+                raise Inexpressible(f"an axis of {_lengths([whole])[0]} that is split in two ways")
+
+    def classes(self, axes: Iterable[_Axis]) -> list[_Axis]:
+        """The class of each axis, or the classes of its parts."""
+        found = []
+        for root in map(self._find, axes):
+            parts = next((p for whole, p in self._splits if self._find(whole) == root), None)
+            found += self.classes(parts) if parts else [root]
+        return found
 
     def of(self, value: Value) -> list[_Axis]:
-        return [self.find((value, axis)) for axis in _long_axes(value)]
+        return self.classes(_long_axes(value))
 
 
-def _long_axes(value: Value, without: Sequence[int] = ()) -> list[int]:
-    return [i for i, length in enumerate(value.shape) if length != 1 and i not in without]
+def _long_axes(value: Value, without: Sequence[int] = ()) -> list[_Axis]:
+    return [(value, i) for i, length in enumerate(value.shape) if length != 1 and i not in without]
 
 
-def _reduced_axes(step: Step) -> list[int]:
-    x = step.operands[0]
-    job = step.params.get("job")
-    axes = job.reduced_axes(len(x.shape)) if job else step.params["axes"]
-    return [axis for axis in axes if x.shape[axis] != 1]
+def _lengths(axes: Iterable[_Axis]) -> list[int]:
+    return [value.shape[i] for value, i in axes]
 
 
 def _name(step: Step) -> str:
     return step.params["job"].name if "job" in step.params else step.primitive.name
+
+
+def _open_jobs(
+    steps: Sequence[Step], outputs: Sequence[Value], implementation: Backend | None
+) -> tuple[list[Step], list[Value]]:
+    """Replace by their steps the jobs that reduce no row: a nested `fuse`, or a row of length 1."""
+    opened: list[Step] = []
+    same: dict[Value, Value] = {}
+    for step in (step.reading(same) for step in steps):
+        job = step.params.get("job")
+        if job and (own := step.params["implementation"]) not in (None, implementation):
+            raise Inexpressible(f"a {job.name} that asks for implementation {own!r}")
+        if job is None or (job.name != "fuse" and step.reduced_axes):
+            opened.append(step)
+            continue
+        definition = job.unfused if job.name == "fuse" else job.typed_results
+        specs = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in step.operands]
+        inner, results = flatten(jax.make_jaxpr(definition)(*specs), step.operands)
+        opened += inner
+        same.update(zip(step.results, results, strict=True))
+    return opened, [same.get(value, value) for value in outputs]
 
 
 def _link(step: Step, axes: _Axes) -> None:
@@ -91,76 +136,92 @@ def _link(step: Step, axes: _Axes) -> None:
     name = step.primitive.name
     if name not in _ELEMENTWISE and name not in RESHAPES and not step.reduces:
         raise Inexpressible(f"{name}, which is neither element-wise nor a reduction of rows")
-    if name == "reshape" and step.params.get("dimensions") is not None:
+    if any(0 in value.shape for value in (*step.operands, *step.results)):
+        raise Inexpressible("an empty array")
+    for x, result in itertools.product(step.operands, step.results):
+        source = _long_axes(x)
+        if name == "reshape":
+            _link_reshape(step, axes)
+        elif name == "broadcast_in_dim":
+            axes.join(source, [(result, step.params["broadcast_dimensions"][i]) for _, i in source])
+        elif name == "bitcast_convert_type" and x.shape != result.shape:
+            raise Inexpressible(f"a bitcast from {x.dtype} to {result.dtype}")
+        elif name in _ELEMENTWISE:
+            axes.join(source, [(result, i) for _, i in source])
+        else:
+            kept = source if x.shape == result.shape else _long_axes(x, step.reduced_axes)
+            axes.join(kept, _long_axes(result))
+
+
+def _link_reshape(step: Step, axes: _Axes) -> None:
+    """Each axis must stay, be split, or be merged from whole axes."""
+    (x,), (result,) = step.operands, step.results
+    if step.params.get("dimensions") is not None:
         raise Inexpressible("a reshape that transposes")
-    for x in step.operands:
-        for result in step.results:
-            if name == "broadcast_in_dim":
-                pairs = list(enumerate(step.params["broadcast_dimensions"]))
-            elif len(x.shape) == len(result.shape) and name != "reshape":
-                pairs = [(axis, axis) for axis in _long_axes(result)]
-            elif name in _ELEMENTWISE and not x.shape and name != "bitcast_convert_type":
-                pairs = []
-            else:
-                kept = _long_axes(x, _reduced_axes(step) if step.reduces else ())
-                if [x.shape[i] for i in kept] != [n for n in result.shape if n != 1]:
-                    raise Inexpressible(f"a {name} from {x.shape} to {result.shape}")
-                pairs = list(zip(kept, _long_axes(result), strict=True))
-            for source, target in pairs:
-                axes.join((x, source), (result, target))
+    sides = [_long_axes(x), _long_axes(result)]
+    while sides[0]:
+        fine, coarse = sorted(sides, key=lambda side: _lengths(side)[0])
+        whole, parts = coarse.pop(0), [fine.pop(0)]
+        (length,) = _lengths([whole])
+        while math.prod(_lengths(parts)) < length:
+            parts.append(fine.pop(0))
+        if math.prod(_lengths(parts)) != length:
+            raise Inexpressible(f"a reshape from {x.shape} to {result.shape}")
+        if len(parts) == 1:
+            axes.join([whole], parts)
+        else:
+            axes.split(whole, parts)
 
 
-def _find_frame(steps: Sequence[Step], outputs: Sequence[Value], axes: _Axes) -> list[_Axis]:
+def _find_frame(steps: Sequence[Step], axes: _Axes) -> list[_Axis]:
     """The axis classes of the frame, in order, once every step is known to fit it."""
     for step in steps:
         _link(step, axes)
-    for output in outputs:
-        # Results of one shape that share no operand can still share the kernel.
-        twin = next(value for value in outputs if value.shape == output.shape)
-        if not set(axes.of(twin)) & set(axes.of(output)):
-            for axis in _long_axes(output):
-                axes.join((twin, axis), (output, axis))
+    axes.match_splits()
     values = [value for step in steps for value in (*step.operands, *step.results)]
-    if any(0 in value.shape for value in values):
-        raise Inexpressible("an empty array")
-    largest = max(values, key=lambda value: len(_long_axes(value)))
+    largest = max(values, key=lambda value: len(axes.of(value)))
+    frame = axes.of(largest)
+    for value in values:
+        # Arrays of one shape that never meet can still share the kernel.
+        if _lengths(own := axes.of(value)) == _lengths(frame):
+            apart = [i for i, axis in enumerate(own) if axis not in frame]
+            axes.join([frame[i] for i in apart], [own[i] for i in apart])
     frame = axes.of(largest)
     for value in values:
         own = axes.of(value)
         if len(set(own)) != len(own) or own != [axis for axis in frame if axis in own]:
             raise Inexpressible(f"shapes {value.shape} and {largest.shape} on unrelated axes")
-    for step in filter(lambda step: step.reduces, steps):
-        x = step.operands[0]
-        reduced = [axes.find((x, axis)) for axis in _reduced_axes(step)]
-        if reduced != frame[-1:] and (reduced or "job" in step.params):
+    for step in steps:
+        reduced = axes.classes((step.operands[0], i) for i in step.reduced_axes)
+        if reduced and reduced != frame[-1:]:
             raise Inexpressible(f"{_name(step)} over other axes than the last one alone")
     return frame
 
 
-def read(jaxpr: Any, arguments: Sequence[Any]) -> Reading:
+def read(jaxpr: Any, arguments: Sequence[Any], implementation: Backend | None) -> Reading:
     """Read a jaxpr applied to `arguments` as a row program, or raise `Inexpressible`."""
     arrays = {value_of(x): x for x in arguments}
     steps, results = flatten(jaxpr, list(arrays))
+    steps, results = _open_jobs(live_steps(steps, results), results, implementation)
     steps = live_steps(steps, results)
     if not steps:
         raise Inexpressible("a function that computes nothing")
     axes = _Axes()
-    frame = _find_frame(steps, results, axes)
+    frame = _find_frame(steps, axes)
 
-    # A broadcast gives a value axes along which it does not vary, and is dropped from the program.
     for value in (value for step in steps for value in step.operands):
-        if value.constant is not None and (
-            value.shape or not isinstance(value.constant, np.ndarray | np.generic | int | float)
-        ):
+        is_number = isinstance(value.constant, np.ndarray | np.generic | int | float)
+        if value.constant is not None and (value.shape or not is_number):
             arrays[value] = value.constant
+    # A broadcast gives a value axes along which it does not vary, and is dropped from the program.
     varies = {value: set(axes.of(value)) for value in arrays}
     computed: set[Value] = set()
     for step in steps:
         along = set().union(*(varies.get(value, ()) for value in step.operands))
-        if step.reduces and _reduced_axes(step) and frame[-1] not in along:
+        if step.reduced_axes and frame[-1] not in along:
             raise Inexpressible(f"{_name(step)} of a value that is constant along the row")
         varies.update({value: along.intersection(axes.of(value)) for value in step.results})
-        if step.primitive.name not in RESHAPES or step.operands[0] in computed:
+        if not step.rearranges or step.operands[0] in computed:
             computed.update(step.results)
 
     positions = [
@@ -172,12 +233,12 @@ def read(jaxpr: Any, arguments: Sequence[Any]) -> Reading:
     steps = live_steps(steps, outputs)
     inputs = [value for value in arrays if any(value in step.operands for step in steps)]
     if not inputs:
-        raise Inexpressible("results that do not vary from row to row")
+        raise Inexpressible("results that only copy or repeat values")
 
     def framed(value: Value) -> Any:
         own = axes.of(value)
-        shape = [axis[0].shape[axis[1]] if axis in own else 1 for axis in frame]
-        return arrays[value].reshape(shape or [1])
+        shape = [n if axis in own else 1 for axis, n in zip(frame, _lengths(frame), strict=True)]
+        return jax.numpy.reshape(arrays[value], shape or [1])
 
     wide = {value: bool(frame) and frame[-1] in varies[value] for value in inputs}
     return Reading(assemble(wide, steps, outputs), list(map(framed, inputs)), positions)

@@ -5,6 +5,7 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -26,32 +27,44 @@ class Fusion:
         return (ndim - 1,) if self.program.reduces else ()
 
     def typed_results(self, *operands: Array) -> list[Array]:
-        whole = functools.reduce(jnp.add, (x.astype(jnp.float32) for x in operands))
-        per_row = whole.sum(-1, keepdims=True)
+        whole = functools.reduce(jnp.logical_or, (x != x for x in operands))
+        per_row = whole.any(-1, keepdims=True)
         return [
             (whole if value in self.program.wide else per_row).astype(value.dtype)
             for value in self.program.outputs
         ]
+
+    def unfused(self, *operands: Array) -> list[Array]:
+        """The results step by step, for an enclosing `fuse` to read."""
+        return replay(self.program, Place(None), *operands)
 
     def refusal(self, backend: Backend, *operands: Any) -> str | None:
         if backend != "pallas":
             return None
         from jax_ops._kernels.pallas import rows as pallas  # importing Pallas is slow
 
-        return pallas.refusal(elementary(self.program), *operands)
+        with self._in_traced_mode():
+            return pallas.refusal(elementary(self.program), *operands)
 
     def gains_from_native(self, *operands: Any) -> bool:
         return blocks.pays(self.program, *operands)
 
     def run(self, backend: Backend, place: Place, *operands: Array) -> list[Array]:
-        # A row that is split over devices needs collectives between its steps.
-        if backend == "xla" or place.across:
-            return replay(self.program, place, *operands)
-        if backend == "native":
-            return blocks.map_blocks(functools.partial(replay, self.program, place), *operands)
-        from jax_ops._kernels.pallas import rows as pallas
+        with self._in_traced_mode():
+            # A row that is split over devices needs collectives between its steps.
+            if backend == "xla" or place.across:
+                return replay(self.program, place, *operands)
+            if backend == "native":
+                return blocks.map_blocks(functools.partial(replay, self.program, place), *operands)
+            from jax_ops._kernels.pallas import rows as pallas
 
-        return pallas.run(elementary(self.program), *operands)
+            return pallas.run(elementary(self.program), *operands)
+
+    def _in_traced_mode(self) -> Any:
+        """A program with 64-bit steps between 32-bit ends may be lowered outside 64-bit mode."""
+        values = (value for step in self.program.steps for value in step.results)
+        wide = any(value.dtype.name.endswith(("int64", "float64")) for value in values)
+        return jax.enable_x64(wide or jax.config.jax_enable_x64)
 
     def batched(
         self, operands: Sequence[Array], axes: Sequence[int | None]

@@ -6,7 +6,7 @@ on a block of rows, or on a shard.
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
@@ -20,7 +20,7 @@ _CALLS = {"jit", "closed_call", "custom_jvp_call", "custom_vjp_call", "remat2", 
 # Primitives that only rearrange or retype; `frame.py` checks that dropping them is sound.
 RESHAPES = {
     *("broadcast_in_dim", "reshape", "squeeze", "copy", "stop_gradient", "name"),
-    *("pvary", "reshard", "sharding_constraint"),
+    *("pvary", "reshard"),
 }
 ROW_REDUCTIONS = {"reduce_max", "reduce_min", "reduce_sum", "reduce_or", "reduce_and"}
 
@@ -46,6 +46,24 @@ class Step:
     @property
     def reduces(self) -> bool:
         return self.primitive.name in ROW_REDUCTIONS or "job" in self.params
+
+    @property
+    def reduced_axes(self) -> list[int]:
+        """The axes longer than 1 that the step reduces, while its operand is the traced one."""
+        if not self.reduces:
+            return []
+        shape, job = self.operands[0].shape, self.params.get("job")
+        axes = job.reduced_axes(len(shape)) if job else self.params["axes"]
+        return [axis for axis in sorted(axes) if shape[axis] != 1]
+
+    @property
+    def rearranges(self) -> bool:
+        """Whether the traced step computes nothing, as a sum over an axis of length 1."""
+        return self.primitive.name in RESHAPES or (self.reduces and not self.reduced_axes)
+
+    def reading(self, same: Mapping[Value, Value]) -> "Step":
+        """The step with each operand that is in `same` replaced by the value it stands for."""
+        return replace(self, operands=tuple(same.get(x, x) for x in self.operands))
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -111,35 +129,23 @@ def live_steps(steps: Sequence[Step], outputs: Sequence[Value]) -> list[Step]:
 
 
 def assemble(
-    inputs: Mapping[Value, bool],
-    steps: Sequence[Step],
-    outputs: Sequence[Value],
-    same: Mapping[Value, Value] | None = None,
+    inputs: Mapping[Value, bool], steps: Sequence[Step], outputs: Sequence[Value]
 ) -> RowProgram:
-    """The program of these steps, without reshapes.
-
-    `inputs` says of each input whether it is wide; `same` maps values to those they stand for.
-    """
-    same = dict(same or {})
+    """The program of these steps, without reshapes. `inputs` says of each whether it is wide."""
     wide = {value for value, is_wide in inputs.items() if is_wide}
-
-    def resolve(value: Value) -> Value:
-        return resolve(same[value]) if value in same else value
-
+    same: dict[Value, Value] = {}
     kept = []
-    for step in steps:
-        operands = tuple(map(resolve, step.operands))
-        from_wide = not wide.isdisjoint(operands)
-        if step.primitive.name in RESHAPES or (
-            step.primitive.name in ROW_REDUCTIONS and not from_wide
-        ):
-            same[step.results[0]] = operands[0]
+    for traced in steps:
+        step = traced.reading(same)
+        if traced.rearranges:
+            same[step.results[0]] = step.operands[0]
             continue
-        kept.append(Step(step.primitive, step.params, operands, step.results))
-        if from_wide:
-            full = [v for v in step.results if v.shape == step.operands[0].shape]
-            wide.update(full if step.reduces else step.results)
-    outputs = tuple(map(resolve, outputs))
+        kept.append(step)
+        if step.reduces:
+            wide.update(v for v in step.results if v.shape == traced.operands[0].shape)
+        elif not wide.isdisjoint(step.operands):
+            wide.update(step.results)
+    outputs = tuple(same.get(value, value) for value in outputs)
     return RowProgram(tuple(inputs), tuple(live_steps(kept, outputs)), outputs, frozenset(wide))
 
 
@@ -153,14 +159,16 @@ def elementary(program: RowProgram) -> RowProgram:
     """`program` with each kernel job replaced by the `lax` primitives of its plain definition."""
     steps: list[Step] = []
     same: dict[Value, Value] = {}
-    for step in program.steps:
+    wide = program.wide
+    for step in (step.reading(same) for step in program.steps):
         if "job" not in step.params:
             steps.append(step)
             continue
         (x,) = step.operands
-        definition = jax.make_jaxpr(step.params["job"].typed_results)
-        inner, results = flatten(definition(jax.ShapeDtypeStruct(x.shape, x.dtype)), [x])
-        steps += inner
-        same.update(zip(step.results, results, strict=True))
-    inputs = {value: value in program.wide for value in program.inputs}
-    return assemble(inputs, steps, program.outputs, same)
+        definition = replace(step.params["job"], axes=(1,)).typed_results
+        inner = trace_rows(definition, jax.ShapeDtypeStruct((2, 2), x.dtype))
+        steps += [part.reading({inner.inputs[0]: x}) for part in inner.steps]
+        same.update(zip(step.results, inner.outputs, strict=True))
+        wide |= inner.wide
+    outputs = tuple(same.get(value, value) for value in program.outputs)
+    return RowProgram(program.inputs, tuple(live_steps(steps, outputs)), outputs, wide)

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jax_ops._kernels import routing
+from jax_ops._kernels import primitive, routing
 from jax_ops._kernels.job import Place
 from jax_ops._kernels.program import RowProgram, Step, Value
 from jax_ops._kernels.xla.reduce import across_shards
@@ -39,8 +39,13 @@ def _reduce(step: Step, place: Place, operands: list[Array]) -> list[Array]:
     last = (x.ndim - 1,)
     if "job" in step.params:
         job = dataclasses.replace(step.params["job"], axes=last)
-        backend = routing.choose(job, step.params["implementation"], place.platform, [x])
+        implementation = step.params["implementation"]
+        if place == Place(None):
+            # These are whole arrays: the job's own lowering finds its platform and its shards.
+            return primitive.bind(job, implementation, x)
+        backend = routing.choose(job, implementation, place.platform, [x])
         return job.run(backend, place, x)
+    # The user's own reduction, so it is as fast and keeps NaN as well as it does outside `fuse`.
     name = step.primitive.name
     partial = getattr(lax, name)(x, last)[..., None]
     if name == "reduce_sum":

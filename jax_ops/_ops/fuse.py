@@ -1,13 +1,13 @@
 """`fuse`: a row-wise chain of operators as one job."""
 
+import contextlib
 import functools
-from collections.abc import Callable, Sequence
-from contextvars import ContextVar
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, ParamSpec, TypeVar, overload
 
 import jax
 import numpy as np
-from jax import Array
+from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero
 
 from jax_ops._errors import ArgumentError, UnsupportedError
@@ -18,9 +18,7 @@ from jax_ops._ops import arguments
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
-
-# A fused function that another one calls becomes part of the outer program.
-_inside: ContextVar[bool] = ContextVar("jax_ops_inside_fuse", default=False)
+_SHARDED_APART = "arrays that are sharded in different ways"
 
 
 @overload
@@ -49,10 +47,8 @@ def fuse(fn: Any = None, *, implementation: str | None = None) -> Any:
 
     @functools.wraps(fn, updated=())
     def call(*args: Any, **kwargs: Any) -> Any:
-        if _inside.get():
-            return fn(*args, **kwargs)
         for leaf in jax.tree.leaves((args, kwargs)):
-            if isinstance(leaf, np.ndarray | Array):
+            if isinstance(getattr(leaf, "dtype", None), np.dtype):
                 arguments.refuse_narrowing("fuse", "an argument", leaf.dtype)
         return fused(*args, **kwargs)
 
@@ -60,11 +56,7 @@ def fuse(fn: Any = None, *, implementation: str | None = None) -> Any:
 
 
 def _trace(fn: Callable[..., Any], backend: Backend | None, args: Any, kwargs: Any) -> Any:
-    token = _inside.set(True)
-    try:
-        traced, results = jax.make_jaxpr(lambda a, k: fn(*a, **k), return_shape=True)(args, kwargs)
-    finally:
-        _inside.reset(token)
+    traced, results = jax.make_jaxpr(lambda a, k: fn(*a, **k), return_shape=True)(args, kwargs)
     jaxpr, captured = compat.open_jaxpr(traced)
 
     # Captured arrays become operands, because they may be tracers that are being differentiated.
@@ -84,8 +76,10 @@ def _trace(fn: Callable[..., Any], backend: Backend | None, args: Any, kwargs: A
             changed = dict(zip(moving, values, strict=True))
             return plain(*(changed.get(i, x) for i, x in enumerate(operands)))
 
-        _, out = jax.jvp(of_moving, [operands[i] for i in moving], [tangents[i] for i in moving])
-        return run(*operands), out
+        primals = [operands[i] for i in moving]
+        outputs, out_tangents = jax.jvp(of_moving, primals, [tangents[i] for i in moving])
+        # The derivative needs the plain values, so a kernel would compute them a second time.
+        return outputs if backend is None else run(*operands), out_tangents
 
     operands = [*captured, *jax.tree.leaves((args, kwargs))]
     outputs = plain(*operands) if jaxpr.effects and backend is None else run(*operands)
@@ -95,28 +89,55 @@ def _trace(fn: Callable[..., Any], backend: Backend | None, args: Any, kwargs: A
 def _as_one_job(
     plain: Callable[..., list[Array]], backend: Backend | None, operands: Sequence[Array]
 ) -> list[Array]:
-    traced = jax.make_jaxpr(plain)(*operands)
+    # XLA computes the results that are not the job's; the rest of this call is dead code.
+    outputs = plain(*operands)
     try:
-        if traced.effects:
-            raise frame.Inexpressible("side effects")
-        reading = frame.read(traced, [jax.numpy.asarray(x) for x in operands])
+        results = _job_results(jax.make_jaxpr(plain)(*operands), backend, operands, outputs)
     except frame.Inexpressible as obstacle:
         if backend is None:
-            return plain(*operands)
+            return outputs
         raise UnsupportedError(
             f"fuse: implementation {backend!r} cannot express {obstacle}. "
             "Move it out of the function, or pass implementation=None."
         ) from None
-    # XLA computes the results that are not the job's; the rest of this call is dead code.
-    outputs = plain(*operands)
-    results = primitive.bind(Fusion(reading.program), backend, *reading.operands)
-    for position, result in zip(reading.positions, results, strict=True):
-        result = result.reshape(outputs[position].shape)
-        if _placement(result) == _placement(outputs[position]):
-            outputs[position] = result
-    return outputs
+    return [results.get(position, output) for position, output in enumerate(outputs)]
 
 
-def _placement(x: Array) -> Any:
-    """The type of `x` on a mesh. A job's results all vary over the axes of all its operands."""
-    return jax.typeof(x).update(weak_type=False)
+def _job_results(
+    traced: Any, backend: Backend | None, operands: Sequence[Array], outputs: Sequence[Array]
+) -> dict[int, Array]:
+    """By position, the results of one job that can stand in for `outputs`."""
+    if traced.effects:
+        raise frame.Inexpressible("side effects")
+    with _shardings_must_agree():
+        reading = frame.read(traced, operands, backend)
+        arrays = primitive.bind(Fusion(reading.program), backend, *reading.operands)
+        pairs = zip(reading.positions, arrays, strict=True)
+        results = {i: _shaped_like(outputs[i], x) for i, x in pairs}
+    # On a mesh, a job's results all vary over the axes of all its operands.
+    results = {i: x for i, x in results.items() if jax.typeof(x) == jax.typeof(outputs[i])}
+    if not results:
+        raise frame.Inexpressible(_SHARDED_APART)
+    return results
+
+
+@contextlib.contextmanager
+def _shardings_must_agree() -> Iterator[None]:
+    """On an explicit mesh `(x + 1, y + 1)` takes any two shardings, and one job over both does not.
+
+    JAX does not export the classes of the errors that say so.
+    """
+    try:
+        yield
+    except Exception as error:
+        if type(error).__name__ in ("ShardingTypeError", "DuplicateSpecError"):
+            raise frame.Inexpressible(_SHARDED_APART) from error
+        raise
+
+
+def _shaped_like(model: Array, x: Array) -> Array:
+    """`x` with the shape of `model`, and weakly typed if that is, as `where(c, 1.0, 0.0)` is."""
+    x = x.reshape(model.shape)
+    if not jax.typeof(model).weak_type:
+        return x
+    return lax.convert_element_type_p.bind(x, new_dtype=x.dtype, weak_type=True, sharding=None)

@@ -189,7 +189,9 @@ class _Block:
         outer = [i if n > 1 else 0 for i, n in zip(self.outer, ref.shape, strict=False)]
         shared = ref.shape[len(outer)] < self.plan.shape[-2]
         rows = 0 if shared else pl.ds(self.first, self.tiling.rows)
-        return ref.at[(*outer, rows, pl.ds(piece.start, piece.columns)) if piece else (*outer, rows)]
+        return ref.at[
+            (*outer, rows, pl.ds(piece.start, piece.columns)) if piece else (*outer, rows)
+        ]
 
     def _load(self, ref: Any, piece: Piece | None, dtype: np.dtype) -> Array:
         window = self._window(ref, piece)
@@ -220,4 +222,14 @@ class _Block:
 
 
 def _store(window: Any, x: Array) -> None:
+    if x.size == 1:
+        window, x = window.at[(0,) * x.ndim], _as_scalar(x)
     compat.store_to_global(window, row_steps.convert(x, window.dtype))
+
+
+def _as_scalar(x: Array) -> Array:
+    """The one element of `x`. Mosaic cannot store a tiled array of one, such as one row's scale."""
+    x = row_steps.widen(x)
+    while x.ndim:
+        x = lax.reduce_max(x, (0,))
+    return x

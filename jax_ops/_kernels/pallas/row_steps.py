@@ -110,11 +110,11 @@ def obstacle(step: Step) -> str | None:
 
 def bounds(program: RowProgram) -> dict[Value, Bounds]:
     """What clipping to constants proves, so that the cast that follows need not clip again."""
-    known: dict[Value, Bounds] = {}
+    known = dict.fromkeys(program.inputs, UNBOUNDED)
     for step in program.steps:
         name, (result,) = step.primitive.name, step.results
         ranges = [
-            known.get(x, UNBOUNDED) if x.constant is None else (float(constant(x)),) * 2
+            known.get(x) or (UNBOUNDED if x.constant is None else (float(constant(x)),) * 2)
             for x in step.operands
         ]
         if name in ("max", "min"):
@@ -211,7 +211,7 @@ def fold(step: Step, x: Array, partial: Array | None, columns: int) -> Array:
     """Combine `partial` with every run of `columns` columns of `x`, within each thread."""
     name = step.primitive.name
     x = x if _is_packed(x) and name != "reduce_sum" else widen(x)
-    runs = [lax.slice_in_dim(x, i, i + columns, axis=1) for i in range(0, x.shape[1], columns)]
+    runs = [lax.slice(x, (0, i), (len(x), i + columns)) for i in range(0, x.shape[1], columns)]
     return functools.reduce(REDUCTIONS[name][1], runs if partial is None else [partial, *runs])
 
 

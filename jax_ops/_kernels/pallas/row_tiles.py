@@ -65,6 +65,11 @@ class Tiling:
     spans: int
     rest: tuple[Piece, ...]
 
+    @property
+    def columns(self) -> int:
+        """The columns of all pieces, counting those that overlap twice."""
+        return self.spans * self.span + sum(piece.columns for piece in self.rest)
+
     def layout(self, vector: int, without: tuple[int, ...] = ()) -> Any:
         """The layout of [rows, columns] `without` some axes. Spare threads repeat others' work."""
         lanes = min(self.lanes, WARP)

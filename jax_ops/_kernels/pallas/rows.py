@@ -11,7 +11,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jax_ops._kernels.pallas import row_block, row_steps, row_sweeps, row_tiles
 from jax_ops._kernels.pallas.row_block import Plan
-from jax_ops._kernels.pallas.row_tiles import INDEX_LIMIT, THREADS
+from jax_ops._kernels.pallas.row_tiles import INDEX_LIMIT, THREADS, WARP
 from jax_ops._kernels.program import RowProgram
 
 # What a thread loads before it computes: enough to hide the latency of memory, and far from
@@ -43,7 +43,6 @@ def run(program: RowProgram, *operands: Array) -> list[Array]:
         return [jax.numpy.zeros(shape, dtype) for shape, dtype in zip(shapes, dtypes, strict=True)]
     plan = _plan(program, operands)
     tiling = plan.tiling
-    columns = tiling.spans * tiling.span + sum(piece.columns for piece in tiling.rest)
     kernel = plgpu.kernel(
         functools.partial(row_block.body, plan),
         out_type=[
@@ -51,7 +50,7 @@ def run(program: RowProgram, *operands: Array) -> list[Array]:
             for shape, dtype in zip(plan.output_shapes, dtypes, strict=True)
         ],
         scratch_types=[
-            plgpu.SMEM((tiling.rows, columns), row_block.stored_dtype(value.dtype))
+            plgpu.SMEM((tiling.rows, tiling.columns), row_block.stored_dtype(value.dtype))
             for value in (plan.kept if tiling.spans > 1 else ())
         ],
         grid=(math.prod(plan.grid),),
@@ -92,13 +91,13 @@ def _plan(program: RowProgram, operands: Any) -> Plan:
     held = max(row_sweeps.bytes_per_column(inputs), working * max(len(kept), 1))
     if width % 2:
         held = max(held, 4 * len(inputs))  # unpacked, each element takes a register
-    per_thread = row_tiles.floor_power_of_two(_BYTES_PER_THREAD // held)
+    per_thread = max(row_tiles.floor_power_of_two(_BYTES_PER_THREAD // held), THREADS // WARP)
     per_thread = min(per_thread, _ELEMENTS_PER_THREAD[program.reduces])
     vector = min(vector, per_thread)
     ragged_end = not program.reduces and math.prod((*outer, rows)) == 1
     tiling = row_tiles.tile(rows, width, vector, per_thread, ragged_end)
 
-    if (width + THREADS * vector) * row_sweeps.bytes_per_column(kept) > _SHARED_BYTES + 2048:
+    if tiling.columns * row_sweeps.bytes_per_column(kept) > _SHARED_BYTES:
         kept = []
     arrays = [shape if w else shape[:-1] for shape, w in zip(merged, is_wide, strict=True)]
     return Plan(
