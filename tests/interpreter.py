@@ -24,6 +24,7 @@ def interpreted():
     from jax.experimental.pallas import mosaic_gpu as plgpu
 
     eager = kernel_p.impl
+    new_detector = gpu_callbacks.GPURaceDetectionState
 
     def interpret(*operands, job, implementation):
         if implementation != "pallas":
@@ -31,15 +32,25 @@ def interpreted():
         routing.choose(job, "pallas", "cuda", operands)
         run = jax.jit(lambda *arrays: job.run("pallas", Place("cuda"), *arrays))
         parameters = plgpu.InterpretGPUParams(detect_races=True)
-        with jax.disable_jit(False), plgpu.force_gpu_interpret_mode(parameters):
+        detectors = []
+
+        def remembered(**options):
+            detectors.append(new_detector(**options))
+            return detectors[-1]
+
+        with (
+            jax.disable_jit(False),
+            plgpu.force_gpu_interpret_mode(parameters),
+            mock.patch.object(gpu_callbacks, "GPURaceDetectionState", remembered),
+        ):
             try:
                 results = jax.block_until_ready(run(*operands))
             except Exception:
                 gpu_callbacks.reset_gpu_interpret_mode_state()
                 jax._src.dispatch.runtime_tokens.clear()
                 raise
-        # jax 0.11.2 prints a race and carries on.
-        assert not (gpu_callbacks._races and gpu_callbacks._races.races_found)
+        # jax 0.11.2 prints a race and carries on, and the next kernel gets a new detector.
+        assert not any(detector.races_found for detector in detectors), "race between blocks"
         return results
 
     with jax.disable_jit(), mock.patch.object(kernel_p, "impl", interpret):

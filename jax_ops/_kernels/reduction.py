@@ -5,11 +5,13 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
+import jax
 from jax import Array
 
 from jax_ops._kernels.collapse import reduce_in_steps
 from jax_ops._kernels.cpu import calls as native
 from jax_ops._kernels.job import Backend, Place, shift_axes
+from jax_ops._kernels.pallas import reduce_tiling
 from jax_ops._kernels.xla import reduce as xla
 
 
@@ -31,7 +33,18 @@ class Reduction:
         return [xla.plain(operands[0], self.kind, self.axes)]
 
     def refusal(self, backend: Backend, *operands: Any) -> str | None:
-        return None
+        (x,) = operands
+        if backend != "pallas" or x.size == 0:
+            return None
+        reasons = []
+
+        def step(x: Array) -> Array:
+            reasons.append(reduce_tiling.refusal(x.shape))
+            return x.max(1)
+
+        steps = functools.partial(reduce_in_steps, axes=self.axes, step=step)
+        jax.eval_shape(steps, jax.ShapeDtypeStruct(x.shape, bool))
+        return next(filter(None, reasons), None)
 
     def gains_from_native(self, *operands: Any) -> bool:
         return True

@@ -1,7 +1,7 @@
-"""Max, min and absmax of [outer, reduced, inner] as one Mosaic GPU kernel.
+"""Max, min and absmax of [outer, reduced, inner] as a Mosaic GPU kernel.
 
-Mosaic has no masked loads. A tile that would cross the end of an axis is moved back instead, which
-is harmless because seeing an element twice does not change a maximum.
+Where the result has too few elements to occupy the GPU, the reduced axis is split among blocks and
+a second launch reduces their results. There are no atomics, so every run gives the same bits.
 """
 
 import functools
@@ -24,10 +24,6 @@ from jax_ops._kernels.pallas import reduce_tiling
 from jax_ops._kernels.pallas.reduce_tiling import THREADS, WARP, Axis, Tiling
 from jax_ops._kernels.xla.reduce import Kind
 
-# Mosaic widens the start of a tile to 64 bits, but positions along an axis and offsets within a
-# tile are 32-bit and wrap silently. A tile of a wide array spans up to four rows.
-_LONGEST_AXIS = 2**29
-
 _PARAMETERS = plgpu.CompilerParams(
     # Every layout is given, and Warpgroup semantics cannot infer the reduced ones.
     lowering_semantics=plgpu.LoweringSemantics.Lane,
@@ -36,51 +32,40 @@ _PARAMETERS = plgpu.CompilerParams(
 )
 
 
-def refusal(shape: tuple[int, ...]) -> str | None:
-    """Why `reduce` cannot take an array of this shape, or None."""
-    outer, reduced, inner = shape
-    pieces = _pieces(reduced)
-    if max(outer * pieces, reduced // pieces, inner) <= _LONGEST_AXIS:
-        return None
-    return (
-        f"the array collapses to [kept, reduced, kept] = {list(shape)}, and the kernel's 32-bit "
-        f"indices reach only {_LONGEST_AXIS} along each of these"
-    )
-
-
-def _pieces(reduced: int) -> int:
-    """The fewest equal pieces that bring a reduced axis within reach, or 1 if none do."""
-    fewest = math.ceil(reduced / _LONGEST_AXIS)
-    return next((n for n in range(fewest, 2**16) if reduced % n == 0), 1)
-
-
 def reduce(x: Array, kind: Kind) -> Array:
     """[outer, reduced, inner] to [outer, inner]."""
-    if reason := refusal(x.shape):
+    # Routing has seen the whole array, and this may be a shard with other factors.
+    if reason := reduce_tiling.refusal(x.shape):
         raise UnsupportedError(f"reduce_{kind}: implementation 'pallas' cannot run: {reason}.")
     outer, reduced, inner = x.shape
+    if reduced == 1:
+        return (abs(x) if kind == "absmax" else x).reshape(outer, inner)
     if x.dtype == jnp.bool_:
+        # Mosaic reads bools as packed bits, and XLA cannot bitcast its bytes.
         return reduce(x.astype(jnp.uint8), kind) != 0
-    if (pieces := _pieces(reduced)) > 1:
+    if (pieces := reduce_tiling.pieces(reduced)) > 1:
         partial = reduce(x.reshape(outer * pieces, reduced // pieces, inner), kind)
         return reduce(partial.reshape(outer, pieces, inner), kind)
+    partial = launch(x, kind)
+    if len(partial) > 1:
+        partial = reduce(partial.reshape(1, len(partial), outer * inner), kind)
+    return partial.reshape(outer, inner)
 
+
+def launch(x: Array, kind: Kind) -> Array:
+    """One kernel: the results of each split of the reduced axis, stacked."""
     tiling = reduce_tiling.choose(x.shape, x.dtype.itemsize)
-    splits = tiling.reduced.blocks
-    if inner == 1:
-        x = x.reshape(outer, reduced)  # vectors lie along the last axis
-    partial = plgpu.kernel(
+    if x.shape[2] == 1:
+        x = x.reshape(x.shape[:2])  # vectors lie along the last axis
+    return plgpu.kernel(
         functools.partial(_body, tiling, kind),
-        out_type=jax.ShapeDtypeStruct((splits, outer, *x.shape[2:]), x.dtype),
+        out_type=jax.ShapeDtypeStruct((tiling.reduced.blocks, len(x), *x.shape[2:]), x.dtype),
         # Only one grid axis may pass 65535 blocks, so there is only one.
-        grid=(tiling.outer.blocks * splits * tiling.inner.blocks,),
+        grid=(tiling.blocks,),
         grid_names=("block",),
         kernel_name=f"reduce_{kind}",
         compiler_params=_PARAMETERS,
     )(x)
-    if splits > 1:
-        partial = reduce(partial.reshape(1, splits, outer * inner), kind)
-    return partial.reshape(outer, inner)
 
 
 def _body(tiling: Tiling, kind: Kind, x_ref: Any, out_ref: Any) -> None:
@@ -103,14 +88,10 @@ def _body(tiling: Tiling, kind: Kind, x_ref: Any, out_ref: Any) -> None:
         across_threads = jnp.min if kind == "min" else jnp.max
         return across_threads(values.astype(out_ref.dtype), len(before))
 
-    head = _to_boundary(outer_block, x_ref.shape[1], reduced.vector) if tiling.realigned else 0
+    head = tiling.head(outer_block, x_ref.shape[1])
 
     def step(number: Any) -> list[Array]:
-        first = split * reduced.span + number * (reduced.loads * reduced.tile)
-        starts = [
-            head + jnp.minimum(first + i * reduced.tile, reduced.length - reduced.tile)
-            for i in range(reduced.loads)
-        ]
+        starts = [head + start for start in reduced.starts(split, number)]
         tiles = [[load(target, start, reduced) for start in starts] for target in targets]
         return [functools.reduce(combine, loaded) for loaded in tiles]
 
@@ -132,19 +113,8 @@ def _divmod(index: Array, divisor: int) -> tuple[Array, Array]:
     return lax.div(index, np.int32(divisor)), lax.rem(index, np.int32(divisor))
 
 
-def _to_boundary(row: Array, width: int, vector: int) -> Array:
-    """The elements from the start of a row to the next multiple of `vector` in the whole array."""
-    return _divmod(_divmod(row, vector)[1] * (-width % vector), vector)[1]
-
-
 def _own_tiles(axis: Axis, block: Array) -> list[Any]:
-    """A block's tiles on a kept axis. They may overlap each other, but never another block's."""
-    starts = [block * axis.span + i * axis.tile for i in range(axis.loads)]
-    if axis.length % axis.span:
-        last = axis.length - axis.tile
-        limit = jnp.where(block == axis.blocks - 1, np.int32(last), np.int32(last - axis.tile))
-        starts = [jnp.minimum(start, limit) for start in starts]
-    return [pl.ds(start, axis.tile) if axis.tile > 1 else start for start in starts]
+    return [pl.ds(start, axis.tile) if axis.tile > 1 else start for start in axis.own_starts(block)]
 
 
 def _register_dtype(dtype: np.dtype) -> np.dtype:
