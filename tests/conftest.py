@@ -1,7 +1,13 @@
+import contextlib
+import os
+
 import jax
 import numpy as np
 import pytest
 from hypothesis import HealthCheck, settings
+
+from jax_ops._kernels import routing
+from tests.interpreter import interpreted
 
 jax.config.update("jax_num_cpu_devices", 4)
 
@@ -21,6 +27,25 @@ def rng():
 def x64():
     with jax.enable_x64(True):
         yield
+
+
+@pytest.fixture(scope="session")
+def native():
+    """Skip a test of the C++ kernels if they are missing, or fail it if they are required."""
+    if reason := routing.unavailable("native", jax.default_backend().replace("gpu", "cuda")):
+        required = os.environ.get("JAX_OPS_REQUIRE_NATIVE") == "1"
+        (pytest.fail if required and jax.default_backend() == "cpu" else pytest.skip)(reason)
+
+
+@pytest.fixture(params=routing.BACKENDS)
+def implementation(request):
+    """Each back end in turn. With no GPU, "pallas" runs in the interpreter."""
+    if request.param == "native":
+        request.getfixturevalue("native")
+    if request.param == "pallas" and (reason := routing.unavailable("pallas", "cuda")):
+        pytest.skip(reason)
+    with interpreted() if request.param == "pallas" else contextlib.nullcontext():
+        yield request.param
 
 
 @pytest.fixture(autouse=True, scope="module")

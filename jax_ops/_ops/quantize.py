@@ -55,7 +55,7 @@ def dequantize(
 
 def _parameters(operator: str, x: Any, scale: Any, offset: Any) -> tuple[Any, Any]:
     def parameter(name: str, value: Any, dtypes: tuple[np.dtype, ...]) -> Any:
-        if isinstance(value, int | float) or getattr(value, "weak_type", False):
+        if isinstance(value, int | float | np.int64) or getattr(value, "weak_type", False):
             value = scalars.as_scalar(operator, name, value, _FLOAT32).astype(_FLOAT32)
         else:
             value = arguments.as_array(operator, name, value, dtypes)

@@ -24,10 +24,10 @@ def divide(x: Array, y: Array) -> Array:
     """A true division.
 
     XLA multiplies by the reciprocal of a constant or broadcast divisor, so that 45.5 / 7 rounds to
-    7 instead of 6. A divisor that depends on `x` is neither. A constant `x` folds that dependence
-    away, but then the quotient of a broadcast divisor is itself computed before the broadcast.
+    7 instead of 6. A divisor that depends on `x` is neither. The condition involves both, so that
+    a constant `x` does not fold it away.
     """
-    return rounded(x / jnp.where(x != x, x, y))
+    return rounded(x / jnp.where(x == y, x, y))
 
 
 @divide.defjvp
