@@ -37,7 +37,9 @@ struct Buffer {
     std::memcpy(&bits, data() + index * bytes, bytes);
     return bits;
   }
-  void Set(int64_t index, int bytes, uint64_t bits) { std::memcpy(data() + index * bytes, &bits, bytes); }
+  void Set(int64_t index, int bytes, uint64_t bits) {
+    std::memcpy(data() + index * bytes, &bits, bytes);
+  }
   int64_t skew;
   std::unique_ptr<char[]> storage;
 };
@@ -125,7 +127,8 @@ bool CheckReduction(int64_t budget_bytes) {
   });
   if (!passed) {
     std::printf("reduction %d of format %d, %d bytes, [%ld, %ld, %ld, %ld, %ld]\n", int(kind),
-                int(type.format), type.bytes, long(n[0]), long(n[1]), long(n[2]), long(n[3]), long(n[4]));
+                int(type.format), type.bytes, long(n[0]), long(n[1]), long(n[2]), long(n[3]),
+                long(n[4]));
   }
   return passed;
 }
@@ -145,7 +148,8 @@ bool CheckQuantization(int64_t budget_bytes) {
   const bool asymmetric = code == 1 || (code == 0 && Between(0, 1));
   const int64_t most = std::max<int64_t>(1, budget_bytes / type.bytes);
   const int64_t width = Length(most), count = most / width;
-  Buffer in(count * width * type.bytes), codes(count * width), scales(4 * count), offsets(4 * count);
+  Buffer in(count * width * type.bytes), codes(count * width), scales(4 * count),
+      offsets(4 * count);
   Fill(in, type, count * width);
 
   std::vector<float> values(count * width), scale(count), offset(count);
@@ -154,7 +158,8 @@ bool CheckQuantization(int64_t budget_bytes) {
     for (int64_t i = 0; i < width; ++i) x[i] = Decode(type, in.Get(row * width + i, type.bytes));
     float lo = *std::min_element(x, x + width), hi = *std::max_element(x, x + width);
     if (lo == hi) lo = std::min(lo, 0.f), hi = std::max(hi, 0.f);
-    const float spread = asymmetric ? hi - lo : std::max(hi, -lo), steps = asymmetric ? 255 : tops[code];
+    const float spread = asymmetric ? hi - lo : std::max(hi, -lo),
+                steps = asymmetric ? 255 : tops[code];
     const bool finite = std::all_of(x, x + width, [](float v) { return std::isfinite(v); });
     const bool usable = finite && spread > 0;
     const float r = steps / spread;

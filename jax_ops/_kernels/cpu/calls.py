@@ -1,5 +1,6 @@
 """The FFI calls of the C++ kernels."""
 
+import math
 from typing import Any
 
 import jax
@@ -16,8 +17,7 @@ _LONGEST_ROW = 2**20
 
 def reduce(x: Array, kind: Kind) -> Array:
     """Reduce the odd axes of an array with three or five."""
-    call = jax.ffi.ffi_call("jax_ops_reduce", jax.ShapeDtypeStruct(x.shape[::2], x.dtype))
-    return call(x, kind=kind, isa=library.forced_instruction_set())
+    return _call_flat("jax_ops_reduce", x, [(x.shape[::2], x.dtype)], kind=kind)[0]
 
 
 def quantizes_rows(x: Any) -> bool:
@@ -27,7 +27,18 @@ def quantizes_rows(x: Any) -> bool:
 
 def quantize_rows(x: Array, asymmetric: bool, dtype: np.dtype) -> list[Array]:
     """The codes of a matrix, a scale for each row and, if asymmetric, an offset for each row."""
-    per_row = jax.ShapeDtypeStruct(x.shape[:1], jnp.float32)
-    types = [jax.ShapeDtypeStruct(x.shape, dtype), *[per_row] * (1 + asymmetric)]
-    call = jax.ffi.ffi_call("jax_ops_quantize_rows", types)
-    return list(call(x, isa=library.forced_instruction_set()))
+    per_row = [(x.shape[:1], np.dtype(np.float32))] * (1 + asymmetric)
+    return _call_flat("jax_ops_quantize_rows", x, [(x.shape, dtype), *per_row])
+
+
+def _call_flat(
+    target: str, x: Array, results: list[tuple[tuple[int, ...], np.dtype]], **attributes: Any
+) -> list[Array]:
+    """Call a kernel on flat arrays, which have only one layout.
+
+    Given bfloat16 [8192, 4096, 1], jax 0.10.2 copies it to move the axis of length 1.
+    """
+    flat = [jax.ShapeDtypeStruct((math.prod(shape),), dtype) for shape, dtype in results]
+    attributes.update(shape=np.array(x.shape, np.int64), isa=library.forced_instruction_set())
+    arrays = jax.ffi.ffi_call(target, flat)(x.ravel(), **attributes)
+    return [array.reshape(shape) for array, (shape, _) in zip(arrays, results, strict=True)]

@@ -40,9 +40,13 @@ const InstructionSet* FindInstructionSet(std::string_view name) {
   return nullptr;
 }
 
-bool HasShape(const ffi::AnyBuffer& buffer, std::initializer_list<int64_t> shape) {
-  const auto own = buffer.dimensions();
-  return std::equal(own.begin(), own.end(), shape.begin(), shape.end());
+// Whether the buffer is flat and as long as the product of `lengths`.
+bool Holds(const ffi::AnyBuffer& buffer, std::initializer_list<int64_t> lengths) {
+  int64_t product = 1;
+  for (const int64_t length : lengths) {
+    if (length < 0 || __builtin_mul_overflow(product, length, &product)) return false;
+  }
+  return buffer.dimensions().size() == 1 && buffer.dimensions()[0] == product;
 }
 
 char* Data(const ffi::AnyBuffer& buffer) { return static_cast<char*>(buffer.untyped_data()); }
@@ -57,55 +61,59 @@ ffi::Error Refuse(const char* reason) {
 }
 
 ffi::Error ReduceHandler(ffi::ThreadPool threads, ffi::AnyBuffer x, ffi::Result<ffi::AnyBuffer> out,
-                         std::string_view kind_name, std::string_view isa_name) {
+                         ffi::Span<const int64_t> n, std::string_view kind_name,
+                         std::string_view isa_name) {
   const InstructionSet* isa = FindInstructionSet(isa_name);
   const auto type = FindType(x.element_type());
   const auto kind = Find<std::string_view, Kind>(
       kind_name, {{"max", Kind::kMax}, {"min", Kind::kMin}, {"absmax", Kind::kAbsMax}});
-  const auto n = x.dimensions();
   if (!isa) return Refuse("this processor does not run the named instruction set");
   if (!type) return Refuse("the input's dtype has no order");
   if (!kind) return Refuse("kind must be max, min or absmax");
   if (kind == Kind::kAbsMax && type->format != Format::kFloat) return Refuse("absmax takes floats");
-  if (out->element_type() != x.element_type()) return Refuse("the result's dtype is not the input's");
-  if (n.size() != 3 && n.size() != 5) return Refuse("the input must have 3 or 5 axes");
-  if (!(n.size() == 3 ? HasShape(*out, {n[0], n[2]}) : HasShape(*out, {n[0], n[2], n[4]}))) {
-    return Refuse("the result's shape must be that of the input's even axes");
-  }
-  const Reduction reduction =
+  if (out->element_type() != x.element_type()) return Refuse("the result has another dtype");
+  if (n.size() != 3 && n.size() != 5) return Refuse("the shape must have 3 or 5 axes");
+  const Reduction r =
       n.size() == 3 ? Reduction{*type, *kind, Data(x), Data(*out), 1, 1, n[0], n[1], n[2]}
                     : Reduction{*type, *kind, Data(x), Data(*out), n[0], n[1], n[2], n[3], n[4]};
-  if (reduction.planes == 0 || reduction.rows == 0) return Refuse("a reduced axis has length 0");
-  Reduce(*isa, Share(threads), reduction);
+  if (!Holds(x, {r.outer, r.planes, r.middle, r.rows, r.inner})) {
+    return Refuse("the input must be flat and fill the shape");
+  }
+  if (!Holds(*out, {r.outer, r.middle, r.inner})) {
+    return Refuse("the result must be flat and fill the even axes of the shape");
+  }
+  if (r.planes == 0 || r.rows == 0) return Refuse("a reduced axis has length 0");
+  Reduce(*isa, Share(threads), r);
   return ffi::Error::Success();
 }
 
 ffi::Error QuantizeHandler(ffi::ThreadPool threads, ffi::AnyBuffer x,
                            ffi::Result<ffi::AnyBuffer> codes, ffi::RemainingRets per_row,
-                           std::string_view isa_name) {
+                           ffi::Span<const int64_t> n, std::string_view isa_name) {
   const InstructionSet* isa = FindInstructionSet(isa_name);
   const auto type = FindType(x.element_type());
   const auto code = Find<DataType, Code>(
       codes->element_type(), {{DataType::S8, Code::kInt8}, {DataType::U8, Code::kUInt8},
                               {DataType::F8E4M3FN, Code::kFloat8E4M3},
                               {DataType::F8E5M2, Code::kFloat8E5M2}});
-  const auto n = x.dimensions();
   if (!isa) return Refuse("this processor does not run the named instruction set");
   if (!type || type->format != Format::kFloat || type->bytes > 4) {
     return Refuse("the input must be float32, float16 or bfloat16");
   }
   if (!code) return Refuse("the codes must be int8, uint8, float8_e4m3fn or float8_e5m2");
-  if (n.size() != 2 || n[1] == 0) return Refuse("the input must be a matrix with columns");
-  if (!HasShape(*codes, {n[0], n[1]})) return Refuse("the codes' shape is not the input's");
+  if (n.size() != 2 || n[1] == 0) return Refuse("the shape must be that of a matrix with columns");
+  if (!Holds(x, {n[0], n[1]}) || !Holds(*codes, {n[0], n[1]})) {
+    return Refuse("the input and the codes must be flat and fill the shape");
+  }
   const size_t fewest = code == Code::kUInt8 ? 2 : 1, most = code == Code::kInt8 ? 2 : fewest;
   if (per_row.size() < fewest || per_row.size() > most) {
-    return Refuse("the codes come with scales, and with offsets always for uint8 and never for fp8");
+    return Refuse("codes come with scales, and with offsets always for uint8 and never for fp8");
   }
   char* parameters[2] = {};
   for (size_t i = 0; i < per_row.size(); ++i) {
     auto result = per_row.get<ffi::AnyBuffer>(i);
     if (!result.has_value() || (*result)->element_type() != DataType::F32 ||
-        !HasShape(**result, {n[0]})) {
+        !Holds(**result, {n[0]})) {
       return Refuse("scales and offsets must be float32, one for each row");
     }
     parameters[i] = Data(**result);
@@ -125,6 +133,7 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(jax_ops_reduce, jax_ops::ReduceHandler,
                                   .Ctx<xla::ffi::ThreadPool>()
                                   .Arg<xla::ffi::AnyBuffer>()
                                   .Ret<xla::ffi::AnyBuffer>()
+                                  .Attr<xla::ffi::Span<const int64_t>>("shape")
                                   .Attr<std::string_view>("kind")
                                   .Attr<std::string_view>("isa"));
 
@@ -134,6 +143,7 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(jax_ops_quantize_rows, jax_ops::QuantizeHandler,
                                   .Arg<xla::ffi::AnyBuffer>()
                                   .Ret<xla::ffi::AnyBuffer>()
                                   .RemainingRets()
+                                  .Attr<xla::ffi::Span<const int64_t>>("shape")
                                   .Attr<std::string_view>("isa"));
 
 // The name of the index-th available instruction set. Counting up from 0, null ends the list.

@@ -29,7 +29,8 @@ void RunBlock(const InstructionSet& isa, const Block& block) {
   for (int64_t item = 0; item < block.count; ++item) {
     const char* in = block.in + item * block.reduced * row_bytes;
     const char* last = in + (block.reduced - joined) * row_bytes;
-    isa.reduce({block.type, block.kind, in, long_row, 1, block.reduced / joined, width, width, false});
+    isa.reduce(
+        {block.type, block.kind, in, long_row, 1, block.reduced / joined, width, width, false});
     isa.reduce({block.type, block.kind, last, long_row, 1, 1, width, width, true});
     isa.reduce({block.type, block.kind, long_row, block.out + item * row_bytes, 1, joined,
                 block.stride, block.stride, block.accumulate});
@@ -98,7 +99,8 @@ void Reduce(const InstructionSet& isa, const Pool& pool, const Reduction& r) {
   const int64_t tasks = pool.Tasks(out_bytes * r.planes * r.rows);
   // Splitting the planes keeps each task's reads in one stretch of memory.
   const bool scattered = items < tasks || r.planes >= tasks * r.outer;
-  (tasks > 1 && scattered && out_bytes <= kTileBytes ? SplitReduced : SplitResult)(isa, pool, r, tasks);
+  (tasks > 1 && scattered && out_bytes <= kTileBytes ? SplitReduced : SplitResult)(isa, pool, r,
+                                                                                   tasks);
 }
 
 }  // namespace jax_ops

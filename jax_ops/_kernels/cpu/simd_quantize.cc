@@ -69,7 +69,8 @@ struct Float16 {
   }
 };
 
-// No coder needs to saturate: a scaled value passes the end of the range by a rounding error at most.
+// No coder needs to saturate: a scaled value passes the end of the range by a rounding error at
+// most.
 
 // Adding 1.5 * 2^23 leaves the nearest even integer in the low bits of the sum.
 template <bool kIsAsymmetric, int kTopCode>

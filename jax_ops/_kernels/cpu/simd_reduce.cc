@@ -175,7 +175,8 @@ struct Kernels {
       if (accumulate) best = Max(best, order.Key(Load<Part>(out + at)));
       Store(out + at, order.Bits(best));
     }
-    if constexpr (kStep > sizeof(T)) Finish<sizeof(T)>(order, keys + at, out + at, length - at, accumulate);
+    if constexpr (kStep > sizeof(T))
+      Finish<sizeof(T)>(order, keys + at, out + at, length - at, accumulate);
   }
 };
 
