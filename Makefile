@@ -1,0 +1,65 @@
+# Every target makes the virtual environment that it needs. To try another Python or jax:
+#   make test PYTHON=python3.12 JAX=0.12.1 VENV=.venv-0.12.1
+PYTHON ?= python3
+VENV ?= .venv
+JAX ?=
+ARGS ?=
+
+RUN := $(VENV)/bin/python -m
+PINS := $(if $(JAX),jax==$(JAX) jaxlib==$(JAX))
+NATIVE := $(wildcard $(addprefix jax_ops/_kernels/cpu/,*.cc *.h CMakeLists.txt))
+
+# A plain `pip install` falls back to XLA if the C++ does not build. Here that is an error.
+export JAX_OPS_REQUIRE_NATIVE = 1
+
+.PHONY: demo test test-slow lint bench gpt2 sanitize arm
+
+demo: $(VENV)/built
+	$(RUN) jax_ops demo
+
+test: $(VENV)/has-test
+	$(RUN) pytest -n auto --maxprocesses 8 --dist worksteal $(ARGS)
+
+test-slow: $(VENV)/has-test
+	$(RUN) pytest -m slow $(ARGS)
+
+lint: $(VENV)/has-lint
+	$(RUN) ruff check .
+	$(RUN) ruff format --check .
+	$(RUN) mypy
+	$(VENV)/bin/lint-imports
+
+# PEERS=bench leaves the other libraries out.
+PEERS ?= peers
+bench: $(VENV)/has-$(PEERS)
+	$(RUN) benchmarks.suite $(ARGS)
+
+gpt2: $(VENV)/has-gpt2
+	$(VENV)/bin/python benchmarks/gpt2.py $(ARGS)
+
+# These two run the C++ kernels without JAX. `arm` needs g++-aarch64-linux-gnu and qemu-user.
+CHECK := cmake -S jax_ops/_kernels/cpu -DJAX_OPS_FFI=OFF \
+	-DJAX_OPS_CHECK="$(CURDIR)/tests/native/check.cc"
+
+sanitize:
+	$(CHECK) -B build/$@ -DCMAKE_CXX_FLAGS="-O1 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all"
+	cmake --build build/$@ --parallel 4
+	build/$@/check 1000
+
+arm:
+	$(CHECK) -B build/$@ -DCMAKE_BUILD_TYPE=Release -DCMAKE_SYSTEM_NAME=Linux \
+		-DCMAKE_SYSTEM_PROCESSOR=aarch64 -DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++ \
+		-DCMAKE_EXE_LINKER_FLAGS=-static
+	cmake --build build/$@ --parallel 4
+	qemu-aarch64 build/$@/check 200
+
+$(VENV)/pyvenv.cfg:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/built: pyproject.toml $(NATIVE) | $(VENV)/pyvenv.cfg
+	$(RUN) pip install --quiet --editable . $(PINS)
+	touch $@
+
+$(VENV)/has-%: pyproject.toml $(NATIVE) | $(VENV)/pyvenv.cfg
+	$(RUN) pip install --quiet --editable '.[$*]' $(PINS)
+	touch $@ $(VENV)/built

@@ -1,0 +1,40 @@
+"""Print versions, devices and back ends, and why any back end is missing."""
+
+import collections
+import platform
+import sys
+from importlib import metadata
+
+import jax
+
+from jax_ops._kernels import routing
+from jax_ops._kernels.cpu import library
+from jax_ops._kernels.job import Backend
+
+
+def main() -> int:
+    installed = {d.name.replace("-", "_"): d.version for d in metadata.distributions()}
+    print(f"python   {platform.python_version()} on {sys.platform} {platform.machine()}")
+    for package in ("jax_ops", "jax", "jaxlib", "numpy", "chex"):
+        print(f"{package:8} {installed.get(package, 'not installed')}")
+    kinds = collections.Counter(device.device_kind for device in jax.devices())
+    print("devices ", ", ".join(f"{count} x {kind}" for kind, count in kinds.items()))
+    for backend in routing.BACKENDS:
+        print(f"{backend:8} {_status(backend)}")
+    return 0
+
+
+def _status(backend: Backend) -> str:
+    # A GPU's version is "PJRT C API\ncuda 13000" or the like; `platform` says only "gpu".
+    client = jax.devices()[0].client
+    here = "cuda" if "cuda" in client.platform_version else client.platform
+    if reason := routing.unavailable(backend, here):
+        return f"missing: {reason}"
+    if backend == "native":
+        sets = library.instruction_sets()
+        return (
+            f"available, using {library.forced_instruction_set() or sets[0]} of {', '.join(sets)}"
+        )
+    if backend == "pallas":
+        return "available by name and to autotune=True; not a default"
+    return "available"
