@@ -1,0 +1,64 @@
+"""Time the operators beside their peers and the memory floor. Keep the machine otherwise idle."""
+
+import argparse
+import importlib.util
+import json
+import os
+import platform
+import re
+import sys
+from pathlib import Path
+
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # torch shares the GPU
+
+import jax
+from tqdm import tqdm
+
+from benchmarks.suite import cases, contenders, measure, report
+
+
+def _installed(peers):
+    missing = [n for n in peers if n != "jnp" and not importlib.util.find_spec(n.split(".")[0])]
+    if missing:
+        print(f"Skipping {', '.join(missing)}: not installed (pip install '.[peers]').")
+    return [name for name in peers if name not in missing]
+
+
+def main(arguments=None):
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.suite", description=__doc__)
+    parser.add_argument("filter", nargs="?", default="", help="a regex for 'group: case name'")
+    parser.add_argument("--peers", nargs="*", choices=contenders.PEERS, default=contenders.PEERS)
+    parser.add_argument("--rounds", type=int, default=11)
+    parser.add_argument("--quick", action="store_true", help="tiny arrays: checks function only")
+    parser.add_argument("--out", type=Path, default=Path("build/bench"), help="for JSON and plot")
+    options = parser.parse_args(arguments)
+    try:
+        wanted = re.compile(options.filter, re.IGNORECASE)
+    except re.error as error:
+        parser.error(f"the filter is no regular expression: {error}")
+    offered = cases.quick() if options.quick else cases.everything()
+    chosen = [case for case in offered if wanted.search(f"{case.group}: {case.name}")]
+    if not chosen:
+        parser.error(f"no case matches; one is '{offered[0].group}: {offered[0].name}'")
+    if options.rounds < 1:
+        parser.error("--rounds must be at least 1")
+
+    peers = _installed(options.peers)
+    device = f"{jax.devices()[0].device_kind} ({platform.machine()}, {contenders.THREADS} threads)"
+    title = f"jax {jax.__version__} on {device}"
+    options.out.mkdir(parents=True, exist_ok=True)
+    records = []
+    for case in (progress := tqdm(chosen, leave=False)):
+        progress.set_postfix_str(case.name)
+        records.append(measure.measure(case, peers, 1 if options.quick else options.rounds))
+        (options.out / "results.json").write_text(json.dumps({"run": title, "cases": records}))
+        jax.clear_caches()
+    sections = title, report.table(records), report.summary(records), report.notes(records)
+    print(*filter(None, sections), sep="\n\n")
+    report.plot(records, title, options.out / "bandwidth.png")
+    print(f"Wrote results.json and bandwidth.png to {options.out}")
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,219 @@
+"""What is measured, and the target that each case is held to."""
+
+import dataclasses
+from collections.abc import Callable
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import jax_ops as ops
+from benchmarks.suite import formulas
+from jax_ops._ops.elementwise import TABLE
+from tests import oracle
+from tests.chains import CHAINS
+from tests.support import DTYPES
+
+BIG = (8192, 4096)
+WIDTHS = (768, 4096, 11008, 14336, 50257)
+DECODE = (1, 16)
+PREFILL = (256, 2048, 16384)
+PATTERNS = {
+    "rows": (BIG, (1,)),
+    "columns": (BIG, (0,)),
+    "everything": (BIG, (0, 1)),
+    "axes (0, 2)": ((64, 256, 32, 64), (0, 2)),
+    "rows of 16": ((2**21, 16), (1,)),
+}
+LEVEL = 1 / 1.1  # no more than 10% behind
+
+
+@dataclasses.dataclass(frozen=True)
+class Case:
+    """One job on one set of operands, each a (shape, dtype).
+
+    `targets` holds the least ratio of another's time to ours, for "floor", "jnp" or the best of the
+    "peers". With `reuse`, results are written into the buffers of the last call.
+    """
+
+    group: str
+    label: str
+    operands: list
+    ours: Callable
+    reference: Callable
+    formula: Callable
+    targets: dict
+    onnx: list | None = None
+    qwix: dict | None = None
+    exact: bool = True
+    reuse: bool = False
+    mapped: bool = False
+
+    @property
+    def name(self):
+        shape, dtype = self.operands[0]
+        words = self.label, dtype, str(list(shape)), "vmap" * self.mapped, "out=" * self.reuse
+        return " ".join(filter(None, words))
+
+
+def sample(rng, shape, dtype):
+    """Random data that repeats with a long prime period, which is quicker to make."""
+    period = min(1_000_003, int(np.prod(shape)))
+    if dtype == "bool":  # nearly all false, or a peer's max would stop early
+        values = np.arange(period) == period - 1
+    elif np.dtype(dtype).kind in "iu":
+        values = rng.integers(np.iinfo(dtype).min, np.iinfo(dtype).max, period, dtype)
+    elif len(shape) == 1:
+        values = rng.uniform(0.5, 1.5, period)
+    else:
+        values = 3 * rng.standard_normal(period, np.float32)
+    return np.resize(values.astype(dtype), shape)
+
+
+def _maximum(group, label, shape, dtype, axes, targets, mapped=False):
+    """With `mapped`, the array is four slices, and ours and `jnp` run under vmap."""
+    whole = axes
+    if mapped:
+        shape, whole = (4, shape[0] // 4, *shape[1:]), tuple(axis + 1 for axis in axes)
+    return Case(
+        group,
+        f"reduce_max {label}",
+        [(shape, dtype)],
+        partial(ops.reduce_max, axis=axes),
+        partial(oracle.reduce, "max", axis=whole),
+        lambda xp, x: formulas.maximum(xp, x, axes if xp is jnp else whole),
+        targets,
+        formulas.onnx_maximum(whole),
+        mapped=mapped,
+    )
+
+
+def _quantize(group, shape, targets, dtype="bfloat16", reuse=False, mapped=False, **options):
+    if mapped:
+        shape = (4, shape[0] // 4, shape[1])
+    options = {key.replace("codes", "dtype"): value for key, value in options.items()}
+    return Case(
+        group,
+        " ".join(["dynamic_quantize", *(f"{key}={value}" for key, value in options.items())]),
+        [(shape, dtype)],
+        partial(ops.dynamic_quantize, **options),
+        partial(oracle.dynamic_quantize, **options),
+        partial(formulas.dynamic_quantize, **options),
+        targets,
+        None if options or mapped else formulas.ONNX_DYNAMIC_QUANTIZE,
+        None if options.get("asymmetric") else options,  # its zero points are whole numbers
+        reuse=reuse,
+        mapped=mapped,
+    )
+
+
+def reductions():
+    for label, (shape, axes) in PATTERNS.items():
+        targets = {"floor": 0.7 if label == "rows of 16" else 0.85, "peers": LEVEL}
+        for dtype in DTYPES:
+            yield _maximum("reduce", label, shape, dtype, axes, targets)
+        yield _maximum("reduce", label, shape, "bfloat16", axes, targets, mapped=True)
+
+
+def quantisation():
+    for dtype in ("bfloat16", "float16"):
+        yield _quantize("quantize", BIG, {"peers": 4}, dtype)
+        yield _quantize("quantize", BIG, {"floor": 0.85}, dtype, reuse=True)
+    yield _quantize("quantize", BIG, {"peers": 4}, mapped=True)
+    yield _quantize("quantize", BIG, {"floor": 0.85}, reuse=True, asymmetric=True)
+    yield _quantize("quantize", BIG, {"floor": 0.85}, "float32", reuse=True)
+    for options in ({"codes": "float8_e4m3fn"}, {"group_size": 128}, {"axis": 0}):
+        yield _quantize("quantize", BIG, {"jnp": 2}, **options)
+
+
+def sizes():
+    """Activations and logits, from one token to a long prompt. These make the plot."""
+    named = {(2048, 4096): {"peers": 1.5}, (256, 4096): {"peers": 1}}
+    shapes = [(rows, width) for width in WIDTHS for rows in DECODE + PREFILL]
+    batched = [(16, 4096), (2048, 11008), (16, 50257)]
+    for shape, mapped in [*((s, False) for s in shapes), *((s, True) for s in batched)]:
+        if shape == (16384, 50257):
+            continue
+        group = "decode" if shape[0] in DECODE else "prefill"
+        targets = {"jnp": LEVEL} if group == "decode" else {}
+        large = {"floor": 0.85, "peers": LEVEL} if 2 * shape[0] * shape[1] >= 2**25 else targets
+        yield _maximum(group, "rows", shape, "bfloat16", (1,), large, mapped)
+        yield _quantize(group, shape, named.get(shape, targets), mapped=mapped)
+
+
+def scaling():
+    """Pairs of cases, the second with ten times the rows."""
+    for rows in (8192, 81920):
+        yield _maximum("scaling", "rows", (rows, 8192), "bfloat16", (1,), {})
+        yield _quantize("scaling", (rows, 8192), {}, reuse=True)
+
+
+def elementwise():
+    extra = {"cast": ["float16"], "muls": [0.5]}
+    for name, (formula, onnx) in formulas.ELEMENTWISE.items():
+        arity, more = TABLE[name].arity, extra.get(name, [])
+        numpy = oracle.cast if name == "cast" else partial(oracle.elementwise, name)
+        for dtype in ["bool"] if "logical" in name else ["float32", "bfloat16"]:
+            yield Case(
+                "elementwise",
+                name,
+                [(BIG, dtype)] * arity,
+                lambda *xs, name=name, more=more: getattr(ops, name)(*xs, *more),
+                lambda *xs, numpy=numpy, more=more: numpy(*xs, *more),
+                formula,
+                {"jnp": 1 / (1.15 if name in ("mul", "muls", "realdiv") else 1.05)},
+                onnx and [f"y0 = {onnx} ({', '.join(f'x{i}' for i in range(arity))})"],
+                exact=name not in ("sin", "cos", "tanh"),
+            )
+    static = [("quantize", "bfloat16", {}), ("dequantize", "int8", {"dtype": "bfloat16"})]
+    for name, dtype, options in static:
+        functions = (partial(getattr(m, name), **options) for m in (ops, oracle, formulas))
+        operands = [(BIG, dtype), (BIG[1:], "float32")]
+        yield Case("elementwise", name, operands, *functions, {"jnp": 1 / 1.15})
+
+
+def _softmax(x):
+    weights = jnp.exp(x - ops.reduce_max(x, -1, keepdims=True))
+    return weights / weights.sum(-1, keepdims=True)
+
+
+def chains():
+    reference = partial(formulas.softmax, np)
+    for shape in ((1, 50257), (16, 4096), (256, 4096), BIG):
+        functions = _softmax, reference, formulas.softmax
+        yield Case(
+            "softmax", "softmax", [(shape, "float32")], *functions, {"jnp": LEVEL}, exact=False
+        )
+    for name, chain in CHAINS.items():
+        for rows in (16, 256, 8192) if name == "add_norm_quantize" else (8192,):
+            least = 2 if name == "add_norm_quantize" and rows == 8192 else LEVEL
+            yield Case(
+                "fuse",
+                f"fuse {name}",
+                [(spec.shape, spec.dtype.name) for spec in chain.specs(rows, 4096)],
+                ops.fuse(chain.function),
+                chain.reference,
+                getattr(formulas, name.replace("softmax", "wide_softmax")),
+                {"jnp": least},
+                exact=False,
+            )
+
+
+def everything():
+    families = reductions, quantisation, sizes, scaling, elementwise, chains
+    return [case for family in families for case in family()]
+
+
+def quick():
+    """A few cases of each group, cut down to a size at which times mean nothing."""
+    chosen = {}
+    for case in everything():
+        operands = [((*(min(n, 8) for n in s[:-1]), min(s[-1], 256)), d) for s, d in case.operands]
+        key = case.group, case.reuse, case.mapped
+        chosen.setdefault(key, dataclasses.replace(case, operands=operands, targets={}))
+    return list(chosen.values())
+
+
+def under_vmap(case, function):
+    return jax.vmap(function) if case.mapped else function

@@ -1,0 +1,33 @@
+// The memory floor: read some buffers and write another, side by side and in order.
+#include <cstdint>
+
+typedef uint64_t Line __attribute__((vector_size(64), aligned(1)));
+
+// Each step covers the same share of every buffer, which is this many cache lines of the first.
+constexpr int64_t kLinesPerStep = 32, kPrefetchLines = 32;
+
+extern "C" uint64_t stream(const Line* const* inputs, const int64_t* lengths, int64_t count,
+                           Line* out, int64_t out_length, int64_t threads) {
+  const int64_t steps = lengths[0] / sizeof(Line) / kLinesPerStep + 1;
+  uint64_t total = 0;
+#pragma omp parallel num_threads(threads) reduction(| : total) if (lengths[0] >= 1 << 18)
+  {
+    Line seen = {};
+    const double out_share = double(out_length / sizeof(Line)) / steps;
+#pragma omp for schedule(guided)
+    for (int64_t step = 0; step < steps; ++step) {
+      for (int64_t i = 0; i < count; ++i) {
+        const double share = double(lengths[i] / sizeof(Line)) / steps;
+        for (int64_t line = step * share, end = (step + 1) * share; line < end; ++line) {
+          __builtin_prefetch(inputs[i] + line + kPrefetchLines);
+          seen |= inputs[i][line];
+        }
+      }
+      for (int64_t line = step * out_share, end = (step + 1) * out_share; line < end; ++line) {
+        out[line] = seen;
+      }
+    }
+    for (int lane = 0; lane < 8; ++lane) total |= seen[lane];
+  }
+  return total;
+}

@@ -1,0 +1,103 @@
+"""Checking and timing the contenders of one case."""
+
+import statistics
+import time
+
+import jax
+import numpy as np
+
+from benchmarks.suite import cases, contenders
+from tests import chains, oracle
+from tests.support import assert_same, mode_for
+
+SHORTEST_SAMPLE = 0.004  # seconds
+# A contender that takes this many times as long as the best peer is timed in one round only.
+HOPELESS = 2.5
+
+
+def wait_until_quiet():
+    """Let the last contender's threads stop spinning, so that they do not slow the next."""
+    for _ in range(200):
+        start = time.process_time()
+        time.sleep(0.002)
+        if time.process_time() - start < 0.0005:
+            return
+
+
+def _seconds(call, repeats):
+    start = time.perf_counter()
+    for _ in range(repeats):
+        call()
+    return (time.perf_counter() - start) / repeats
+
+
+def race(calls, rounds):
+    """The median seconds of each call, over interleaved rounds that rotate their order."""
+    samples = {name: [] for name in calls}
+    running = list(calls)
+    for number in range(rounds):
+        shift = number % len(running)
+        for name in running[shift:] + running[:shift]:
+            wait_until_quiet()
+            warm_up = _seconds(calls[name], 1)
+            repeats = 1 + int(SHORTEST_SAMPLE / min([warm_up, *samples[name]]))
+            samples[name].append(_seconds(calls[name], repeats))
+        peers = {name: min(samples[name]) for name in running if name in contenders.PEERS}
+        cutoff = max(0.01, HOPELESS * min(peers.values(), default=0))
+        running = [name for name in running if name == "jnp" or peers.get(name, 0) < cutoff]
+    return {name: statistics.median(times) for name, times in samples.items()}
+
+
+def _check_peer(result, expected):
+    """A peer may round in its own way: within 2% of the largest value, or an fp8 step."""
+    for got, want in zip(jax.tree.leaves(result), expected, strict=True):
+        got = contenders.as_numpy(got)
+        assert got.shape == want.shape, f"shape {got.shape} instead of {want.shape}"
+        got, want, fp8 = got.ravel()[::7], want.ravel()[::7], "float8" in want.dtype.name
+        got, want = got.astype(np.float32), want.astype(np.float32)
+        slack = 0.02 * np.abs(want[np.isfinite(want)]).max()
+        assert np.isclose(got, want, 0.125 if fp8 else 0, slack, True).all(), "wrong values"
+
+
+def _expected(case, hosts):
+    """NumPy's result, a block of rows at a time where the whole would not fit in memory."""
+    if case.group != "scaling":
+        return jax.tree.leaves(case.reference(*hosts))
+    blocks = [jax.tree.leaves(case.reference(block)) for block in np.array_split(hosts[0], 16)]
+    return [np.concatenate(parts) for parts in zip(*blocks, strict=True)]
+
+
+@oracle.quietly
+def measure(case, peers, rounds):
+    """The record of one case. A wrong result of ours raises; a peer that fails gets a note."""
+    rng = np.random.default_rng(0)
+    with mode_for(*(dtype for _, dtype in case.operands)):
+        hosts = [cases.sample(rng, *operand) for operand in case.operands]
+        expected = [np.asarray(leaf) for leaf in _expected(case, hosts)]
+        arrays = jax.block_until_ready([jax.numpy.array(x) for x in hosts])
+        del hosts
+        calls, notes = {"ours": contenders.ours(case, arrays)}, {}
+        exact = case.exact and jax.default_backend() == "cpu"
+        (assert_same if exact else chains.assert_close)(calls["ours"](), expected)
+        for name in peers if case.group != "scaling" else ():
+            try:
+                call = contenders.PEERS[name](case, arrays)
+                _check_peer(call(), expected)
+            except contenders.Unsupported:
+                continue
+            except Exception as error:
+                notes[name] = str(error).strip().splitlines()[0][:120]
+                continue
+            calls[name] = call
+        read, written = (sum(x.nbytes for x in side) for side in (arrays, expected))
+        calls["floor"] = contenders.floor(case, arrays, written)
+        compiled = jax.jit(cases.under_vmap(case, case.ours)).lower(*arrays).compile()
+        return {
+            "group": case.group,
+            "name": case.name,
+            "bytes": read + written,
+            "workspace": compiled.memory_analysis().temp_size_in_bytes / read,
+            "targets": case.targets,
+            "seconds": race(calls, rounds),
+            "notes": notes,
+        }
