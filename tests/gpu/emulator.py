@@ -26,11 +26,12 @@ _ARITHMETIC = {
     **{"shl": np.left_shift, "shr": np.right_shift, "max": np.fmax, "min": np.fmin},
     **{"max.NaN": np.maximum, "min.NaN": np.minimum, "cvta.to.global": np.copy},
     **{"mul.lo": np.multiply, "mad.lo": lambda a, b, c: a * b + c},
-    "bfe": lambda a, first, count: (a >> first) & ((1 << count) - 1),
+    "bfe": lambda a, first, n: a << (8 * a.itemsize - first - n) >> (8 * a.itemsize - n),
 }
 _COMPARISONS = {
     **{"eq": np.equal, "ne": np.not_equal, "lt": np.less, "le": np.less_equal},
     **{"gt": np.greater, "ge": np.greater_equal, "nan": lambda a, b: (a != a) | (b != b)},
+    "num": lambda a, b: (a == a) & (b == b),
 }
 
 

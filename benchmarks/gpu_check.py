@@ -1,0 +1,245 @@
+"""Check every GPU kernel against NumPy, then time it against XLA, a copy and torch.compile.
+
+Needs an NVIDIA GPU, jax[cuda13] 0.11.2 or newer and chex; nothing has to be built or installed.
+The exit status is 0 only if every kernel ran and was right.
+
+With --compiled, needs no GPU: compiles the timed cases and prints what the compilers made of them.
+"""
+
+import argparse
+import faulthandler
+import functools
+import importlib.util
+import multiprocessing
+import os
+import statistics
+import sys
+import time
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+
+from benchmarks import gpu_cases, gpu_peers
+from jax_ops._kernels import routing
+from tests import support
+from tests.gpu import compiler
+
+ROUNDS, CALLS = 5, 40
+SECONDS_PER_TASK = 90
+ROWS_VERIFIED = 512
+
+
+def seconds_per_call(call, wait, clock=time.perf_counter):
+    """The median over rounds. Calls are queued back to back, which hides their dispatch."""
+    wait(call())
+    rounds = []
+    for _ in range(ROUNDS):
+        start = clock()
+        for _ in range(CALLS):
+            result = call()
+        wait(result)
+        rounds.append((clock() - start) / CALLS)
+    return statistics.median(rounds)
+
+
+def verify(case, results, inputs):
+    """Compare with NumPy. Of many independent rows, take the first few and an even spread."""
+    results = [np.asarray(x) for x in jax.tree.leaves(results)]
+    count = case.shape[0]
+    if case.by_row and count > ROWS_VERIFIED:
+        rows = np.union1d(range(8), np.linspace(0, count - 1, ROWS_VERIFIED, dtype=int))
+        results = [x[rows] for x in results]
+        inputs = [x[rows] if x.ndim > 1 else x for x in inputs]
+    case.verify(results, *inputs)
+
+
+def check(case, implementation):
+    inputs = case.inputs(np.random.default_rng(0))
+    with support.mode_for(case.dtype):
+        verify(case, jax.jit(case.ours(implementation))(*inputs), inputs)
+
+
+def measure(case, implementation):
+    """Bytes moved and seconds for each contender, once the kernel is known to be right."""
+    inputs = case.inputs(np.random.default_rng(0))
+    arrays = jax.device_put(inputs)
+    kernel = jax.jit(case.ours(implementation))
+    results = kernel(*arrays)
+    verify(case, results, inputs)
+    moved = sum(x.nbytes for x in jax.tree.leaves((arrays, results)))
+
+    def timed(function, *arguments):
+        return seconds_per_call(lambda: function(*arguments), jax.block_until_ready)
+
+    return {
+        "kernel": (moved, timed(kernel, *arrays)),
+        "default": (moved, timed(jax.jit(case.ours(None)), *arrays)),
+        "jnp": (moved, timed(jax.jit(case.peer(gpu_peers.Jnp())), *arrays)),
+        "copy": (2 * arrays[0].nbytes, timed(jax.jit(jnp.copy), arrays[0])),
+    }
+
+
+def measure_torch(case, device):
+    """Seconds for torch.compile."""
+    library = gpu_peers.Torch()
+    torch = library.xp
+    tensors = [library.tensor(x, device) for x in case.inputs(np.random.default_rng(0))]
+    torch.compiler.reset()  # after eight shapes of one function, torch would stop compiling it
+    compiled = torch.compile(case.peer(library), dynamic=False, fullgraph=True)
+    wait = torch.get_device_module(device).synchronize
+    return seconds_per_call(lambda: compiled(*tensors), lambda _: wait())
+
+
+@dataclass(frozen=True)
+class Failure:
+    reason: str
+
+
+def _within(seconds, task, case):
+    faulthandler.dump_traceback_later(seconds, exit=True)
+    try:
+        return task(case)
+    finally:
+        faulthandler.cancel_dump_traceback_later()
+
+
+def isolated(task, cases, deadline):
+    """Each case with the result of `task`, or a `Failure`.
+
+    A compiler can abort, a kernel can hang, and after a fault CUDA refuses all further work. So
+    tasks run in a child process, which is replaced after anything worse than a wrong result.
+    """
+    start = functools.partial(ProcessPoolExecutor, 1, multiprocessing.get_context("spawn"))
+    child = start()
+    for case in cases:
+        seconds = min(deadline - time.monotonic(), SECONDS_PER_TASK)
+        if seconds <= 0:
+            yield case, Failure("not run: out of time")
+            continue
+        future = child.submit(_within, seconds, task, case)
+        if (error := future.exception()) is None:
+            yield case, future.result()
+            continue
+        yield case, Failure(f"{type(error).__name__}: {' '.join(str(error).split())[:500]}")
+        if not isinstance(error, AssertionError):
+            child.shutdown()
+            child = start()
+    child.shutdown()
+
+
+def print_row(*cells):
+    print("|", " | ".join(map(str, cells)), "|", flush=True)
+
+
+def print_head(*titles):
+    print()
+    print_row(*titles)
+    print_row(*["---"] * len(titles))
+
+
+def run(checked, timed, seconds, implementation="pallas", torch_device=None):
+    """Print every result as it arrives. Gives the number of our cases that failed."""
+    deadline = time.monotonic() + seconds
+    failures, measured = 0, {}
+
+    print_head("Case", "Against NumPy")
+    task = functools.partial(check, implementation=implementation)
+    for case, result in isolated(task, checked, deadline):
+        failures += isinstance(result, Failure)
+        print_row(case, f"FAILED {result.reason}" if isinstance(result, Failure) else "ok")
+
+    print_head("Case", "Kernel µs", "GB/s", "Copy GB/s", "Default µs", "jnp µs", "jnp / kernel")
+    task = functools.partial(measure, implementation=implementation)
+    for case, result in isolated(task, timed, deadline):
+        if isinstance(result, Failure):
+            failures += 1
+            print_row(case, f"FAILED {result.reason}")
+            continue
+        micro = {name: 1e6 * taken for name, (_, taken) in result.items()}
+        rates = [result[name][0] / micro[name] / 1e3 for name in ("kernel", "copy")]
+        figures = [micro["kernel"], *rates, micro["default"], micro["jnp"]]
+        print_row(case, *(f"{x:.0f}" for x in figures), f"{micro['jnp'] / micro['kernel']:.2f}")
+        measured[case] = micro["kernel"]
+
+    if torch_device:
+        print_head("Case", "torch.compile µs", "torch / kernel")
+        task = functools.partial(measure_torch, device=torch_device)
+        for case, result in isolated(task, measured, deadline):
+            if isinstance(result, Failure):
+                print_row(case, result.reason)
+            else:
+                print_row(case, f"{1e6 * result:.0f}", f"{1e6 * result / measured[case]:.2f}")
+
+    total = len(checked) + len(timed)
+    print(f"\n{total - failures} of {total} cases passed.")
+    return failures
+
+
+def report_compiled(cases, architecture):
+    """Print the figures of the kernel beside those of plain jnp. Gives the number of failures."""
+    names = [f"{label} {case}" for case in cases for label in ("pallas", "jnp")]
+    batch = compiler.compile_cases("benchmarks.gpu_cases:COMPILED", architecture, names)
+    print(f"Compiled for {architecture} by jax {jax.__version__}. Each cell is pallas / jnp.")
+    print_head("Case", "Kernels", "Passes", "Registers", "Spilled bytes", "Temporary KiB")
+    failures = 0
+    for case in cases:
+        try:
+            pair = [batch[f"{label} {case}"] for label in ("pallas", "jnp")]
+        except compiler.CompileError as error:
+            failures += 1
+            print_row(case, f"FAILED {' '.join(str(error).split())[-300:]}")
+            continue
+        figures = [
+            (c.kernels, c.passes, c.registers, c.spill_bytes, -(-c.temporary_bytes // 1024))
+            for c in pair
+        ]
+        print_row(case, *(f"{ours} / {plain}" for ours, plain in zip(*figures, strict=True)))
+    return failures
+
+
+def has_torch_for_cuda():
+    return importlib.util.find_spec("torch") and gpu_peers.Torch().xp.cuda.is_available()
+
+
+def main(arguments=None):
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("--compiled", nargs="?", const="sm_90a", choices=compiler.ARCHITECTURES)
+    parser.add_argument("--only", default="", metavar="TEXT", help="cases whose name holds TEXT")
+    parser.add_argument("--minutes", type=float, default=7.5, help="stop after this long")
+    options = parser.parse_args(arguments)
+    checked, timed = (
+        [case for case in cases if options.only.lower() in str(case).lower()]
+        for cases in ([] if options.compiled else gpu_cases.CHECKED, gpu_cases.TIMED)
+    )
+    if not checked and not timed:
+        parser.error(f"no case has {options.only!r} in its name")
+
+    # This process, its child and torch share the GPU.
+    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
+    if not options.compiled and (platform := jax.default_backend()) != "gpu":
+        sys.exit(
+            f"No GPU: JAX runs on {platform}, so nothing was checked or timed. "
+            "--compiled reports on the kernels without one."
+        )
+    if reason := routing.unavailable("pallas", "cuda"):
+        sys.exit(f"The Pallas back end is unavailable: {reason}.")
+    if options.compiled:
+        sys.exit(compiler.missing() or bool(report_compiled(timed, options.compiled)))
+
+    torch_device = "cuda" if has_torch_for_cuda() else None
+    print(f"{jax.devices()[0].device_kind}, jax {jax.__version__}")
+    if not torch_device:
+        print("torch for CUDA is not installed, so torch.compile is left out.")
+    sys.exit(bool(run(checked, timed, 60 * options.minutes, torch_device=torch_device)))
+
+
+if __name__ == "__main__":
+    main()
