@@ -46,7 +46,7 @@ def _milliseconds(functions: list[Callable[..., Any]], x: jax.Array) -> list[flo
 def _show(label: str, ours: Callable[..., Any], plain: Callable[..., Any], x: jax.Array) -> bool:
     """Print one line, and return whether our result is NumPy's."""
     with routing.watch() as routes:
-        compiled = jax.jit(ours).lower(x).compile()
+        compiled = jax.jit(lambda x: ours(x)).lower(x).compile()  # a cached lowering has no routes
     expected = plain(np, np.asarray(x, np.float32))
     pairs = zip(jax.tree.leaves(compiled(x)), jax.tree.leaves(expected), strict=True)
     verdicts = {_compare(np.asarray(got, np.float32), want) for got, want in pairs}

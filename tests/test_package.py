@@ -1,0 +1,99 @@
+"""The public surface, what importing does, and the command line."""
+
+import inspect
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import jax_ops
+from jax_ops import ascend
+from jax_ops._cli import demo
+from jax_ops._kernels.cpu import library
+from jax_ops.ascend import aclnn, atb
+
+ROOT = Path(__file__).parents[1]
+
+
+def python(*arguments):
+    environment = {**os.environ, "JAX_PLATFORMS": "cpu"}
+    command = [sys.executable, *arguments]
+    return subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
+
+
+def signature(function):
+    """Names, kinds and defaults, without annotations."""
+    parameters = inspect.signature(function).parameters.values()
+    return str(inspect.Signature([p.replace(annotation=p.empty) for p in parameters]))
+
+
+def describe(name, thing):
+    if inspect.ismodule(thing):
+        yield name
+    elif inspect.isclass(thing) and issubclass(thing, Exception):
+        yield f"{name}({', '.join(base.__name__ for base in thing.__bases__)})"
+    elif hasattr(thing, "__members__"):
+        yield from (f"{name}.{member.name} = {member.value!r}" for member in thing)
+    else:
+        yield name + signature(thing)
+    if inspect.isclass(thing) and not hasattr(thing, "__members__"):
+        members = dict.fromkeys(inspect.get_annotations(thing)) | dict(vars(thing))
+        for key in sorted(key for key in members if not key.startswith("_") or key == "__call__"):
+            value = getattr(thing, key, None)
+            yield f"{name}.{key}{signature(value) if inspect.isroutine(value) else ''}"
+
+
+def public_surface():
+    for module in (jax_ops, ascend, aclnn, atb):
+        for name in sorted(module.__all__):
+            yield from describe(f"{module.__name__}.{name}", getattr(module, name))
+
+
+def test_public_names_and_signatures_are_pinned():
+    """Programs rely on every line of the file. Add to it, but change or remove nothing."""
+    assert list(public_surface()) == (ROOT / "tests/public_api.txt").read_text().splitlines()
+
+
+def test_importing_has_no_side_effects():
+    script = """
+import sys, jax
+before = dict(jax.config.values)
+import jax_ops, jax_ops.ascend
+assert {name: jax.config.values[name] for name in before} == before
+assert not jax._src.xla_bridge.backends_are_initialized()
+assert "jax.experimental.pallas" not in sys.modules
+"""
+    result = python("-W", "error", "-c", script)
+    assert (result.returncode, result.stdout, result.stderr) == (0, "", "")
+
+
+def test_info_says_why_a_back_end_is_missing():
+    result = python("-m", "jax_ops", "info")
+    lines = dict(line.split(maxsplit=1) for line in result.stdout.splitlines())
+    assert result.returncode == 0
+    assert lines["pallas"].startswith("missing: it needs")
+    assert lines["native"].startswith("missing: " if library.problem() else "available, using")
+
+
+def test_an_unknown_command_lists_the_known_ones():
+    result = python("-m", "jax_ops", "bench")
+    assert result.returncode == 2 and "products" in result.stderr
+
+
+@pytest.fixture
+def small_demo(monkeypatch):
+    monkeypatch.setattr(demo, "_TOKENS", 64)
+
+
+def test_the_demo_agrees_with_numpy(native, small_demo, capsys):
+    assert demo.main() == 0
+    rows = capsys.readouterr().out.splitlines()[2:]
+    assert len(rows) == 5 and all(" native " in row and row.endswith("exact") for row in rows)
+
+
+def test_the_demo_fails_on_a_wrong_result(small_demo, monkeypatch, capsys):
+    monkeypatch.setattr(demo, "reduce_max", jax_ops.reduce_min)
+    assert demo.main() == 1
+    assert capsys.readouterr().out.count("WRONG") == 3
