@@ -1,6 +1,8 @@
 """Reduce-max, element-wise and int8/fp8 quantisation operators for JAX."""
 
 from jax_ops._errors import ArgumentError, DTypeError, JaxOpsError, ShapeError, UnsupportedError
+from jax_ops._executor.plan import Plan, plan
+from jax_ops._executor.trace import portability
 from jax_ops._ops.elementwise import (
     add,
     cast,
@@ -25,11 +27,17 @@ from jax_ops._ops.matmul import quantized_matmul
 from jax_ops._ops.quantize import dequantize, dynamic_quantize, quantize
 from jax_ops._ops.quantized_array import QuantizedArray
 from jax_ops._ops.reduce import reduce_absmax, reduce_max, reduce_min
+from jax_ops._products.product import Product
+from jax_ops._products.report import PortabilityReport
+from jax_ops._products.target import target
 
 __all__ = [
     "ArgumentError",
     "DTypeError",
     "JaxOpsError",
+    "Plan",
+    "PortabilityReport",
+    "Product",
     "QuantizedArray",
     "ShapeError",
     "UnsupportedError",
@@ -49,6 +57,8 @@ __all__ = [
     "mul",
     "muls",
     "neg",
+    "plan",
+    "portability",
     "quantize",
     "quantized_matmul",
     "realdiv",
@@ -58,4 +68,5 @@ __all__ = [
     "sin",
     "sub",
     "tanh",
+    "target",
 ]

@@ -1,9 +1,9 @@
 """Which back end serves a job. The choice is made while lowering, when the platform is known."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import jax
@@ -18,33 +18,40 @@ BACKENDS: tuple[Backend, ...] = ("xla", "native", "pallas")
 
 @dataclass(frozen=True)
 class Route:
-    """One job in a lowered program, the back end that it got, and those that could serve it."""
+    """One job in a lowered program, the back ends that could serve it, and the one that it got.
 
-    operator: str
+    Routes that differ only in that last are equal, so a route names a choice across lowerings.
+    """
+
+    job: Job
     operands: tuple[jax.ShapeDtypeStruct, ...]
-    backend: Backend
     eligible: tuple[Backend, ...]
+    backend: Backend = field(compare=False)
+
+    @property
+    def operator(self) -> str:
+        return self.job.name
 
 
-@dataclass(frozen=True)
-class _Watch:
-    preferred: Sequence[Backend]
-    routes: list[Route] = field(default_factory=list)
+# Gives an eligible back end for a route, or None to leave it the default.
+Steering = Callable[[Route], Backend | None]
 
-
-_watch: ContextVar[_Watch | None] = ContextVar("jax_ops_routing", default=None)
+_watch: ContextVar[tuple[list[Route], Steering | None] | None] = ContextVar(
+    "jax_ops_routing", default=None
+)
 
 
 @contextlib.contextmanager
-def watch(preferred: Sequence[Backend] = ()) -> Iterator[list[Route]]:
-    """Collect the routes of what is lowered inside. A cached lowering reports nothing.
+def watch(steering: Steering | None = None) -> Iterator[list[Route]]:
+    """Collect, and perhaps steer, the distinct routes of what is lowered inside.
 
-    The n-th job that is lowered takes the n-th of `preferred`, if that is eligible for it.
+    JAX caches a lowering with the outermost function, and a cached one is neither reported nor
+    steered. So lower a function made for the purpose, which nothing else will call.
     """
-    current = _Watch(preferred)
-    token = _watch.set(current)
+    routes: list[Route] = []
+    token = _watch.set((routes, steering))
     try:
-        yield current.routes
+        yield routes
     finally:
         _watch.reset(token)
 
@@ -85,11 +92,13 @@ def choose(
     else:
         backend = implementation
 
-    if current := _watch.get():
+    if watching := _watch.get():
+        routes, steering = watching
         eligible = (backend,) if implementation else tuple(b for b in BACKENDS if not obstacle(b))
-        position = len(current.routes)
-        if position < len(current.preferred) and current.preferred[position] in eligible:
-            backend = current.preferred[position]
         specs = tuple(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in operands)
-        current.routes.append(Route(job.name, specs, backend, eligible))
+        route = Route(job, specs, eligible, backend)
+        if steering:
+            backend = steering(route) or backend
+        if route not in routes:
+            routes.append(replace(route, backend=backend))
     return backend

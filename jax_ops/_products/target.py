@@ -1,13 +1,70 @@
 """The product that operators obey while they are traced."""
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 import jax
+import numpy as np
 
-_observer = jax.make_user_context(None)
+from jax_ops._products import check
+from jax_ops._products.call import Call, Operand
+from jax_ops._products.product import Product
+
+# Both are part of JAX's cache keys, so a function that was traced under other values is traced
+# again, and its calls are seen.
+_product = jax.make_user_context(None)
+_record = jax.make_user_context(None)
 
 
-def admit(operator: str, *operands: Any, **options: Any) -> None:
-    """Show one operator call, already well formed, to the active target or report."""
-    if _observer.value is not None:
-        _observer.value(operator, operands, options)
+class _Record:
+    """The distinct calls of one trace, in order. Hashed by identity, so it is never a cache hit."""
+
+    def __init__(self) -> None:
+        self.calls: dict[Call, None] = {}
+
+
+@contextlib.contextmanager
+def target(product: Product | str | None) -> Iterator[None]:
+    """Make the operators that this thread calls or traces inside obey the tables of `product`.
+
+    What the product lacks raises `UnsupportedError`. The innermost target counts; None lifts it.
+    """
+    with _product(None if product is None else Product(product)):
+        yield
+
+
+def current() -> Product | None:
+    return _product.value
+
+
+@contextlib.contextmanager
+def recording() -> Iterator[dict[Call, None]]:
+    """Collect the distinct operator calls that are traced inside."""
+    record = _Record()
+    with _record(record):
+        yield record.calls
+
+
+@contextlib.contextmanager
+def unobserved() -> Iterator[None]:
+    """Hide the operators that make up a call which was admitted as a whole."""
+    with _product(None), _record(None):
+        yield
+
+
+def admit(operator: str, *operands: Any, literal: bool = False, **options: Any) -> None:
+    """Show one operator call, already well formed, to the active target and record."""
+    product, record = _product.value, _record.value
+    if product is None and record is None:
+        return
+    call = Call(
+        operator,
+        tuple(Operand(str(x.dtype), x.shape) for x in operands if x is not None),
+        tuple((k, str(v) if isinstance(v, np.dtype) else v) for k, v in options.items()),
+        literal,
+    )
+    if record is not None:
+        record.calls[call] = None
+    if product is not None:
+        check.require(call, product)

@@ -1,0 +1,8 @@
+"""Print what each Ascend product accepts."""
+
+from jax_ops._products.text import product_tables
+
+
+def main() -> int:
+    print(product_tables())
+    return 0

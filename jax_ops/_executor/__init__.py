@@ -1,0 +1,1 @@
+"""Plans: compile once, report the workspace, run many times."""

@@ -1,0 +1,63 @@
+"""Two-phase calls: compile for a signature once, then write results into given buffers."""
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+from jax import ShapeDtypeStruct
+
+from jax_ops._executor import arrays, executable
+from jax_ops._executor.trace import trace
+from jax_ops._products.target import target
+
+# The shape, dtype and placement of each array. It hashes much faster than specs are made.
+Key = tuple[tuple[tuple[int, ...], Any, Any], ...]
+
+# Each executable holds up to 1.5 MB and about nine of the process's 65,530 memory maps.
+CACHE_SIZE = 256
+
+
+def key_of(inputs: Sequence[Any]) -> Key:
+    return tuple((x.shape, x.dtype, arrays.placement(x)) for x in inputs)
+
+
+@dataclass(frozen=True)
+class Prepared:
+    """The result of phase 1. `reuses` is false where results span devices and are allocated."""
+
+    compiled: jax.stages.Compiled
+    workspace_size: int
+    out_specs: tuple[ShapeDtypeStruct, ...]
+    reuses: bool
+    wide: bool
+
+    def run(self, inputs: Sequence[Any], out: Sequence[jax.Array]) -> tuple[jax.Array, ...]:
+        """Phase 2, for inputs with the key of phase 1. It takes the buffers of `out` if it can."""
+        with arrays.mode(self.wide):
+            given = [arrays.private(x) for x in inputs]
+            if not self.reuses:
+                return self.compiled(*given)
+            in_use = set(map(id, inputs))
+            buffers = []
+            for x, spec in zip(out, self.out_specs, strict=True):
+                # An operation in place still reads its input, which so cannot be given up.
+                if id(x) in in_use or x.is_deleted() or x.sharding != spec.sharding:
+                    x = arrays.zeros(spec.shape, spec.dtype)
+                in_use.add(id(x))
+                buffers.append(x)
+            return self.compiled(tuple(buffers), *given)
+
+
+@functools.lru_cache(CACHE_SIZE)
+def prepare(function: Callable[..., tuple[jax.Array, ...]], key: Key, wide: bool) -> Prepared:
+    """Phase 1. `function` is compared by value; `wide` says that it needs 64-bit mode inside."""
+    specs = tuple(ShapeDtypeStruct(shape, dtype, sharding=where) for shape, dtype, where in key)
+    with arrays.mode(wide), target(None):
+        traced = trace("phase 1", function, specs)
+    reuses = all(len(x.sharding.device_set) == 1 for x in specs if x.sharding)
+    built = executable.reusing(traced) if reuses else executable.allocating(traced)
+    shardings = built.compiled.output_shardings
+    out_specs = tuple(x.update(sharding=s) for x, s in zip(traced.outputs, shardings, strict=True))
+    return Prepared(built.compiled, built.workspace_size, out_specs, reuses, traced.wide)

@@ -1,0 +1,99 @@
+"""`plan`: a function compiled for one signature."""
+
+import functools
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from jax.tree_util import keystr, tree_leaves
+
+from jax_ops._executor import arrays, executable, summary, tuning
+from jax_ops._executor.signature import Signature
+from jax_ops._executor.trace import Trace, trace
+from jax_ops._ops import arguments
+from jax_ops._products import target
+from jax_ops._products.product import Product
+
+
+def plan(
+    fn: Callable[..., Any], *args: Any, product: Product | str | None = None, autotune: bool = False
+) -> "Plan":
+    """Compile `fn` for `args`: arrays or `ShapeDtypeStruct`s, with their shardings, in pytrees.
+
+    `product` is the target to trace under; None leaves the active one. Nothing runs unless
+    `autotune` is set. Then each back end that could serve an operator is timed on `args`, with
+    random data for specs, and the fastest that agrees with XLA is kept.
+    """
+    autotune = arguments.as_flag("plan", "autotune", autotune)
+    with target.target(target.current() if product is None else product):
+        traced = trace("plan", fn, args)
+    if autotune:
+        return Plan(traced, *tuning.tune(traced, args))
+    return Plan(traced, executable.allocating(traced), ())
+
+
+@functools.cache
+def _array_type() -> type:
+    """The class of concrete arrays, which JAX does not export."""
+    return type(jax.device_put(False))
+
+
+class Plan:
+    """What `plan` returns. Calls compile nothing, and any number of threads may make them.
+
+    `workspace_size` is the scratch memory, in bytes per device, that XLA needs beyond arguments and
+    results. `out_specs` are the results as `ShapeDtypeStruct`s.
+    """
+
+    def __init__(
+        self, traced: Trace, allocating: executable.Executable, trials: tuple[tuning.Trial, ...]
+    ) -> None:
+        compiled = allocating.compiled
+        in_shardings, out_shardings = compiled.input_shardings[0], compiled.output_shardings
+        # Naming a device would bind the results to it, which those of `allocating` are not.
+        placed = any(spec.sharding for spec in tree_leaves(traced.inputs)) or not all(
+            isinstance(s, jax.sharding.SingleDeviceSharding) for s in tree_leaves(out_shardings)
+        )
+        backends = {route: route.backend for route in allocating.routes}
+        reusing = executable.reusing(traced, backends.get, out_shardings if placed else None)
+
+        self.workspace_size: int = max(allocating.workspace_size, reusing.workspace_size)
+        self.out_specs: Any = jax.tree.map(
+            lambda spec, sharding: spec.update(sharding=sharding), traced.outputs, out_shardings
+        )
+        self._allocating, self._reusing = compiled, reusing.compiled
+        self._wide, self._array_type = traced.wide, _array_type()
+        self._flat = all(isinstance(spec, jax.ShapeDtypeStruct) for spec in traced.inputs)
+        self._text = summary.describe_plan(traced, allocating.routes, self.workspace_size, trials)
+
+        title = f"plan of {traced.name}:"
+        names = [f"{title} argument {name}" for name in traced.input_names]
+        self._arguments = Signature(f"{title} the arguments", traced.inputs, names, in_shardings)
+        names = [f"{title} out{keystr(p)}" for p, _ in jax.tree.leaves_with_path(traced.outputs)]
+        self._out = Signature(f"{title} out", traced.outputs, names, out_shardings)
+
+    def __call__(self, *args: Any, out: Any = None) -> Any:
+        """Run the plan. `out`, shaped like the results, gives its buffers up to hold them."""
+        # JAX checks concrete arrays in C++. They meet the checks here only if it refuses them.
+        failure = None
+        if out is None:
+            for x in args if self._flat else tree_leaves(args):
+                if type(x) is not self._array_type:
+                    break
+            else:
+                try:
+                    return self._allocating(*args)
+                except (TypeError, ValueError, RuntimeError) as error:
+                    failure = error
+        with arrays.mode(self._wide):
+            taken = self._arguments.take(args)
+            if failure and all(map(operator.is_, tree_leaves(taken), tree_leaves(args))):
+                raise failure
+            if out is None:
+                return self._allocating(*taken)
+            self._out.check_out(out, args)
+            return self._reusing(out, *taken)
+
+    def __repr__(self) -> str:
+        return self._text

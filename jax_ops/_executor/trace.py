@@ -1,0 +1,85 @@
+"""Tracing a function once, for everything that is then compiled or reported from it."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+from jax import ShapeDtypeStruct
+
+from jax_ops._errors import ArgumentError, DTypeError
+from jax_ops._executor import arrays
+from jax_ops._kernels import compat
+from jax_ops._products import target
+from jax_ops._products.call import Call
+from jax_ops._products.product import Product
+from jax_ops._products.report import PortabilityReport
+
+
+@dataclass(frozen=True)
+class Trace:
+    """A function for one signature. `inputs` is its tuple of arguments, as specs in pytrees."""
+
+    name: str
+    inputs: tuple[Any, ...]
+    input_names: tuple[str, ...]
+    outputs: Any
+    jaxpr: Any
+    constants: list[Any]
+    calls: tuple[Call, ...]
+    product: Product | None
+    wide: bool
+
+    def evaluate(self, *args: Any) -> Any:
+        results = jax.core.eval_jaxpr(self.jaxpr, self.constants, *jax.tree.leaves(args))
+        return jax.tree.unflatten(jax.tree.structure(self.outputs), results)
+
+
+def trace(caller: str, fn: Callable[..., Any], args: tuple[Any, ...]) -> Trace:
+    """Trace `fn` under the active target, in 64-bit mode if it needs that."""
+    if not callable(fn):
+        raise ArgumentError(f"{caller}: fn must be a function, but got {type(fn).__name__}.")
+    inputs = jax.tree.map_with_path(
+        lambda path, x: arrays.spec_of(f"{caller}: args{jax.tree_util.keystr(path)}", x), args
+    )
+    wide = jax.config.jax_enable_x64 or arrays.is_wide(jax.tree.leaves(inputs))
+    if not wide:
+        # 64-bit mode changes what `jnp` makes of Python numbers, so it is not the rule. But
+        # `cast(x, "int64")` needs it, and says so with this error.
+        try:
+            return _trace(fn, inputs, False)
+        except DTypeError:
+            pass
+    return _trace(fn, inputs, True)
+
+
+def _trace(fn: Callable[..., Any], inputs: tuple[Any, ...], wide: bool) -> Trace:
+    # JAX keeps a trace for as long as its function lives, so it gets one that dies here.
+    @functools.wraps(fn, updated=())
+    def transient(*args: Any) -> Any:
+        return fn(*args)
+
+    with arrays.mode(wide), target.recording() as calls:
+        closed, shapes = jax.make_jaxpr(transient, return_shape=True)(*inputs)
+    jaxpr, constants = compat.open_jaxpr(closed)
+    return Trace(
+        name=getattr(fn, "__name__", type(fn).__name__),
+        inputs=inputs,
+        input_names=jaxpr.debug_info.arg_names,
+        outputs=jax.tree.map(lambda x: ShapeDtypeStruct(x.shape, x.dtype), shapes),
+        jaxpr=jaxpr,
+        constants=constants,
+        calls=tuple(calls),
+        product=target.current(),
+        wide=wide or arrays.is_wide(closed.out_avals),
+    )
+
+
+def portability(fn: Callable[..., Any], *args: Any) -> PortabilityReport:
+    """Hold every operator call in `fn(*args)` against every product. Nothing is compiled or run.
+
+    `args` are arrays or `ShapeDtypeStruct`s, in pytrees. Plain `jnp` calls are not checked.
+    """
+    with target.target(None):
+        return PortabilityReport(trace("portability", fn, args).calls)

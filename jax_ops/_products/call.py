@@ -1,0 +1,49 @@
+"""One operator call, as the product tables see it."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+
+class Operand(NamedTuple):
+    dtype: str
+    shape: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Call:
+    """An operator, the types of its operands, and its static options.
+
+    A `literal` call is in the vendor's terms. Any other is a JAX call that a port would adapt:
+    bool stands for int8, and a scalar beside an array for a constant of the dtype that is needed.
+    """
+
+    operator: str
+    operands: tuple[Operand, ...]
+    options: tuple[tuple[str, Any], ...] = ()
+    literal: bool = False
+
+    def option(self, name: str, default: Any = None) -> Any:
+        return dict(self.options).get(name, default)
+
+    @property
+    def tensors(self) -> tuple[Operand, ...]:
+        """The operands that the tables constrain."""
+        if self.literal:
+            return self.operands
+        return tuple(x for x in self.operands if x.shape) or self.operands
+
+    def __str__(self) -> str:
+        # A result dtype that repeats an operand's, and an option that is off, tell nothing.
+        dtypes = {x.dtype for x in self.operands}
+        shown = [
+            f"{name}={value}"
+            for name, value in self.options
+            if value is not None and value is not False and value not in dtypes
+        ]
+        return f"{self.operator}({', '.join([describe(self.operands), *shown])})"
+
+
+def describe(arrays: Iterable[Any]) -> str:
+    """Array types as JAX writes them: `float16[4,32], int8[32]`."""
+    return ", ".join(f"{x.dtype}[{','.join(map(str, x.shape))}]" for x in arrays)
