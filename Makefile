@@ -11,6 +11,7 @@ NATIVE := $(wildcard $(addprefix jax_ops/_kernels/cpu/,*.cc *.h CMakeLists.txt))
 
 # A plain `pip install` falls back to XLA if the C++ does not build. Here that is an error.
 export JAX_OPS_REQUIRE_NATIVE = 1
+MAKEFLAGS += --no-print-directory
 
 .PHONY: demo test test-slow lint bench gpt2 sanitize arm
 
