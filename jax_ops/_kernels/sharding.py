@@ -2,19 +2,25 @@
 
 import contextlib
 import functools
+import hashlib
+import math
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 from jax.core import ShapedArray
 from jax.experimental.custom_partitioning import SdyShardingRule, custom_partitioning
+from jax.experimental.xla_metadata import set_xla_metadata
 from jax.interpreters import mlir
-from jax.sharding import NamedSharding, PartitionSpec
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from jax_ops._kernels import routing
+from jax_ops._kernels import compat, routing
 from jax_ops._kernels.job import Backend, Job, Place
+from jax_ops._kernels.quantization import Quantization
+from jax_ops._kernels.reduction import Reduction
 
 # For each array axis, the mesh axes that split it.
 _Layout = list[tuple[Hashable, ...]]
@@ -44,10 +50,9 @@ def lower(
     backend = routing.choose(job, implementation, platform, operands)
     if automatic and backend == "xla":
         platform = None
-    wide = any(aval.dtype.itemsize == 8 for aval in (*operands, *results))
 
     def per_shard(across: tuple[Hashable, ...], *shards: Array) -> list[Array]:
-        with _64_bit_mode(wide):
+        with _64_bit_mode([*operands, *results]):
             return job.run(backend, Place(platform, across), *shards)
 
     if mesh.explicit_axes:
@@ -58,12 +63,13 @@ def lower(
         function = functools.partial(per_shard, ())
         if automatic and platform:
             function = _on_automatic_mesh(per_shard, job, operands, results)
-    with _64_bit_mode(wide):
+    with _64_bit_mode([*operands, *results]):
         return mlir.lower_fun(lambda *args: function(*args), multiple_results=True)(ctx, *values)
 
 
-def _64_bit_mode(needed: bool) -> contextlib.AbstractContextManager[Any]:
+def _64_bit_mode(avals: Sequence[Any]) -> contextlib.AbstractContextManager[Any]:
     """A function traced in 64-bit mode may be lowered after the mode was left."""
+    needed = any(aval.dtype.itemsize == 8 for aval in avals)
     return jax.enable_x64(True) if needed else contextlib.nullcontext()
 
 
@@ -75,7 +81,7 @@ def _common_layout(operands: Sequence[Any]) -> _Layout:
     """The shardings of the operands as one. Where they disagree, the largest operand decides."""
     layout: _Layout = [()] * len(operands[0].shape)
     for operand in sorted(operands, key=lambda x: -np.prod(x.shape)):
-        for axis, entry in enumerate(getattr(operand.sharding, "spec", ())):
+        for axis, entry in enumerate(operand.sharding.spec):
             names = entry if isinstance(entry, tuple) else () if entry is None else (entry,)
             unused = not any(name in taken for taken in layout for name in names)
             if unused and not layout[axis] and operand.shape[axis] > 1:
@@ -115,23 +121,26 @@ def _on_explicit_mesh(
 def _on_automatic_mesh(
     per_shard: _PerShard, job: Job, operands: Sequence[Any], results: Sequence[Any]
 ) -> Callable[..., Any]:
-    def partition(mesh: Any, sharded: Sequence[Any], _results: Any) -> tuple[Any, ...]:
-        layout = _common_layout(sharded)
-        for axis, names in enumerate(layout):
-            # Uneven shards are padded with arbitrary values, which must not enter a result.
-            if axis in reduced and shape[axis] % np.prod([mesh.shape[name] for name in names]):
-                layout[axis] = ()
+    shape = np.broadcast_shapes(*(x.shape for x in operands))
+    reduced = job.reduced_axes(len(shape))
+
+    def partition(_mesh: Any, sharded: Sequence[Any], _results: Any) -> tuple[Any, ...]:
+        mesh, layout = _fitting_mesh(sharded, shape)
+        uneven = [a for a in reduced if shape[a] % math.prod(mesh.shape[n] for n in layout[a])]
+        if uneven and not isinstance(job, Reduction | Quantization):
+            # A row program may hold a sum, which would count the padding.
+            layout, uneven = [() if a in uneven else names for a, names in enumerate(layout)], []
 
         def shardings(arrays: Sequence[Any]) -> tuple[NamedSharding, ...]:
             return tuple(NamedSharding(mesh, spec) for spec in _specs(layout, arrays))
 
         def run(*shards: Array) -> tuple[Array, ...]:
+            if uneven:
+                with _64_bit_mode(operands):
+                    shards = tuple(_fill_padding(x, shape, layout, job) for x in shards)
             return tuple(per_shard(_across(layout, job), *shards))
 
         return mesh, run, shardings(results), shardings(operands)
-
-    shape = np.broadcast_shapes(*(x.shape for x in operands))
-    reduced = job.reduced_axes(len(shape))
 
     def factors(arrays: Sequence[Any]) -> tuple[Any, ...]:
         return tuple(
@@ -145,6 +154,73 @@ def _on_automatic_mesh(
         factors(results),
         reduction_factors=tuple(f"n{axis}" for axis in reduced if f"n{axis}" not in in_results),
     )
-    partitioned = custom_partitioning(lambda *arrays: tuple(per_shard((), *arrays)))
-    partitioned.def_partition(partition, sharding_rule=rule)
-    return partitioned
+
+    def call(*arrays: Array) -> Any:
+        traced = jax.make_jaxpr(functools.partial(per_shard, ()))(*arrays)
+        whole = functools.partial(jax.core.eval_jaxpr, *compat.open_jaxpr(traced))
+        partitioned = custom_partitioning(lambda *arrays: tuple(whole(*arrays)))
+        partitioned.def_partition(partition, decode_shardings=False, sharding_rule=rule)
+        with _told_apart_by(traced):
+            return partitioned(*arrays)
+
+    return call
+
+
+def _told_apart_by(jaxpr: Any) -> contextlib.AbstractContextManager[Any]:
+    """Put a digest of `jaxpr` into the program, and so into the key of the persistent cache.
+
+    `custom_partitioning` leaves only an address there. With the option
+    `jax_remove_custom_partitioning_ptr_from_cache_key`, `reduce_min` would load `reduce_max`.
+    """
+    return set_xla_metadata(jax_ops_job=hashlib.sha256(str(jaxpr).encode()).hexdigest())
+
+
+def _fitting_mesh(operands: Sequence[Any], shape: tuple[int, ...]) -> tuple[Mesh, _Layout]:
+    """A mesh and a layout that put each tile on the device where the compiler has it.
+
+    The user's mesh may be too coarse: [64] on a mesh axis of 4, reshaped to [2, 32], has half of
+    that mesh axis on each array axis, and `custom_partitioning` fails to write this as a spec.
+    """
+    count = operands[0].sharding.num_devices
+    # For each device, the number of its tile along each array axis.
+    tiles = np.zeros((count, len(shape)), int)
+    for operand in sorted(operands, key=lambda x: math.prod(x.shape)):
+        indices = operand.sharding.devices_indices_map((count,) * len(shape))
+        for axis in np.flatnonzero(np.equal(operand.shape, shape)):
+            starts = [index[axis].start or 0 for index in indices.values()]
+            tiles[:, axis] = np.unique(starts, return_inverse=True)[1]
+
+    def evenly_spaced(size: int) -> Any:
+        runs, rest = divmod(len(tiles), size)
+        return not rest and np.all(np.diff(np.split(tiles, runs), axis=1) == tiles[1])
+
+    # Take mesh axes off the end of the device list. A step along one moves by `tiles[1]`.
+    sizes: dict[str, int] = {}
+    steps = {}
+    while len(tiles) > 1:
+        size = next(filter(evenly_spaced, range(2, len(tiles))), len(tiles))
+        name = f"axis{len(sizes)}"
+        sizes[name], steps[name], tiles = size, tiles[1], tiles[::size]
+    layout: _Layout = [()] * len(shape)
+    for name in sorted(steps, key=lambda name: -steps[name].sum()):
+        if steps[name].any():
+            layout[steps[name].argmax()] += (name,)
+    devices = np.reshape(list(indices), list(sizes.values())[::-1])
+    return Mesh(devices, list(sizes)[::-1]), layout
+
+
+def _fill_padding(shard: Array, shape: tuple[int, ...], layout: _Layout, job: Job) -> Array:
+    """Overwrite what XLA appends to uneven shards with the first element of the reduced slice.
+
+    A repeated element changes no maximum or minimum. It comes from the first device, as a shard
+    may be all padding: 5 elements over 4 devices are 2, 2, 1 and 0.
+    """
+    inside, first = jnp.ones(shard.shape, bool), shard
+    for axis in job.reduced_axes(len(shape)):
+        first = lax.slice_in_dim(first, 0, 1, axis=axis)
+        if layout[axis]:
+            start = lax.axis_index(layout[axis]) * shard.shape[axis]
+            inside &= start + lax.broadcasted_iota(jnp.int32, shard.shape, axis) < shape[axis]
+    across = _across(layout, job)
+    first = lax.psum(jnp.where(lax.axis_index(across) == 0, first, jnp.zeros_like(first)), across)
+    return jnp.where(inside, shard, first.astype(shard.dtype))
