@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -102,36 +103,36 @@ def _jitted(x: Any, w: QuantizedArray, bias: Array | None, dtype: np.dtype) -> A
     mesh = right.mesh if left.mesh.empty else left.mesh
     contracted = {*_mesh_axes(left.spec[-1]), *_mesh_axes(right.spec[0]), *mesh.auto_axes}
     shards = math.prod(mesh.shape[axis] for axis in contracted)
-    compute = functools.partial(_compute, shards=shards, dtype=dtype)
-    if mesh.explicit_axes:
-        # JAX's own dot asks how to shard its result when K is split, and has no rule for groups.
-        rows = tuple(left.spec)[:-1]
-        taken = {axis for entry in rows for axis in _mesh_axes(entry)}
-        columns = tuple(axis for axis in _mesh_axes(right.spec[1]) if axis not in taken)
-        result = NamedSharding(mesh, PartitionSpec(*rows, columns or None))
-        compute = jax.sharding.auto_axes(compute, axes=mesh.explicit_axes, out_sharding=result)
-    return compute(floats, x, w, bias)
+    rows = tuple(left.spec)[:-1]
+    taken = {axis for entry in rows for axis in _mesh_axes(entry)}
+    spec = (*rows, tuple(axis for axis in _mesh_axes(right.spec[1]) if axis not in taken) or None)
+    product = _sharded_by_xla(functools.partial(xla.product, shards=shards), mesh, spec)
+    result = product(*(xla.Coded(side.values, side.scale, side.offset) for side in (x, w)))
+    if floats is not None:
+        result = _straight_through(result, floats, w)
+    if bias is not None:
+        bias = arguments.with_rank(bias.astype(jnp.float32), result.ndim)
+        if mesh.explicit_axes and bias.ndim:
+            fitting = (entry if n > 1 else None for entry, n in zip(spec, bias.shape, strict=True))
+            bias = jax.sharding.reshard(bias, NamedSharding(mesh, PartitionSpec(*fitting)))
+        result = result + bias
+    return convert(result, dtype)
+
+
+def _sharded_by_xla(function: Callable[..., Array], mesh: Any, spec: Any) -> Callable[..., Array]:
+    """`function`, free of the rules of an explicit mesh, and with a result sharded as `spec`.
+
+    JAX's own dot asks how to shard its result when K is split, and has no rule for groups. Nothing
+    that `x` or the bias move belongs inside: JAX cannot transpose it on a partly manual mesh.
+    """
+    if not mesh.explicit_axes:
+        return function
+    sharding = NamedSharding(mesh, PartitionSpec(*spec))
+    return jax.sharding.auto_axes(function, axes=mesh.explicit_axes, out_sharding=sharding)
 
 
 def _mesh_axes(entry: Any) -> tuple[Any, ...]:
     return entry if isinstance(entry, tuple) else () if entry is None else (entry,)
-
-
-def _compute(
-    floats: Array | None,
-    x: QuantizedArray,
-    w: QuantizedArray,
-    bias: Array | None,
-    shards: int,
-    dtype: np.dtype,
-) -> Array:
-    left, right = (xla.Coded(side.values, side.scale, side.offset) for side in (x, w))
-    result = xla.product(left, right, shards)
-    if floats is not None:
-        result = _straight_through(result, floats, w)
-    if bias is not None:
-        result = result + arguments.with_rank(bias.astype(jnp.float32), result.ndim)
-    return convert(result, dtype)
 
 
 @jax.custom_jvp
@@ -145,5 +146,9 @@ def _straight_through_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
     (result, x, w), (result_dot, x_dot, _) = primals, tangents
     terms = [] if isinstance(result_dot, SymbolicZero) else [result_dot]
     if not isinstance(x_dot, SymbolicZero):
-        terms.append(xla.dot(x_dot.astype(jnp.float32), w.dequantize(), jnp.float32))
+        sharding = jax.typeof(result).sharding
+        explicit = sharding if sharding.mesh.explicit_axes else None
+        spec = jax.typeof(w.values).sharding.spec
+        weights = _sharded_by_xla(QuantizedArray.dequantize, sharding.mesh, spec)(w)
+        terms.append(xla.dot(x_dot.astype(jnp.float32), weights, jnp.float32, explicit))
     return _straight_through(result, x, w), sum(terms, jnp.zeros_like(result))

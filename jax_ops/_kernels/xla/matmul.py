@@ -45,10 +45,11 @@ def product(x: Coded, w: Coded, shards: int) -> Array:
     return _sum_of_chunks(chunks, groups * pieces, math.gcd(groups * pieces, shards))
 
 
-def dot(x: Array, w: Array, dtype: Any) -> Array:
+def dot(x: Array, w: Array, dtype: Any, sharding: Any = None) -> Array:
     """[..., K] by [K, N], summed in `dtype`. A GPU must not shorten the floats or their sums."""
     precision = None if jnp.issubdtype(dtype, jnp.integer) else lax.Precision.HIGHEST
-    return lax.dot_general(x, w, (((x.ndim - 1,), (0,)), ((), ())), precision, dtype)
+    axes = ((x.ndim - 1,), (0,)), ((), ())
+    return lax.dot_general(x, w, axes, precision, dtype, out_sharding=sharding)
 
 
 def _is_integer(operand: Coded) -> bool:
