@@ -57,6 +57,7 @@ class Score:
 def load(model):
     """The configuration, weights and tokeniser in a folder, or under a name on Hugging Face."""
     from huggingface_hub import snapshot_download
+    from safetensors import SafetensorError
     from safetensors.numpy import load_file
     from tokenizers import Tokenizer
 
@@ -68,10 +69,16 @@ def load(model):
     settings = json.loads((folder / "config.json").read_text(encoding="utf-8"))
     if settings.get("model_type") != "gpt2":
         raise ValueError(f"{model} is of type {settings.get('model_type')!r}, not 'gpt2'")
+    if missing := [name for name in Config.__annotations__ if name not in settings]:
+        raise ValueError(f"config.json lacks {', '.join(missing)}")
+    try:
+        stored = load_file(folder / "model.safetensors")
+    except SafetensorError as error:
+        raise ValueError(f"model.safetensors is damaged ({error})") from error
     config = Config(*(settings[name] for name in Config.__annotations__))
     weights = {
         name.removeprefix("transformer."): jnp.asarray(array, jnp.float32)
-        for name, array in load_file(folder / "model.safetensors").items()
+        for name, array in stored.items()
         # Causal masks and a second copy of the embedding are stored as if they were weights.
         if not name.endswith((".attn.bias", ".attn.masked_bias", "lm_head.weight"))
     }
