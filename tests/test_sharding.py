@@ -199,6 +199,11 @@ def test_groups_within_a_shard_need_no_collective(devices, faulty):
     assert (program.collectives, program.kernel_inputs) == ({}, {SHARD})
 
 
+def test_an_explicit_mesh_refuses_a_group_that_spans_two_devices(x):
+    with pytest.raises(ops.ShapeError, match="group_size 32 does not divide the 16 elements"):
+        ops.dynamic_quantize(explicit.by_columns(x), group_size=32)
+
+
 def test_a_group_that_spans_two_devices_splits_the_mesh_axis(faulty):
     compute = functools.partial(ops.fake_quantize, group_size=32, **NATIVE)
     program = Program.run(compute, automatic.by_columns(faulty))

@@ -118,13 +118,14 @@ def quantize_as(
     if codes in FLOAT8S and asymmetric:
         raise ArgumentError(f"{operator}: {codes} is symmetric only; asymmetric takes int8, uint8.")
     if group_size is not None:
-        group_size = _group_size(operator, group_size, array.shape, axes)
+        group_size = _group_size(operator, group_size, array, axes)
     options = {"axes": axes, "asymmetric": asymmetric, "dtype": codes, "group_size": group_size}
     admit("dynamic_quantize", array, **options)
     return _dynamically(array, axes, asymmetric, codes, group_size, backend)
 
 
-def _group_size(operator: str, value: Any, shape: tuple[int, ...], axes: tuple[int, ...]) -> int:
+def _group_size(operator: str, value: Any, x: Any, axes: tuple[int, ...]) -> int:
+    shape = x.shape
     size = arguments.as_integer(operator, "group_size", value)
     if size < 1:
         raise ArgumentError(f"{operator}: group_size must be positive, but got {size}.")
@@ -134,6 +135,13 @@ def _group_size(operator: str, value: Any, shape: tuple[int, ...], axes: tuple[i
         raise ShapeError(
             f"{operator}: group_size {size} does not divide the length {shape[axes[0]]} of axis "
             f"{axes[0]} in shape {shape}."
+        )
+    on_device = jax.typeof(x).sharding.shard_shape(shape)[axes[0]]
+    if size != shape[axes[0]] and on_device % size:
+        raise ShapeError(
+            f"{operator}: group_size {size} does not divide the {on_device} elements of axis "
+            f"{axes[0]} that each device holds. On an explicit mesh, choose a size that does or "
+            "shard another axis."
         )
     return size
 
