@@ -4,6 +4,8 @@ from dataclasses import dataclass
 from typing import Any
 
 import jax
+from jax.extend.core import Primitive
+from jax.interpreters import mlir
 
 from jax_ops._executor import arrays
 from jax_ops._executor.trace import Trace
@@ -38,10 +40,26 @@ def reusing(
     out = trace.outputs
     if shardings is not None:
         out = jax.tree.map(lambda spec, sharding: spec.update(sharding=sharding), out, shardings)
-    # An unused argument would be dropped, and its buffers with it.
-    options = {"donate_argnums": 0, "keep_unused": True, "out_shardings": shardings}
+
+    def function(out: Any, *args: Any) -> Any:
+        return jax.tree.map(_mentioning, trace.evaluate(*args), out)
+
     specs = (out, *trace.inputs)
-    return _compile(trace, steering, lambda _, *args: trace.evaluate(*args), specs, **options)
+    return _compile(trace, steering, function, specs, donate_argnums=0, out_shardings=shardings)
+
+
+def _mentioning(result: jax.Array, buffer: jax.Array) -> jax.Array:
+    """`result`, such that JAX does not drop `buffer` as an unused argument. XLA sees nothing.
+
+    With `jit(keep_unused=True)` instead, a weak cache in jax 0.12.1 (`pxla._dce_jaxpr`) holds its
+    own key, and so keeps the executable of every dropped plan.
+    """
+    return _mention_p.bind(result, buffer)
+
+
+_mention_p = Primitive("jax_ops_mention")
+_mention_p.def_abstract_eval(lambda result, _buffer: result)
+mlir.register_lowering(_mention_p, lambda _ctx, result, _buffer: [result])
 
 
 def _compile(

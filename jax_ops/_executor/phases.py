@@ -15,8 +15,8 @@ from jax_ops._products.target import target
 # The shape, dtype and placement of each array. It hashes much faster than specs are made.
 Key = tuple[tuple[tuple[int, ...], Any, Any], ...]
 
-# Each executable holds up to 1.5 MB and about nine of the process's 65,530 memory maps.
-CACHE_SIZE = 256
+# Each executable holds memory, and several of the 65,530 memory maps that Linux allows a process.
+_CACHE_SIZE = 256
 
 
 def key_of(inputs: Sequence[Any]) -> Key:
@@ -50,13 +50,18 @@ class Prepared:
             return self.compiled(tuple(buffers), *given)
 
 
-@functools.lru_cache(CACHE_SIZE)
 def prepare(function: Callable[..., tuple[jax.Array, ...]], key: Key, wide: bool) -> Prepared:
     """Phase 1. `function` is compared by value; `wide` says that it needs 64-bit mode inside."""
+    return _compiled(function, key, wide, jax.sharding.get_mesh(), jax.default_device.value)
+
+
+# The ambient mesh and device are arguments because they decide where the code runs.
+@functools.lru_cache(_CACHE_SIZE)
+def _compiled(function: Any, key: Key, wide: bool, mesh: Any, _device: Any) -> Prepared:
     specs = tuple(ShapeDtypeStruct(shape, dtype, sharding=where) for shape, dtype, where in key)
     with arrays.mode(wide), target(None):
         traced = trace("phase 1", function, specs)
-    reuses = all(len(x.sharding.device_set) == 1 for x in specs if x.sharding)
+    reuses = mesh.empty and all(len(x.sharding.device_set) == 1 for x in specs if x.sharding)
     built = executable.reusing(traced) if reuses else executable.allocating(traced)
     shardings = built.compiled.output_shardings
     out_specs = tuple(x.update(sharding=s) for x, s in zip(traced.outputs, shardings, strict=True))

@@ -36,7 +36,8 @@ def plan(
 @functools.cache
 def _array_type() -> type:
     """The class of concrete arrays, which JAX does not export."""
-    return type(jax.device_put(False))
+    with jax.ensure_compile_time_eval():
+        return type(jax.device_put(False))
 
 
 class Plan:
@@ -52,8 +53,9 @@ class Plan:
         compiled = allocating.compiled
         in_shardings, out_shardings = compiled.input_shardings[0], compiled.output_shardings
         # Naming a device would bind the results to it, which those of `allocating` are not.
-        placed = any(spec.sharding for spec in tree_leaves(traced.inputs)) or not all(
-            isinstance(s, jax.sharding.SingleDeviceSharding) for s in tree_leaves(out_shardings)
+        placed = any(spec.sharding for spec in tree_leaves(traced.inputs)) or any(
+            isinstance(s, jax.NamedSharding) or s.num_devices > 1
+            for s in tree_leaves(out_shardings)
         )
         backends = {route: route.backend for route in allocating.routes}
         reusing = executable.reusing(traced, backends.get, out_shardings if placed else None)

@@ -80,20 +80,21 @@ class Signature:
 
     def __init__(self, subject: str, specs: Any, subjects: Sequence[str], shardings: Any) -> None:
         self._subject = subject
-        leaves, self.tree = jax.tree.flatten(specs)
-        self.slots = list(map(Slot, subjects, leaves, self.tree.flatten_up_to(shardings)))
+        self._tree: Any = jax.tree.structure(specs)
+        placements = self._tree.flatten_up_to(shardings)
+        self._slots = list(map(Slot, subjects, jax.tree.leaves(specs), placements))
 
     def _pair(self, values: Any) -> list[tuple[Slot, Any]]:
         leaves, tree = jax.tree.flatten(values)
-        if tree != self.tree:
+        if self._tree != tree:
             raise ArgumentError(
-                f"{self._subject} must have the structure {self.tree}, but got {tree}."
+                f"{self._subject} must have the structure {self._tree}, but got {tree}."
             )
-        return list(zip(self.slots, leaves, strict=True))
+        return list(zip(self._slots, leaves, strict=True))
 
     def take(self, args: tuple[Any, ...]) -> tuple[Any, ...]:
         """The arguments in the form that the executable takes."""
-        return self.tree.unflatten([slot.take(x) for slot, x in self._pair(args)])
+        return self._tree.unflatten([slot.take(x) for slot, x in self._pair(args)])
 
     def check_out(self, out: Any, args: tuple[Any, ...]) -> None:
         """Raise unless the buffers of `out` can take the results of a call with `args`."""

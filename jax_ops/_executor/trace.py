@@ -40,27 +40,32 @@ def trace(caller: str, fn: Callable[..., Any], args: tuple[Any, ...]) -> Trace:
     """Trace `fn` under the active target, in 64-bit mode if it needs that."""
     if not callable(fn):
         raise ArgumentError(f"{caller}: fn must be a function, but got {type(fn).__name__}.")
-    inputs = jax.tree.map_with_path(
-        lambda path, x: arrays.spec_of(f"{caller}: args{jax.tree_util.keystr(path)}", x), args
-    )
-    wide = jax.config.jax_enable_x64 or arrays.is_wide(jax.tree.leaves(inputs))
+    wide = jax.enable_x64.value or arrays.is_wide(jax.tree.leaves(_specs(caller, args)))
     if not wide:
         # 64-bit mode changes what `jnp` makes of Python numbers, so it is not the rule. But
-        # `cast(x, "int64")` needs it, and says so with this error.
+        # `cast(x, "int64")` needs it, and says so.
         try:
-            return _trace(fn, inputs, False)
-        except DTypeError:
-            pass
-    return _trace(fn, inputs, True)
+            return _trace(caller, fn, args, False)
+        except DTypeError as error:
+            if "64-bit mode is off" not in str(error):
+                raise
+    return _trace(caller, fn, args, True)
 
 
-def _trace(fn: Callable[..., Any], inputs: tuple[Any, ...], wide: bool) -> Trace:
+def _specs(caller: str, args: tuple[Any, ...]) -> tuple[Any, ...]:
+    return jax.tree.map_with_path(
+        lambda path, x: arrays.spec_of(f"{caller}: args{jax.tree_util.keystr(path)}", x), args
+    )
+
+
+def _trace(caller: str, fn: Callable[..., Any], args: tuple[Any, ...], wide: bool) -> Trace:
     # JAX keeps a trace for as long as its function lives, so it gets one that dies here.
     @functools.wraps(fn, updated=())
     def transient(*args: Any) -> Any:
         return fn(*args)
 
     with arrays.mode(wide), target.recording() as calls:
+        inputs = _specs(caller, args)  # Python numbers are as wide as the mode.
         closed, shapes = jax.make_jaxpr(transient, return_shape=True)(*inputs)
     jaxpr, constants = compat.open_jaxpr(closed)
     return Trace(

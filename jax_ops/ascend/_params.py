@@ -50,7 +50,7 @@ class MulsParam:
 class ElewiseParam:
     """One element-wise operation. A field that it does not use has no effect."""
 
-    elewise_type: int = ElewiseType.ELEWISE_UNDEFINED
+    elewise_type: int = ElewiseType["ELEWISE_UNDEFINED"]
     quant_param: QuantParam = field(default_factory=QuantParam)
     muls_param: MulsParam = field(default_factory=MulsParam)
     out_tensor_type: Any = DataType.ACL_DT_UNDEFINED

@@ -101,6 +101,8 @@ def _as_size(subject: str, name: str, value: Any) -> int:
 
 def read(subject: str, x: Any, *, concrete: bool = False) -> Any:
     """The JAX or NumPy array that a tensor argument holds now."""
+    if not hasattr(x, "__array__"):
+        raise ArgumentError(f"{subject} must be an array or a Tensor, but got {type(x).__name__}.")
     array = x.array if isinstance(x, Tensor) else arrays.as_array(subject, x)
     if isinstance(array, jax.core.Tracer):
         if concrete:
