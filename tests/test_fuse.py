@@ -63,6 +63,12 @@ def test_a_chain_of_our_operators_is_bit_exact(rng, implementation):
 
 
 @as_one_job
+def test_more_rows_than_a_block_holds(rng, implementation):
+    x, gain = whole_numbers(rng, 3, 701, 1001), whole_numbers(rng, 3, 1, 1001)
+    assert_same(ops.fuse(centre, implementation=implementation)(x, gain), centre(x, gain))
+
+
+@as_one_job
 def test_groups(rng, implementation):
     x, gain = sample(rng, (5, 96), f32), sample(rng, (96,), f32)
 

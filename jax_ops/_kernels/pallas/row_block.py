@@ -222,14 +222,19 @@ class _Block:
 
 
 def _store(window: Any, x: Array) -> None:
+    x = row_steps.convert(x, window.dtype)
     if x.size == 1:
         window, x = window.at[(0,) * x.ndim], _as_scalar(x)
-    compat.store_to_global(window, row_steps.convert(x, window.dtype))
+    compat.store_to_global(window, x)
 
 
 def _as_scalar(x: Array) -> Array:
-    """The one element of `x`. Mosaic cannot store a tiled array of one, such as one row's scale."""
-    x = row_steps.widen(x)
-    while x.ndim:
-        x = lax.reduce_max(x, (0,))
-    return x
+    """The one element of `x`. Mosaic cannot store a tiled array of one, such as one row's scale.
+
+    It travels as bits, because a scalar cannot be cast to fp8.
+    """
+    integer = np.dtype(f"int{8 * x.dtype.itemsize}")
+    bits = row_steps.widen(lax.bitcast_convert_type(x, integer))
+    while bits.ndim:
+        bits = lax.reduce_max(bits, (0,))
+    return lax.bitcast_convert_type(bits.astype(integer), x.dtype)

@@ -14,12 +14,12 @@ from jax import Array, lax
 
 from jax_ops._kernels.program import RowProgram, Step, Value
 
-_FLOAT8S = ("float8_e4m3fn", "float8_e5m2")
+FLOAT8S = ("float8_e4m3fn", "float8_e5m2")
 _KINDS = {
     "bool": "b",
     **dict.fromkeys(("int8", "int16", "int32", "int64"), "i"),
     **dict.fromkeys(("uint8", "uint16", "uint32", "uint64"), "u"),
-    **dict.fromkeys((*_FLOAT8S, "float16", "bfloat16", "float32", "float64"), "f"),
+    **dict.fromkeys((*FLOAT8S, "float16", "bfloat16", "float32", "float64"), "f"),
 }
 # The lowest and highest number that a value can hold. It may also be NaN.
 Bounds = tuple[float, float]
@@ -114,7 +114,7 @@ def bounds(program: RowProgram) -> dict[Value, Bounds]:
     for step in program.steps:
         name, (result,) = step.primitive.name, step.results
         ranges = [
-            known.get(x) or (UNBOUNDED if x.constant is None else (float(constant(x)),) * 2)
+            known.get(x) or (UNBOUNDED if x.constant is None else (float(_number(x)),) * 2)
             for x in step.operands
         ]
         if name in ("max", "min"):
@@ -125,10 +125,15 @@ def bounds(program: RowProgram) -> dict[Value, Bounds]:
     return known
 
 
-def constant(value: Value) -> np.ndarray:
-    """A constant, in its working dtype."""
+def _number(value: Value) -> np.ndarray:
     with np.errstate(over="ignore"):
-        return np.asarray(value.constant).astype(value.dtype).astype(working_dtype(value.dtype))
+        return np.asarray(value.constant).astype(value.dtype)
+
+
+def constant(value: Value) -> np.ndarray:
+    """A constant in a type that `convert` takes back. Mosaic cannot write the uint64 2**63."""
+    dtype = np.int64 if value.dtype == np.uint64 else working_dtype(value.dtype)
+    return _number(value).astype(dtype)
 
 
 def working_dtype(dtype: np.dtype) -> np.dtype:
@@ -155,7 +160,7 @@ def convert(x: Array, dtype: np.dtype, within: Bounds = UNBOUNDED) -> Array:
     if _KINDS[dtype.name] != "f":
         return _to_integer(x, dtype, within) if x.dtype.kind == "f" else x.astype(dtype)
     x = lax.convert_element_type(x, working_dtype(dtype))
-    return _to_float8(x, dtype, within) if dtype.name in _FLOAT8S else x.astype(dtype)
+    return _to_float8(x, dtype, within) if dtype.name in FLOAT8S else x.astype(dtype)
 
 
 def _to_integer(x: Array, dtype: np.dtype, within: Bounds) -> Array:
@@ -165,10 +170,10 @@ def _to_integer(x: Array, dtype: np.dtype, within: Bounds) -> Array:
     if limits.min <= within[0] and within[1] <= limits.max:
         return x.astype(working_dtype(dtype)).astype(dtype)
     beyond = _like(x, float(limits.max + 1))
-    clipped = lax.min(lax.max(x, _like(x, float(limits.min))), np.nextafter(beyond, _like(x, 0)))
-    whole = clipped.astype(working_dtype(dtype))
-    if limits.bits > np.finfo(x.dtype).nmant:  # the float below `beyond` is less than the limit
-        whole = _select(x >= beyond, _like(whole, limits.max), whole)
+    highest = np.nextafter(beyond, _like(x, 0))
+    whole = lax.min(lax.max(x, _like(x, float(limits.min))), highest).astype(working_dtype(dtype))
+    if short := limits.max - int(highest):  # no float32 lies between 2**31 - 128 and 2**31
+        whole = _select(x >= beyond, whole + short, whole)
     return whole.astype(dtype)
 
 

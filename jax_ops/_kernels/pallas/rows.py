@@ -27,12 +27,21 @@ def refusal(program: RowProgram, *operands: Any) -> str | None:
     for step in program.steps:
         if obstacle := row_steps.obstacle(step):
             return f"the GPU kernel cannot express {obstacle}"
+    values = (value for step in program.steps for value in (*step.operands, *step.results))
+    if any(value.dtype.name in row_steps.FLOAT8S for value in values) and not _has_float8():
+        return "fp8 needs a GPU of compute capability 8.9 or newer"
     shape = np.broadcast_shapes(*(x.shape for x in operands))
     if 0 in shape:
         return None
-    if max(shape) >= INDEX_LIMIT or math.prod(_plan(program, operands).grid) >= INDEX_LIMIT:
+    if max(shape) >= INDEX_LIMIT or math.prod(plan_for(program, operands).grid) >= INDEX_LIMIT:
         return f"the GPU kernel counts each axis and its blocks in 32 bits, too few for {shape}"
     return None
+
+
+def _has_float8() -> bool:
+    """Mosaic compiles for the default device, and on an A100 only says "Pass pipeline failed"."""
+    device = jax.config.jax_default_device or jax.local_devices()[0]
+    return float(getattr(device, "compute_capability", "9.0")) >= 8.9
 
 
 def run(program: RowProgram, *operands: Array) -> list[Array]:
@@ -41,7 +50,7 @@ def run(program: RowProgram, *operands: Array) -> list[Array]:
     dtypes = [value.dtype for value in program.outputs]
     if any(0 in shape for shape in shapes):
         return [jax.numpy.zeros(shape, dtype) for shape, dtype in zip(shapes, dtypes, strict=True)]
-    plan = _plan(program, operands)
+    plan = plan_for(program, operands)
     tiling = plan.tiling
     kernel = plgpu.kernel(
         functools.partial(row_block.body, plan),
@@ -71,7 +80,8 @@ def run(program: RowProgram, *operands: Array) -> list[Array]:
     return [x.reshape(s).astype(d) for x, s, d in zip(results, shapes, dtypes, strict=True)]
 
 
-def _plan(program: RowProgram, operands: Any) -> Plan:
+def plan_for(program: RowProgram, operands: Any) -> Plan:
+    """How blocks and threads share the work of a program on such operands."""
     count = len(operands)
     shapes = [*(x.shape for x in operands), *program.result_shapes(*operands)]
     merged = row_tiles.merge_axes(shapes, keep_last=program.reduces)
@@ -91,8 +101,11 @@ def _plan(program: RowProgram, operands: Any) -> Plan:
     held = max(row_sweeps.bytes_per_column(inputs), working * max(len(kept), 1))
     if width % 2:
         held = max(held, 4 * len(inputs))  # unpacked, each element takes a register
-    per_thread = max(row_tiles.floor_power_of_two(_BYTES_PER_THREAD // held), THREADS // WARP)
+    per_thread = row_tiles.floor_power_of_two(_BYTES_PER_THREAD // held)
     per_thread = min(per_thread, _ELEMENTS_PER_THREAD[program.reduces])
+    if program.reduces and width > THREADS * per_thread:
+        per_thread //= 2  # at least two spans, so that the row goes to shared memory
+    per_thread = max(per_thread, THREADS // WARP)  # what a warp cannot hold must fill a block
     vector = min(vector, per_thread)
     ragged_end = not program.reduces and math.prod((*outer, rows)) == 1
     tiling = row_tiles.tile(rows, width, vector, per_thread, ragged_end)
