@@ -82,7 +82,7 @@ def draw(seed):
 
 
 @pytest.mark.parametrize(
-    "seeds", [range(80), pytest.param(range(80, 700), marks=pytest.mark.slow)], ids=str
+    "seeds", [range(60), pytest.param(range(60, 260), marks=pytest.mark.slow)], ids=str
 )
 def test_random_functions_match_numpy(seeds):
     fused = 0

@@ -89,33 +89,37 @@ def _trace(fn: Callable[..., Any], backend: Backend | None, args: Any, kwargs: A
 def _as_one_job(
     plain: Callable[..., list[Array]], backend: Backend | None, operands: Sequence[Array]
 ) -> list[Array]:
-    # XLA computes the results that are not the job's; the rest of this call is dead code.
-    outputs = plain(*operands)
+    traced = jax.make_jaxpr(plain)(*operands)
     try:
-        results = _job_results(jax.make_jaxpr(plain)(*operands), backend, operands, outputs)
+        results = _job_results(traced, backend, operands)
     except frame.Inexpressible as obstacle:
         if backend is None:
-            return outputs
+            return plain(*operands)
         raise UnsupportedError(
             f"fuse: implementation {backend!r} cannot express {obstacle}. "
             "Move it out of the function, or pass implementation=None."
         ) from None
-    return [results.get(position, output) for position, output in enumerate(outputs)]
+    count = len(traced.out_avals)
+    if len(results) < count:
+        # XLA computes the results that are not the job's; the rest of this call is dead code.
+        results = dict(enumerate(plain(*operands))) | results
+    return [results[position] for position in range(count)]
 
 
 def _job_results(
-    traced: Any, backend: Backend | None, operands: Sequence[Array], outputs: Sequence[Array]
+    traced: Any, backend: Backend | None, operands: Sequence[Array]
 ) -> dict[int, Array]:
-    """By position, the results of one job that can stand in for `outputs`."""
+    """By position, the results of one job that can stand in for those of a jaxpr."""
+    types = traced.out_avals
     if traced.effects:
         raise frame.Inexpressible("side effects")
     with _shardings_must_agree():
         reading = frame.read(traced, operands, backend)
         arrays = primitive.bind(Fusion(reading.program), backend, *reading.operands)
         pairs = zip(reading.positions, arrays, strict=True)
-        results = {i: _shaped_like(outputs[i], x) for i, x in pairs}
+        results = {i: _shaped_like(types[i], x) for i, x in pairs}
     # On a mesh, a job's results all vary over the axes of all its operands.
-    results = {i: x for i, x in results.items() if jax.typeof(x) == jax.typeof(outputs[i])}
+    results = {i: x for i, x in results.items() if jax.typeof(x) == types[i]}
     if not results:
         raise frame.Inexpressible(_SHARDED_APART)
     return results
@@ -135,9 +139,9 @@ def _shardings_must_agree() -> Iterator[None]:
         raise
 
 
-def _shaped_like(model: Array, x: Array) -> Array:
+def _shaped_like(model: Any, x: Array) -> Array:
     """`x` with the shape of `model`, and weakly typed if that is, as `where(c, 1.0, 0.0)` is."""
     x = x.reshape(model.shape)
-    if not jax.typeof(model).weak_type:
+    if not model.weak_type:
         return x
     return lax.convert_element_type_p.bind(x, new_dtype=x.dtype, weak_type=True, sharding=None)

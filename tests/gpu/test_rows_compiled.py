@@ -165,6 +165,23 @@ def test_compiles_to_one_kernel_with_wide_loads_and_no_spills(architecture, name
         assert not re.search(r"\b(max|min)\.(ftz\.)?b?f(16|32)", code.ptx), f"{name} drops NaN"
 
 
+DETAILS = {
+    "reduction": Case(in_one_kernel(lambda x: x.max(-1)), [spec((64, 4096), f32)]),
+    "product": Case(in_one_kernel(lambda x: ops.add(ops.mul(x, x), 1.0)), [spec((512,), f32)]),
+}
+
+
+def test_what_only_the_machine_code_shows():
+    compiler.require()
+    batch = compiler.compile_cases(f"{__name__}:DETAILS", "sm_90a")
+    # Each thread reads the partial maxima of all four warps.
+    loads = re.findall(r"ld\.shared(?:\.v(\d))?\.[bf](\d+)", batch["reduction"].ptx)
+    assert sum(int(count or 1) * int(bits) for count, bits in loads) == 4 * 32
+    # The product is rounded before the sum.
+    assert "mul.f32" in batch["product"].ptx
+    assert "fma" not in batch["product"].ptx
+
+
 @pytest.mark.slow
 def test_fp8_is_refused_before_sm_89():
     compiler.require()

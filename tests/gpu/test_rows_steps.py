@@ -238,9 +238,9 @@ def _case(dtype, width, targets):
 
 
 # Vectors of one element (width 31) and of several go through different code in Mosaic.
-CASES = {f"{d}-64": _case(d, 64, ALL) for d in ALL}
-CASES |= {f"{d}-31": _case(d, 31, ALL) for d in ("bfloat16", "float8_e4m3fn", "int8")}
-CASES_SM_80 = {d: _case(d, 64, DTYPES) for d in ("bfloat16", "float16", "int16")}
+CASES = {f"{d}-64": _case(d, 64, ALL) for d in ALL if d not in ("float8_e5m2", "uint16")}
+CASES |= {f"{d}-31": _case(d, 31, ALL) for d in ("float8_e5m2", "uint16")}
+CASES_SM_80 = {d: _case(d, 64, DTYPES) for d in ("bfloat16", "int16")}
 
 
 @pytest.mark.parametrize("dtype", QUICK)

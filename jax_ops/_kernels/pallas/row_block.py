@@ -82,6 +82,7 @@ class _Block:
         self.shared = dict(zip(plan.kept, refs[end:], strict=False))
         self.registers: dict[int, _Values] = {}
         self.bounds = row_steps.bounds(plan.program)
+        self.guarded = row_steps.guarded_products(plan.program)
         self.per_row: _Values = {}
 
     def run(self) -> None:
@@ -157,9 +158,9 @@ class _Block:
         for step in steps:
             operands = [self._read(value, values, piece) for value in step.operands]
             within = self.bounds.get(step.operands[0], row_steps.UNBOUNDED)
-            values[step.results[0]] = self._laid_out(
-                row_steps.evaluate(step, operands, within), piece
-            )
+            (result,) = step.results
+            x = self._laid_out(row_steps.evaluate(step, operands, within), piece)
+            values[result] = lax.optimization_barrier(x) if result in self.guarded else x
 
     def _read(self, value: Value, values: _Values, piece: Piece | None) -> Array:
         """A value with the shape and layout of a piece, or for None with one number a row."""

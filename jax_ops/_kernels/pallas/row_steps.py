@@ -125,6 +125,18 @@ def bounds(program: RowProgram) -> dict[Value, Bounds]:
     return known
 
 
+def guarded_products(program: RowProgram) -> set[Value]:
+    """The float32 products that pass through a select, which is how `rounded` hides them.
+
+    They need a barrier too. LLVM moves the sum of `add(mul(x, y), 1.0)` into the select, and then
+    fuses it with the product.
+    """
+    products = {step.results[0] for step in program.steps if step.primitive.name == "mul"}
+    selects = (step for step in program.steps if step.primitive.name == "select_n")
+    guarded = (step.results[0] for step in selects if products.intersection(step.operands))
+    return {value for value in guarded if value.dtype == np.float32}
+
+
 def _number(value: Value) -> np.ndarray:
     with np.errstate(over="ignore"):
         return np.asarray(value.constant).astype(value.dtype)

@@ -78,14 +78,23 @@ class Tiling:
         tiles = ((self.abreast, self.lanes * vector), (rows, lanes * vector), (vector,))
         layout = TiledLayout(
             plgpu.Tiling(tiles),
-            warp_dims=(plgpu.Replicated(spare_warps), -5, -4),
-            lane_dims=(plgpu.Replicated(WARP // (rows * lanes)), -3, -2),
+            warp_dims=(*_replicated(spare_warps), -5, -4),
+            lane_dims=(*_replicated(WARP // (rows * lanes)), -3, -2),
             vector_dim=-1,
             _check_canonical=False,
         ).canonicalize()
         layout = layout.reduce(without) if without else layout
         warp_dims, lane_dims = layout.warp_dims, layout.lane_dims
         return plgpu.Layout.TILED(layout.tiling, warp_dims, lane_dims, layout.vector_dim)
+
+
+def _replicated(times: int) -> tuple[Any, ...]:
+    """The dimension of spare threads, if there are any.
+
+    Mosaic reads the warps `(Replicated(1), -4)` as two by two, so the maximum of a row of 4096
+    would cover two of its four warps. It compiles, and the interpreter ignores layouts.
+    """
+    return (plgpu.Replicated(times),) if times > 1 else ()
 
 
 def floor_power_of_two(n: int) -> int:

@@ -8,6 +8,7 @@ import jax
 import numpy as np
 from jax import Array
 from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.extend.backend import get_default_device
 
 from jax_ops._kernels.pallas import row_block, row_steps, row_sweeps, row_tiles
 from jax_ops._kernels.pallas.row_block import Plan
@@ -40,7 +41,7 @@ def refusal(program: RowProgram, *operands: Any) -> str | None:
 
 def _has_float8() -> bool:
     """Mosaic compiles for the default device, and on an A100 only says "Pass pipeline failed"."""
-    device = jax.config.jax_default_device or jax.local_devices()[0]
+    device = get_default_device()
     return float(getattr(device, "compute_capability", "9.0")) >= 8.9
 
 
