@@ -10,6 +10,7 @@ from jax import ShapeDtypeStruct
 
 from jax_ops._errors import ArgumentError, DTypeError
 from jax_ops._executor import arrays
+from jax_ops._executor.trace_cache import forget_library_traces
 from jax_ops._kernels import compat
 from jax_ops._products import target
 from jax_ops._products.call import Call
@@ -40,6 +41,7 @@ def trace(caller: str, fn: Callable[..., Any], args: tuple[Any, ...]) -> Trace:
     """Trace `fn` under the active target, in 64-bit mode if it needs that."""
     if not callable(fn):
         raise ArgumentError(f"{caller}: fn must be a function, but got {type(fn).__name__}.")
+    forget_library_traces()
     wide = jax.enable_x64.value or arrays.is_wide(jax.tree.leaves(_specs(caller, args)))
     if not wide:
         # 64-bit mode changes what `jnp` makes of Python numbers, so it is not the rule. But

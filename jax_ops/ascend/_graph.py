@@ -52,19 +52,12 @@ class Graph:
         return any(step.operation.casts for step in self.steps)
 
     def __call__(self, *inputs: Any) -> tuple[Array, ...]:
-        widening = widens(self, inputs)
-        with arrays.mode(widening or arrays.is_wide(inputs)):
-            # A row program is traced again while it is lowered, which under a caller's jit is
-            # outside 64-bit mode: int32 to int64, ADD, and back would then add in 32 bits.
-            return (self._on_xla if widening else self._fused)(*inputs)
+        with arrays.mode(arrays.is_wide(inputs) or widens(self, inputs)):
+            return self._fused(*inputs)
 
     @functools.cached_property
     def _fused(self) -> Callable[..., tuple[Array, ...]]:
         return fuse(self._evaluate)
-
-    @functools.cached_property
-    def _on_xla(self) -> Callable[..., tuple[Array, ...]]:
-        return fuse(self._evaluate, implementation="xla")
 
     def _evaluate(self, *inputs: Array) -> tuple[Array, ...]:
         tensors = dict(enumerate(inputs))

@@ -4,7 +4,6 @@ import itertools
 from concurrent.futures import ThreadPoolExecutor
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
@@ -170,14 +169,16 @@ def test_calls_on_a_stream_see_the_results_of_earlier_ones():
     assert_same(last.array, np.float32(5))
 
 
-def test_synchronize_waits():
-    slow = jax.jit(lambda z: jax.lax.fori_loop(0, 4000, lambda _, z: jnp.sin(z), z))
-    x, stream = Tensor(np.ones((2, 2048), "f4")), Stream()
-    size, executor, out = prepare(x)
-    x.array = slow(x.array)
-    aclnn.max_v2(Workspace(size), size, executor, stream)
-    stream.synchronize()
-    assert out.array.is_ready()
+def test_synchronize_waits_once_for_what_its_stream_wrote(monkeypatch):
+    streams, outs, awaited = [Stream(), Stream()], [], []
+    for stream in streams:
+        size, executor, out = prepare()
+        aclnn.max_v2(Workspace(size), size, executor, stream)
+        outs.append(out)
+    monkeypatch.setattr(type(out.array), "block_until_ready", lambda x: awaited.append(id(x)))
+    streams[0].synchronize()
+    streams[0].synchronize()
+    assert awaited == [id(outs[0].array)]
 
 
 def test_of_eight_threads_one_gets_a_single_use_executor():
