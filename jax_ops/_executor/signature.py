@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -80,7 +80,7 @@ class Signature:
 
     def __init__(self, subject: str, specs: Any, subjects: Sequence[str], shardings: Any) -> None:
         self._subject = subject
-        self._tree: Any = jax.tree.structure(specs)
+        self._tree = cast(Any, jax.tree.structure(specs))
         placements = self._tree.flatten_up_to(shardings)
         self._slots = list(map(Slot, subjects, jax.tree.leaves(specs), placements))
 
