@@ -34,7 +34,7 @@ def lower(
     """The lowering rule of the kernel primitive for one platform (None for any other)."""
     operands, results = ctx.avals_in, ctx.avals_out
     context = ctx.module_context.axis_context
-    mesh = max((aval.sharding.mesh for aval in operands), key=lambda m: len(m.axis_names))
+    mesh = max((x.sharding.mesh for x in (*operands, *results)), key=lambda m: len(m.axis_names))
     inside_shard_map = hasattr(context, "manual_axes")
     if mesh.explicit_axes:
         automatic = any(mesh.shape[axis] > 1 for axis in mesh.auto_axes)
