@@ -9,13 +9,12 @@ With --compiled, needs no GPU: compiles the timed cases and prints what the comp
 import argparse
 import faulthandler
 import functools
-import importlib.util
 import multiprocessing
 import os
 import statistics
 import sys
 import time
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -85,6 +84,10 @@ def measure(case, implementation):
     }
 
 
+def require_torch(device):
+    gpu_peers.Torch().xp.zeros(1, device=device)
+
+
 def measure_torch(case, device):
     """Seconds for torch.compile."""
     library = gpu_peers.Torch()
@@ -126,7 +129,10 @@ def isolated(task, cases, deadline):
         if (error := future.exception()) is None:
             yield case, future.result()
             continue
-        yield case, Failure(f"{type(error).__name__}: {' '.join(str(error).split())[:500]}")
+        if isinstance(error, BrokenExecutor):
+            yield case, Failure(f"the process crashed, or was ended after {seconds:.0f} s")
+        else:
+            yield case, Failure(f"{type(error).__name__}: {' '.join(str(error).split())[:500]}")
         if not isinstance(error, AssertionError):
             child.shutdown()
             child = start()
@@ -168,17 +174,25 @@ def run(checked, timed, seconds, implementation="pallas", torch_device=None):
         measured[case] = micro["kernel"]
 
     if torch_device:
-        print_head("Case", "torch.compile µs", "torch / kernel")
-        task = functools.partial(measure_torch, device=torch_device)
-        for case, result in isolated(task, measured, deadline):
-            if isinstance(result, Failure):
-                print_row(case, result.reason)
-            else:
-                print_row(case, f"{1e6 * result:.0f}", f"{1e6 * result / measured[case]:.2f}")
-
+        report_torch(measured, torch_device, deadline)
     total = len(checked) + len(timed)
     print(f"\n{total - failures} of {total} cases passed.")
     return failures
+
+
+def report_torch(measured, device, deadline):
+    """Print torch.compile's time beside the kernel's `measured` microseconds."""
+    [(_, problem)] = isolated(require_torch, [device], deadline)
+    if problem:
+        print(f"\ntorch.compile is left out: {problem.reason}")
+        return
+    print_head("Case", "torch.compile µs", "torch / kernel")
+    task = functools.partial(measure_torch, device=device)
+    for case, result in isolated(task, measured, deadline):
+        if isinstance(result, Failure):
+            print_row(case, result.reason)
+        else:
+            print_row(case, f"{1e6 * result:.0f}", f"{1e6 * result / measured[case]:.2f}")
 
 
 def report_compiled(cases, architecture):
@@ -201,10 +215,6 @@ def report_compiled(cases, architecture):
         ]
         print_row(case, *(f"{ours} / {plain}" for ours, plain in zip(*figures, strict=True)))
     return failures
-
-
-def has_torch_for_cuda():
-    return importlib.util.find_spec("torch") and gpu_peers.Torch().xp.cuda.is_available()
 
 
 def main(arguments=None):
@@ -234,11 +244,8 @@ def main(arguments=None):
     if options.compiled:
         sys.exit(compiler.missing() or bool(report_compiled(timed, options.compiled)))
 
-    torch_device = "cuda" if has_torch_for_cuda() else None
     print(f"{jax.devices()[0].device_kind}, jax {jax.__version__}")
-    if not torch_device:
-        print("torch for CUDA is not installed, so torch.compile is left out.")
-    sys.exit(bool(run(checked, timed, 60 * options.minutes, torch_device=torch_device)))
+    sys.exit(bool(run(checked, timed, 60 * options.minutes, torch_device="cuda")))
 
 
 if __name__ == "__main__":

@@ -104,7 +104,7 @@ def test_neither_a_wrong_result_nor_a_crash_stops_the_rest(capsys):
     lines = capsys.readouterr().out.splitlines()
     wrong, crash, right, untimed, timed = (line.split(" | ") for line in lines if "[4, " in line)
     assert wrong[1].startswith("FAILED AssertionError")
-    assert crash[1].startswith("FAILED BrokenProcessPool")
+    assert crash[1].startswith("FAILED the process crashed")
     assert right[1] == "ok |"
     assert untimed[1].startswith("FAILED AssertionError")
     assert len(timed) == 7
@@ -115,12 +115,14 @@ def test_neither_a_wrong_result_nor_a_crash_stops_the_rest(capsys):
 def test_a_task_that_hangs_is_ended(monkeypatch):
     monkeypatch.setattr(gpu_check, "SECONDS_PER_TASK", 0.1)
     [(_, result)] = gpu_check.isolated(time.sleep, [600], float("inf"))
-    assert "BrokenProcessPool" in result.reason
+    assert "was ended" in result.reason
 
 
 def test_a_case_that_time_does_not_allow_fails(capsys):
-    assert gpu_check.run(SMALL[:1], SMALL[1:], seconds=0) == 3
-    assert capsys.readouterr().out.count("not run: out of time") == 3
+    assert gpu_check.run(SMALL[:1], SMALL[1:], seconds=0, torch_device="cuda") == 3
+    printed = capsys.readouterr().out
+    assert printed.count("FAILED not run: out of time") == 3
+    assert "torch.compile is left out: not run" in printed
 
 
 @needs_mosaic_gpu

@@ -19,6 +19,13 @@ def open_jaxpr(jaxpr: Any) -> tuple[Any, list[Any]]:
     return getattr(jaxpr, "jaxpr", jaxpr), list(getattr(jaxpr, "consts", ()))
 
 
+def load_in_layout(ref: Any, layout: Any) -> Any:
+    """Load in a Mosaic GPU kernel. On jax 0.10.2, which runs none, `load` has another signature."""
+    from jax.experimental.pallas import mosaic_gpu as plgpu  # importing Pallas is slow
+
+    return plgpu.load(ref, layout=layout, optimized=False)  # type: ignore[call-arg, unused-ignore]
+
+
 def store_to_global(ref: Any, values: Any) -> None:
     """Store from a Mosaic GPU kernel. On jax 0.12.1 `ref[...] =` rejects less than full sectors."""
     from jax.experimental.pallas import mosaic_gpu as plgpu  # importing Pallas is slow

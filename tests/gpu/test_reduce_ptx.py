@@ -40,9 +40,9 @@ HUGE = [
     ((2**17 + 1, 50257, 1), "int8", "max"),
     ((LONGEST_AXIS, 12, 1), "float32", "max"),
     ((9, LONGEST_AXIS - 1, 1), "float32", "max"),
-    ((1, LONGEST_AXIS, 24), "float32", "max"),
-    ((2, 17, LONGEST_AXIS), "float64", "max"),
+    ((2, 17, LONGEST_AXIS - 1), "float64", "max"),
 ]
+TOO_WIDE = ((1, 17, 2 * LONGEST_AXIS + 1), "float32", "max")
 
 
 def launch(x, kind):
@@ -55,7 +55,7 @@ CASES = {
     str((shape, dtype, kind)): compiler.Case(
         functools.partial(launch, kind=kind), [compiler.spec(shape, dtype)]
     )
-    for shape, dtype, kind in SMALL + HUGE
+    for shape, dtype, kind in [*SMALL, *HUGE, TOO_WIDE]
 }
 
 
@@ -93,13 +93,23 @@ def test_the_ptx_gives_the_oracles_result(compiled, rng, case):
         support.assert_same(oracle.reduce(kind, partial, 0), oracle.reduce(kind, x, 1))
 
 
-@pytest.mark.parametrize("case", HUGE, ids=str)
-def test_the_last_block_of_a_huge_array_reads_its_last_byte(compiled, case):
+def bytes_after_the_last_one_read(compiled, case):
     shape, dtype, _ = case
     tiling, output = tiling_and_output(shape, dtype)
     x, partial = (np.broadcast_to(np.zeros((), dtype), s) for s in (shape, output))
     highest, _ = emulator.run(compiled[str(case)].ptx, [tiling.blocks - 1], x, partial)
-    assert highest == x.nbytes - 1 > 2**32
+    return x.nbytes - 1 - highest
+
+
+@pytest.mark.parametrize("case", HUGE, ids=str)
+def test_the_last_block_of_a_huge_array_reads_its_last_byte(compiled, case):
+    assert bytes_after_the_last_one_read(compiled, case) == 0
+
+
+def test_addresses_wrap_in_a_shape_that_is_refused(compiled):
+    assert reduce_tiling.refusal(TOO_WIDE[0])
+    with pytest.raises(emulator.Fault):
+        bytes_after_the_last_one_read(compiled, TOO_WIDE)
 
 
 def test_the_emulator_faults_as_a_gpu_would(compiled):

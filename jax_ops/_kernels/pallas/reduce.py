@@ -80,7 +80,7 @@ def _body(tiling: Tiling, kind: Kind, x_ref: Any, out_ref: Any) -> None:
 
     def load(target: Sequence[Any], start: Any, along: Axis) -> Array:
         tile = x_ref.at[(target[0], pl.ds(start, along.tile), *target[1:])]
-        values = plgpu.load(tile, layout=_layout([*before, along, *after]), optimized=False)
+        values = compat.load_in_layout(tile, _layout([*before, along, *after]))
         values = values.astype(_register_dtype(values.dtype))
         return lax.abs(values) if kind == "absmax" else values
 
