@@ -64,7 +64,7 @@ class Fusion:
         """A program with 64-bit steps between 32-bit ends may be lowered outside 64-bit mode."""
         values = (value for step in self.program.steps for value in step.results)
         wide = any(value.dtype.name.endswith(("int64", "float64")) for value in values)
-        return jax.enable_x64(wide or jax.config.jax_enable_x64)
+        return jax.enable_x64(wide or jax.enable_x64.value)
 
     def batched(
         self, operands: Sequence[Array], axes: Sequence[int | None]

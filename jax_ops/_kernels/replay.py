@@ -9,7 +9,7 @@ from jax import Array, lax
 from jax_ops._kernels import primitive, routing
 from jax_ops._kernels.job import Place
 from jax_ops._kernels.program import RowProgram, Step, Value
-from jax_ops._kernels.xla.reduce import across_shards
+from jax_ops._kernels.xla.reduce import Kind, across_shards
 
 
 def replay(program: RowProgram, place: Place, *operands: Array) -> list[Array]:
@@ -50,5 +50,5 @@ def _reduce(step: Step, place: Place, operands: list[Array]) -> list[Array]:
     partial = getattr(lax, name)(x, last)[..., None]
     if name == "reduce_sum":
         return [lax.psum(partial, place.across) if place.across else partial]
-    kind = "min" if name in ("reduce_min", "reduce_and") else "max"
+    kind: Kind = "min" if name in ("reduce_min", "reduce_and") else "max"
     return [across_shards(partial, kind, place.across)]

@@ -204,6 +204,7 @@ def test_these_tests_reach_every_step_that_the_kernel_accepts():
         *((exact_steps, [dtype] * 2) for dtype in ("float32", "int32", "uint32", "bool")),
         (approximate_steps, ["float32"]),
         (slope, ["float32"]),
+        (functools.partial(casts, targets=["int8"]), ["float32"]),
     ]:
         arrays = [np.ones((2, 2), dtype) for dtype in dtypes]
         reading = frame.read(jax.make_jaxpr(function)(*arrays), arrays, None)

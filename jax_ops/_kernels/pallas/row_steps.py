@@ -118,10 +118,13 @@ def bounds(program: RowProgram) -> dict[Value, Bounds]:
             for x in step.operands
         ]
         if name in ("max", "min"):
-            known[result] = tuple(map(max if name == "max" else min, *ranges))
+            pick = max if name == "max" else min
+            lows, highs = zip(*ranges, strict=True)
+            known[result] = pick(lows), pick(highs)
         elif name == "convert_element_type" and result.dtype == np.float32:
             with np.errstate(over="ignore"):
-                known[result] = tuple(np.float32(ranges[0]).tolist())
+                low, high = np.array(ranges[0], np.float32).tolist()
+            known[result] = low, high
     return known
 
 
