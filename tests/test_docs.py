@@ -1,4 +1,4 @@
-"""The README and the docs: their Python runs, their commands exist, and their links lead somewhere."""
+"""The README and the docs: their Python runs, their commands exist, and their links hold."""
 
 import re
 import shlex

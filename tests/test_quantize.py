@@ -29,6 +29,7 @@ def check(x, implementation, axis=-1, **options):
         ([465, -np.inf, np.nan], 1, None, "float8_e4m3fn", [448, -448, np.nan]),
         ([61440, np.inf], 1, None, "float8_e5m2", [57344, 57344]),
         ([45.5, 45.5], 7, None, "int8", [6, 6]),
+        (45.5, 7, None, "int8", 6),
         ([3e38, 3e38], 3e38, None, "int8", [1, 1]),
         ([1, -1, 0], 0, None, "int8", [127, -128, 0]),
     ],

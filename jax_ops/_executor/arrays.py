@@ -10,6 +10,7 @@ import numpy as np
 from jax import ShapeDtypeStruct
 
 from jax_ops._errors import DTypeError
+from jax_ops._ops import arguments
 
 _WIDE = frozenset(map(np.dtype, ("int64", "uint64", "float64", "complex128")))
 
@@ -35,7 +36,7 @@ def as_array(subject: str, x: Any) -> Any:
     array = np.asarray(x)
     if array.dtype.kind not in "biufc" and not jnp.issubdtype(array.dtype, jnp.number):
         raise DTypeError(f"{subject} must hold numbers, but its dtype is {array.dtype}.")
-    return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
+    return arguments.in_native_order(array)
 
 
 def placement(x: Any) -> jax.sharding.Sharding | None:

@@ -2,7 +2,7 @@
 
 import itertools
 
-from jax._src.interpreters.partial_eval import trace_to_jaxpr
+from jax_ops._kernels import compat
 
 _PERIOD = 64
 _traces = itertools.count(1)
@@ -15,9 +15,5 @@ def forget_library_traces() -> None:
     of them, about 0.2 MB, for each plan of add, dynamic_quantize and reduce_max. The user's
     functions keep theirs, and warm calls keep their executables, which another cache holds.
     """
-    if next(_traces) % _PERIOD:
-        return
-    for reference, *_ in trace_to_jaxpr.cache_keys():
-        function = reference()
-        if str(getattr(function, "__module__", "")).startswith(("jax.", "jax_ops.")):
-            trace_to_jaxpr.evict_weakref(function)
+    if next(_traces) % _PERIOD == 0:
+        compat.forget_traces(modules=("jax.", "jax_ops."))

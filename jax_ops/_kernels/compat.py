@@ -1,9 +1,10 @@
-"""Everything that differs between JAX versions, and the only import from `jax._src`."""
+"""Everything that differs between JAX versions, and the only imports from `jax._src`."""
 
 from typing import Any
 
 import jax
 from jax._src.dispatch import prim_requires_devices_during_lowering
+from jax._src.interpreters.partial_eval import trace_to_jaxpr
 from jax.extend.core import Primitive
 
 HAS_MOSAIC_GPU = jax.__version_info__ >= (0, 11, 2)
@@ -12,6 +13,14 @@ HAS_MOSAIC_GPU = jax.__version_info__ >= (0, 11, 2)
 def show_devices_to_lowering(primitive: Primitive) -> None:
     """Let the primitive's lowering rule call `custom_partitioning`, which needs real devices."""
     prim_requires_devices_during_lowering.add(primitive)
+
+
+def forget_traces(modules: tuple[str, ...]) -> None:
+    """Drop the cached traces of the functions whose module's name starts with one of `modules`."""
+    for reference, *_ in trace_to_jaxpr.cache_keys():
+        function = reference()
+        if str(getattr(function, "__module__", "")).startswith(modules):
+            trace_to_jaxpr.evict_weakref(function)
 
 
 def open_jaxpr(jaxpr: Any) -> tuple[Any, list[Any]]:

@@ -33,7 +33,7 @@ _ELEMENTWISE = {
     *("sin", "cos", "tan", "tanh", "sinh", "cosh", "asin", "acos", "atan", "atan2"),
     *("round", "floor", "ceil", "is_finite", "eq", "ne", "lt", "le", "gt", "ge", "select_n"),
     *("and", "or", "xor", "not", "shift_left", "shift_right_logical", "shift_right_arithmetic"),
-    *("convert_element_type", "bitcast_convert_type"),
+    *("convert_element_type", "bitcast_convert_type", "jax_ops_at_most"),
 }
 
 _Axis = tuple[Value, int]

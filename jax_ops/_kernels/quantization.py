@@ -75,6 +75,8 @@ class Quantization:
             if not native.quantizes_rows(x):
                 return None
             return native.quantize_rows(x, self.asymmetric, self.dtype)
+        if x.shape[0] < 128 and x.shape[1] > 2**16:
+            return None  # one block serves a row, where the split reduction fills the chip
 
         from jax_ops._kernels.pallas import rows as pallas  # importing Pallas is slow
 

@@ -44,12 +44,17 @@ def _check_dtype(operator: str, name: str, dtype: np.dtype, allowed: Collection[
     refuse_narrowing(operator, name, dtype)
 
 
+def in_native_order(x: Any) -> Any:
+    """An array in this machine's byte order, which is the only one that JAX takes."""
+    return x if x.dtype.isnative else x.astype(x.dtype.newbyteorder("="))
+
+
 def as_array(operator: str, name: str, x: Any, allowed: Collection[np.dtype]) -> Any:
     """`x` as a JAX or NumPy array with one of the `allowed` dtypes."""
     if isinstance(x, np.ma.MaskedArray):
         raise DTypeError(f"{operator}: {name} is a masked array; pass {name}.filled(value).")
     if isinstance(x, np.ndarray | np.generic):
-        x = np.asarray(x, x.dtype.newbyteorder("=") if not x.dtype.isnative else None)
+        x = in_native_order(np.asarray(x))
     elif not isinstance(x, jax.Array):
         x = _from_python(operator, name, x)
     _check_dtype(operator, name, x.dtype, allowed)
@@ -109,7 +114,9 @@ def as_axes(operator: str, axis: Any, shape: tuple[int, ...]) -> tuple[int, ...]
     rank = len(shape)
     if axis is None:
         axis = range(rank)
-    several = isinstance(axis, list | tuple | range | set | frozenset) or getattr(axis, "ndim", 0)
+    several: Any = isinstance(axis, list | tuple | range | set | frozenset) or getattr(
+        axis, "shape", ()
+    )
     given = [as_integer(operator, "axis", entry) for entry in (axis if several else [axis])]
     for entry in given:
         if not -rank <= entry < rank:

@@ -47,12 +47,19 @@ def fuse(fn: Any = None, *, implementation: str | None = None) -> Any:
 
     @functools.wraps(fn, updated=())
     def call(*args: Any, **kwargs: Any) -> Any:
-        for leaf in jax.tree.leaves((args, kwargs)):
-            if isinstance(getattr(leaf, "dtype", None), np.dtype):
-                arguments.refuse_narrowing("fuse", "an argument", leaf.dtype)
+        args, kwargs = jax.tree.map(_as_argument, (args, kwargs))
         return fused(*args, **kwargs)
 
     return call
+
+
+def _as_argument(leaf: Any) -> Any:
+    dtype = getattr(leaf, "dtype", None)
+    if not isinstance(dtype, np.dtype):
+        return leaf
+    leaf = arguments.in_native_order(leaf)
+    arguments.refuse_narrowing("fuse", "an argument", leaf.dtype)
+    return leaf
 
 
 def _trace(fn: Callable[..., Any], backend: Backend | None, args: Any, kwargs: Any) -> Any:

@@ -119,8 +119,14 @@ def quantize_as(
         raise ArgumentError(f"{operator}: {codes} is symmetric only; asymmetric takes int8, uint8.")
     if group_size is not None:
         group_size = _group_size(operator, group_size, array, axes)
-    options = {"axes": axes, "asymmetric": asymmetric, "dtype": codes, "group_size": group_size}
-    admit("dynamic_quantize", array, **options)
+    admit(
+        "dynamic_quantize",
+        array,
+        axes=axes,
+        asymmetric=asymmetric,
+        dtype=codes,
+        group_size=group_size,
+    )
     return _dynamically(array, axes, asymmetric, codes, group_size, backend)
 
 

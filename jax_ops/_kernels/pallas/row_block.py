@@ -200,9 +200,9 @@ class _Block:
             x = self._spread(window[...], (), None)
         elif piece and len(window.shape) == 1:
             layout = self.tiling.layout(piece.vector, without=(0,))
-            x = self._spread(_fetch(window, layout), (1,), piece)
+            x = self._spread(compat.load_in_layout(window, layout), (1,), piece)
         else:
-            x = _fetch(window, self._layout(piece))
+            x = compat.load_in_layout(window, self._layout(piece))
         return row_steps.convert(x, dtype)
 
     def _slot(self, value: Value, piece: Piece) -> Any:
@@ -218,13 +218,8 @@ class _Block:
     def _recall(self, value: Value, piece: Piece) -> Array:
         if not self.shared:
             return self.registers[piece.start][value]
-        x = _fetch(self._slot(value, piece), self._layout(piece))
+        x = compat.load_in_layout(self._slot(value, piece), self._layout(piece))
         return row_steps.convert(x, value.dtype)
-
-
-def _fetch(window: Any, layout: Any) -> Array:
-    load: Any = plgpu.load  # jax 0.10.2, which is type-checked too, has another signature
-    return load(window, layout=layout, optimized=False)
 
 
 def _store(window: Any, x: Array) -> None:

@@ -5,6 +5,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jax_ops._kernels.xla.at_most import at_most
+
 
 @jax.custom_jvp
 def rounded(value: Array) -> Array:
@@ -24,10 +26,9 @@ def divide(x: Array, y: Array) -> Array:
     """A true division.
 
     XLA multiplies by the reciprocal of a constant or broadcast divisor, so that 45.5 / 7 rounds to
-    7 instead of 6. A divisor that depends on `x` is neither. The condition involves both, so that
-    a constant `x` does not fold it away.
+    7 instead of 6. This divisor is neither, even where `x` is a constant or a broadcast too.
     """
-    return rounded(x / jnp.where(x == y, x, y))
+    return rounded(x / jnp.where(at_most(x == y), x, y))
 
 
 @divide.defjvp
