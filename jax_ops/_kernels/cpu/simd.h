@@ -6,7 +6,8 @@
 
 #include "isa.h"
 
-#define JAX_OPS_INLINE inline __attribute__((always_inline))
+#define JAX_OPS_INLINE_LAMBDA __attribute__((always_inline))
+#define JAX_OPS_INLINE inline JAX_OPS_INLINE_LAMBDA
 
 namespace jax_ops::JAX_OPS_ISA {
 
@@ -18,6 +19,7 @@ constexpr int kVectorBytes = 32;
 constexpr int kVectorBytes = 16;
 #endif
 constexpr int kCacheLine = 64;
+constexpr int kPrefetchBytes = 4096;
 
 template <class T, int kBytes>
 struct VectorType {

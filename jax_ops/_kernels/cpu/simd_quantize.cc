@@ -1,6 +1,7 @@
 // Dynamic quantisation of rows, step for step as xla/quantize.py defines it.
 //
-// A batch of rows is reduced, and then coded while it is still in the first-level cache.
+// A batch of rows is reduced, and then coded while it is still in cache. Coding one batch overlaps
+// with reading the next, so that memory is never idle.
 #include "simd.h"
 
 #ifdef __AVX2__
@@ -100,7 +101,7 @@ struct Float8Coder {
   }
 };
 
-constexpr int64_t kBatchBytes = 8192, kBatchRows = 128;
+constexpr int64_t kBatchBytes = 8192, kBatchRows = 128, kLongRowBytes = 1024;
 
 // What coding needs for each row of a batch. A multiplier of 0 marks a row whose codes are all 0.
 struct Scaling {
@@ -140,52 +141,108 @@ void FindScaling(Type type, const char* in, int64_t rows, int64_t width, Scaling
   }
 }
 
-// Coding has no need of memory bandwidth, so it fetches the next batch, `ahead` bytes on.
-template <class Input, class Coder>
-JAX_OPS_INLINE void CodeRow(const char* in, char* codes, int64_t width, float hi, float multiplier,
-                            int64_t ahead) {
-  const auto code = [=](const char* from, char* to) __attribute__((always_inline)) {
-    const Floats x = Input::Read(from);
-    StoreLowBytes(to, Coder::Code((Coder::kAsymmetric ? x - hi : x) * multiplier));
-  };
-  if (width < kLanes) {
-    char padded[kVectorBytes] = {}, coded[kLanes];
-    __builtin_memcpy(padded, in, width * Input::kBytes);
-    code(padded, coded);
-    __builtin_memcpy(codes, coded, width);
-    return;
+// A few elements of a row, among which are its largest, its smallest and any NaN. As integers, the
+// bits of floats rise with the positive values and, past those, with the magnitudes of negative
+// ones.
+template <class Input>
+struct Extremes {
+  using Lane = std::conditional_t<Input::kBytes == 2, int16_t, int32_t>;
+  using Signed = Vector<Lane>;
+  using Unsigned = Vector<std::make_unsigned_t<Lane>>;
+  static constexpr int64_t kPerVector = kVectorBytes / Input::kBytes, kWidth = 3 * kPerVector;
+  Signed most_positive;
+  Unsigned most_negative, nearest_zero;
+
+  JAX_OPS_INLINE static Extremes Of(const char* from) {
+    return {Load<Signed>(from), Load<Unsigned>(from), Load<Unsigned>(from)};
   }
-  constexpr int64_t kPerLine = kCacheLine / Input::kBytes;
-  int64_t at = 0;
-  for (; at + kPerLine <= width; at += kPerLine) {
-    Prefetch(in + at * Input::kBytes, ahead);
-    for (int i = 0; i < kPerLine; i += kLanes) code(in + (at + i) * Input::kBytes, codes + at + i);
+  JAX_OPS_INLINE void Add(const char* from) {
+    most_positive = Max(most_positive, Load<Signed>(from));
+    most_negative = Max(most_negative, Load<Unsigned>(from));
+    nearest_zero = Min(nearest_zero, Load<Unsigned>(from));
   }
-  for (; at < width; at += kLanes) {
-    const int64_t start = Min(at, width - kLanes);
-    code(in + start * Input::kBytes, codes + start);
-  }
+};
+
+// Calls `visit` with the start of each kStep elements. The last step may overlap the one before.
+template <int64_t kStep, class Visit>
+JAX_OPS_INLINE void Cover(int64_t width, Visit visit) {
+  for (int64_t at = 0; at + kStep < width; at += kStep) visit(at);
+  visit(width - kStep);
 }
 
 template <class Input, class Coder>
+struct RowCoder {
+  static constexpr int64_t kPerLine = kCacheLine / Input::kBytes;
+  float hi, multiplier;
+
+  JAX_OPS_INLINE void CodeVector(const char* from, char* to) const {
+    const Floats x = Input::Read(from);
+    StoreLowBytes(to, Coder::Code((Coder::kAsymmetric ? x - hi : x) * multiplier));
+  }
+
+  // Codes a short row, and fetches the one that lies `ahead` bytes on.
+  JAX_OPS_INLINE void CodeShort(const char* in, char* codes, int64_t width, int64_t ahead) const {
+    if (width >= kLanes) {
+      return Cover<kLanes>(width, [&](int64_t at) JAX_OPS_INLINE_LAMBDA {
+        Prefetch(in + at * Input::kBytes, ahead);
+        CodeVector(in + at * Input::kBytes, codes + at);
+      });
+    }
+    char padded[kVectorBytes] = {}, coded[kLanes];
+    __builtin_memcpy(padded, in, width * Input::kBytes);
+    CodeVector(padded, coded);
+    __builtin_memcpy(codes, coded, width);
+  }
+
+  // Codes a long row, and finds the extremes of the `next`.
+  JAX_OPS_INLINE Extremes<Input> CodeLong(const char* in, char* codes, int64_t width,
+                                          const char* next) const {
+    auto extremes = Extremes<Input>::Of(next);
+    Cover<kPerLine>(width, [&](int64_t at) JAX_OPS_INLINE_LAMBDA {
+      const int64_t line = at * Input::kBytes;
+      Prefetch(next + line, kPrefetchBytes);
+      for (int i = 0; i < kCacheLine; i += kVectorBytes) extremes.Add(next + line + i);
+      for (int i = 0; i < kPerLine; i += kLanes) {
+        CodeVector(in + line + i * Input::kBytes, codes + at + i);
+      }
+    });
+    return extremes;
+  }
+};
+
+template <class Input, class Coder>
 void Run(const Rows matrix) {
+  using Summary = Extremes<Input>;
   const int64_t width = matrix.width, row_bytes = width * Input::kBytes;
   const int64_t batch = Max<int64_t>(1, Min(kBatchRows, kBatchBytes / row_bytes));
+  const bool long_rows = row_bytes >= kLongRowBytes;
+  Summary summaries[kBatchBytes / kLongRowBytes];
+  for (int64_t row = 0; long_rows && row < Min(batch, matrix.count); ++row) {
+    const char* in = matrix.in + row * row_bytes;
+    Summary summary = Summary::Of(in);
+    Cover<kVectorBytes>(row_bytes, [&](int64_t at) JAX_OPS_INLINE_LAMBDA { summary.Add(in + at); });
+    summaries[row] = summary;
+  }
+
   Scaling scaling;
   for (int64_t first = 0; first < matrix.count; first += batch) {
     const int64_t rows = Min(batch, matrix.count - first);
-    FindScaling<Input, Coder>(matrix.type, matrix.in + first * row_bytes, rows, width, scaling);
-    for (int64_t i = 0, row = first; i < rows; ++i, ++row) {
+    const char* in = matrix.in + first * row_bytes;
+    FindScaling<Input, Coder>(matrix.type, long_rows ? reinterpret_cast<char*>(summaries) : in,
+                              rows, long_rows ? Summary::kWidth : width, scaling);
+    for (int64_t i = 0, row = first; i < rows; ++i, ++row, in += row_bytes) {
       Store(matrix.scales + row * sizeof(float), scaling.scale[i]);
       if (Coder::kAsymmetric) Store(matrix.offsets + row * sizeof(float), scaling.offset[i]);
       char* codes = matrix.codes + row * width;
-      if (scaling.multiplier[i] == 0) {
-        __builtin_memset(codes, 0, width);
+      const RowCoder<Input, Coder> coder{Coder::kAsymmetric ? scaling.hi[i] : 0,
+                                         scaling.multiplier[i]};
+      if (long_rows) {
+        const char* next = row + batch < matrix.count ? in + batch * row_bytes : in;
+        summaries[i] = coder.CodeLong(in, codes, width, next);
       } else {
-        CodeRow<Input, Coder>(matrix.in + row * row_bytes, codes, width,
-                              Coder::kAsymmetric ? scaling.hi[i] : 0, scaling.multiplier[i],
-                              batch * row_bytes);
+        coder.CodeShort(in, codes, width, batch * row_bytes);
       }
+      if (coder.multiplier == 0) __builtin_memset(codes, 0, width);
     }
   }
 }

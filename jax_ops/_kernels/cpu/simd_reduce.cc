@@ -53,8 +53,7 @@ struct FloatOrder {
 };
 
 constexpr int kUnroll = 4;
-constexpr int kRowsInFlight = 8;
-constexpr int kPrefetchBytes = 2048;
+constexpr int kGroupBytes = 2048;
 
 // Lengths from here on are in bytes. A ragged end is covered by a last vector that overlaps the one
 // before, which a maximum does not mind; so kBytes must not exceed the length that it is used on.
@@ -64,7 +63,7 @@ struct Kernels {
   using V = Vector<T, kBytes>;
   using Full = Vector<T>;
 
-  // Reduces `rows` rows of kCount vectors into `out`.
+  // Reduces `rows` rows of kCount vectors into `out`, and fetches as many bytes from `ahead` on.
   template <int kCount>
   JAX_OPS_INLINE static void Strip(Order order, const char* in, char* out, int64_t rows,
                                    int64_t stride, int64_t ahead, bool accumulate) {
@@ -74,32 +73,38 @@ struct Kernels {
     }
     for (int64_t row = 0; row < rows; ++row) {
       const char* at = in + row * stride;
-      for (int line = 0; line < kCount * kBytes; line += kCacheLine) Prefetch(at, ahead + line);
+      for (int line = 0; line < kCount * kBytes; line += kCacheLine) {
+        Prefetch(in, ahead + row * kCount * kBytes + line);
+      }
       for (int i = 0; i < kCount; ++i) best[i] = Max(best[i], order.Key(Load<V>(at + i * kBytes)));
     }
     for (int i = 0; i < kCount; ++i) Store(out + i * kBytes, order.Bits(best[i]));
   }
 
+  // Takes a long row, or a group of short ones, at a time, and meanwhile fetches the next group in
+  // order. Memory serves that one stream a fifth faster than it does eight rows side by side.
   static void Columns(Order order, const Block block) {
     const int64_t width = block.width * sizeof(T), stride = block.stride * sizeof(T);
-    const int64_t group = Max<int64_t>(kRowsInFlight, kPrefetchBytes / stride);
-    // Short rows are one stream. Long ones are a stream each, fetched a little ahead.
-    const int64_t ahead = stride < 2 * kPrefetchBytes ? group * stride : 2 * kUnroll * kCacheLine;
+    const int64_t group = Max<int64_t>(1, kGroupBytes / stride);
     for (int64_t item = 0; item < block.count; ++item) {
       char* out = block.out + item * stride;
       for (int64_t row = 0; row < block.reduced; row += group) {
         const char* in = block.in + (item * block.reduced + row) * stride;
         const int64_t rows = Min(group, block.reduced - row);
         const bool accumulate = block.accumulate || row > 0;
+        const auto strip = [&](auto vectors, int64_t at) JAX_OPS_INLINE_LAMBDA {
+          const int64_t ahead = rows * stride + at * (rows - 1) + kPrefetchBytes;
+          Strip<decltype(vectors)::value>(order, in + at, out + at, rows, stride, ahead,
+                                          accumulate);
+        };
         int64_t at = 0;
         if constexpr (kBytes == kVectorBytes) {
           for (; at + kUnroll * kBytes <= width; at += kUnroll * kBytes) {
-            Strip<kUnroll>(order, in + at, out + at, rows, stride, ahead, accumulate);
+            strip(std::integral_constant<int, kUnroll>(), at);
           }
         }
         for (; at < width; at += kBytes) {
-          const int64_t start = Min(at, width - kBytes);
-          Strip<1>(order, in + start, out + start, rows, stride, ahead, accumulate);
+          strip(std::integral_constant<int, 1>(), Min(at, width - kBytes));
         }
       }
     }
