@@ -28,7 +28,7 @@ def main(arguments=None):
     parser = argparse.ArgumentParser(prog="python -m benchmarks.suite", description=__doc__)
     parser.add_argument("filter", nargs="?", default="", help="a regex for 'group: case name'")
     parser.add_argument("--peers", nargs="*", choices=contenders.PEERS, default=contenders.PEERS)
-    parser.add_argument("--rounds", type=int, default=11)
+    parser.add_argument("--rounds", type=int, default=15)
     parser.add_argument("--quick", action="store_true", help="tiny arrays: checks function only")
     parser.add_argument("--out", type=Path, default=Path("build/bench"), help="for JSON and plot")
     options = parser.parse_args(arguments)

@@ -33,8 +33,9 @@ LEVEL = 1 / 1.1  # no more than 10% behind
 class Case:
     """One job on one set of operands, each a (shape, dtype).
 
-    `targets` holds the least ratio of another's time to ours, for "floor", "jnp" or the best of the
-    "peers". With `reuse`, results are written into the buffers of the last call.
+    `targets` holds the least ratio of another's time to ours, for "floor", "jnp", the best of the
+    "peers", or the "unfused" function under jit. With `reuse`, results are written into the buffers
+    of the last call. `derive` gives further operands from the random ones.
     """
 
     group: str
@@ -49,6 +50,7 @@ class Case:
     exact: bool = True
     reuse: bool = False
     mapped: bool = False
+    derive: Callable = lambda *operands: ()
 
     @property
     def name(self):
@@ -187,7 +189,7 @@ def chains():
         )
     for name, chain in CHAINS.items():
         for rows in (16, 256, 8192) if name == "add_norm_quantize" else (8192,):
-            least = 2 if name == "add_norm_quantize" and rows == 8192 else LEVEL
+            headline = {"jnp": 2} if name == "add_norm_quantize" and rows == 8192 else {}
             yield Case(
                 "fuse",
                 f"fuse {name}",
@@ -195,13 +197,33 @@ def chains():
                 ops.fuse(chain.function),
                 chain.reference,
                 getattr(formulas, name.replace("softmax", "wide_softmax")),
-                {"jnp": least},
+                {"unfused": LEVEL, **headline},
                 exact=False,
             )
 
 
+def product():
+    """Ours quantises `x` and takes the codes of `w`. The peers multiply in float32."""
+
+    def reference(x, w, codes, scale):
+        rows, row_scale, _ = oracle.dynamic_quantize(x)
+        return (rows.astype(float) @ codes.astype(float) * row_scale * scale).astype(np.float32)
+
+    yield Case(
+        "matmul",
+        "quantized_matmul",
+        [((512, 4096), "float32"), ((4096, 4096), "float32")],
+        lambda x, w, codes, scale: ops.quantized_matmul(x, ops.QuantizedArray(codes, scale)),
+        reference,
+        lambda xp, x, w, codes, scale: x @ w,
+        {"jnp": 2},
+        exact=False,
+        derive=lambda x, w: oracle.dynamic_quantize(w, 0)[:2],
+    )
+
+
 def everything():
-    families = reductions, quantisation, sizes, scaling, elementwise, chains
+    families = reductions, quantisation, sizes, scaling, elementwise, chains, product
     return [case for family in families for case in family()]
 
 
@@ -209,9 +231,9 @@ def quick():
     """A few cases of each group, cut down to a size at which times mean nothing."""
     chosen = {}
     for case in everything():
-        operands = [((*(min(n, 8) for n in s[:-1]), min(s[-1], 256)), d) for s, d in case.operands]
+        operands = [([min(n, 256) for n in shape], dtype) for shape, dtype in case.operands]
         key = case.group, case.reuse, case.mapped
-        chosen.setdefault(key, dataclasses.replace(case, operands=operands, targets={}))
+        chosen.setdefault(key, dataclasses.replace(case, operands=operands))
     return list(chosen.values())
 
 

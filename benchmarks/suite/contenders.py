@@ -52,6 +52,10 @@ def ours(case, arrays):
     return _reusing(lambda out: plan(*arrays, out=out), plan(*arrays))
 
 
+def unfused(case, arrays):
+    return _jitted(case.ours.__wrapped__, arrays, False)
+
+
 def plain_jnp(case, arrays):
     return _jitted(under_vmap(case, functools.partial(case.formula, jnp)), arrays, case.reuse)
 

@@ -73,6 +73,7 @@ def measure(case, peers, rounds):
     rng = np.random.default_rng(0)
     with mode_for(*(dtype for _, dtype in case.operands)):
         hosts = [cases.sample(rng, *operand) for operand in case.operands]
+        hosts += case.derive(*hosts)
         expected = [np.asarray(leaf) for leaf in _expected(case, hosts)]
         arrays = jax.block_until_ready([jax.numpy.array(x) for x in hosts])
         del hosts
@@ -89,6 +90,8 @@ def measure(case, peers, rounds):
                 notes[name] = str(error).strip().splitlines()[0][:120]
                 continue
             calls[name] = call
+        if "unfused" in case.targets:
+            calls["unfused"] = contenders.unfused(case, arrays)
         read, written = (sum(x.nbytes for x in side) for side in (arrays, expected))
         calls["floor"] = contenders.floor(case, arrays, written)
         compiled = jax.jit(cases.under_vmap(case, case.ours)).lower(*arrays).compile()

@@ -18,7 +18,7 @@ def best_peer(record):
 
 
 def ratio(record, other):
-    """The time of "floor", "jnp" or the best of the "peers" over ours, or None."""
+    """The time of a contender, or of the best of the "peers", over ours, or None."""
     seconds = record["seconds"].get(best_peer(record) if other == "peers" else other)
     return seconds and seconds / record["seconds"]["ours"]
 
@@ -87,6 +87,10 @@ def summary(records):
     lines = [_markdown(header, rows), "", "Geometric means, with the worst case in brackets."]
     if "reduce" in groups:
         lines.append(f"The target for the mean of `reduce` is {LEAST_MEAN_RATIO} x the best peer.")
+    if "fuse" in groups:
+        lines.append(
+            f"`fuse` against the same function under jit: {spread(groups['fuse'], 'unfused')}."
+        )
     for small, large in itertools.combinations(groups.get("scaling", ()), 2):
         if round(large["bytes"] / small["bytes"]) == 10:
             growth = large["seconds"]["ours"] / small["seconds"]["ours"]

@@ -8,6 +8,8 @@ from jax._src.interpreters.partial_eval import trace_to_jaxpr
 from jax.extend.core import Primitive
 
 HAS_MOSAIC_GPU = jax.__version_info__ >= (0, 11, 2)
+# On jax 0.10.2 a loop over blocks of rows takes two to eight times as long as the whole array.
+HAS_FAST_CPU_LOOPS = jax.__version_info__ >= (0, 11, 2)
 
 
 def show_devices_to_lowering(primitive: Primitive) -> None:
