@@ -6,6 +6,8 @@ JAX ?=
 ARGS ?=
 
 RUN := $(VENV)/bin/python -m
+# The tests of one file share compiled code, so they share a worker.
+PYTEST := JAX_PLATFORMS=$${JAX_PLATFORMS-cpu} $(RUN) pytest -n auto --maxprocesses 8 --dist loadfile
 PINS := $(if $(JAX),jax==$(JAX) jaxlib==$(JAX))
 NATIVE := $(wildcard $(addprefix jax_ops/_kernels/cpu/,*.cc *.h CMakeLists.txt))
 
@@ -19,10 +21,10 @@ demo: $(VENV)/built
 	$(RUN) jax_ops demo
 
 test: $(VENV)/has-test
-	$(RUN) pytest -n auto --maxprocesses 8 --dist worksteal $(ARGS)
+	$(PYTEST) $(ARGS)
 
 test-slow: $(VENV)/has-test
-	$(RUN) pytest -m slow $(ARGS)
+	$(PYTEST) -m slow $(ARGS)
 
 lint: $(VENV)/has-lint
 	$(RUN) ruff check .

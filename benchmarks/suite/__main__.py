@@ -53,6 +53,8 @@ def main(arguments=None):
         records.append(measure.measure(case, peers, 1 if options.quick else options.rounds))
         (options.out / "results.json").write_text(json.dumps({"run": title, "cases": records}))
         jax.clear_caches()
+    if options.quick:
+        title += ": a quick run, whose times and targets mean nothing"
     sections = title, report.table(records), report.summary(records), report.notes(records)
     print(*filter(None, sections), sep="\n\n")
     report.plot(records, title, options.out / "bandwidth.png")

@@ -62,9 +62,11 @@ class Case:
 def sample(rng, shape, dtype):
     """Random data that repeats with a long prime period, which is quicker to make."""
     period = min(1_000_003, int(np.prod(shape)))
-    if dtype == "bool":  # nearly all false, or a peer's max would stop early
-        values = np.arange(period) == period - 1
-    elif np.dtype(dtype).kind in "iu":
+    if dtype == "bool":  # false until near the end, or NumPy would stop reading early
+        values = np.zeros(shape, bool)
+        values.flat[-256:] = rng.random(min(values.size, 256)) < 0.5
+        return values
+    if np.dtype(dtype).kind in "iu":
         values = rng.integers(np.iinfo(dtype).min, np.iinfo(dtype).max, period, dtype)
     elif len(shape) == 1:
         values = rng.uniform(0.5, 1.5, period)
@@ -232,8 +234,8 @@ def quick():
     chosen = {}
     for case in everything():
         operands = [([min(n, 256) for n in shape], dtype) for shape, dtype in case.operands]
-        key = case.group, case.reuse, case.mapped
-        chosen.setdefault(key, dataclasses.replace(case, operands=operands))
+        small = dataclasses.replace(case, operands=operands)
+        chosen.setdefault((case.group, case.reuse, case.mapped), small)
     return list(chosen.values())
 
 

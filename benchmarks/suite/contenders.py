@@ -126,6 +126,7 @@ def onnx_runtime(case, arrays):
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = THREADS, 4
     options.enable_cpu_mem_arena = False  # or its results would be reused memory
+    options.add_session_config_entry("session.force_spinning_stop", "1")  # between runs
     session = onnxruntime.InferenceSession(model.SerializeToString(), options)
     wrap = onnxruntime.OrtValue.ortvalue_from_numpy_with_onnx_type
     feed = {f"x{i}": wrap(np.asarray(x), types[i]) for i, x in enumerate(arrays)}

@@ -1,7 +1,9 @@
 """Checking and timing the contenders of one case."""
 
+import contextlib
 import statistics
 import time
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -16,11 +18,17 @@ HOPELESS = 2.5
 
 
 def wait_until_quiet():
-    """Let the last contender's threads stop spinning, so that they do not slow the next."""
-    for _ in range(200):
-        start = time.process_time()
-        time.sleep(0.002)
-        if time.process_time() - start < 0.0005:
+    """Let the last contender's threads stop spinning, so that they do not slow the next.
+
+    This reads their states from Linux. Their CPU time is only brought up to date at each tick.
+    """
+    for _ in range(500):
+        time.sleep(0.001)
+        running = 0
+        for thread in Path("/proc/self/task").glob("*"):
+            with contextlib.suppress(OSError):  # it has just ended
+                running += (thread / "stat").read_text().rpartition(") ")[2].startswith("R")
+        if running <= 1:
             return
 
 
