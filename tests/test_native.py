@@ -60,6 +60,12 @@ def test_quantisation(rng, instruction_set, dtype, codes, asymmetric):
         assert_same(result, oracle.dynamic_quantize(x, axis, **options))
 
 
+def test_codes_that_are_written_past_the_cache(rng):
+    x = np.resize(sample(rng, 100_003, "float16"), (4097, 4096))
+    x[5], x[4096, 7] = 0, np.nan
+    assert_same(ops.dynamic_quantize(x, implementation="native"), oracle.dynamic_quantize(x))
+
+
 @pytest.mark.parametrize(("shape", "axis"), THREADED)
 def test_threaded_reductions(rng, shape, axis):
     x = sample(rng, shape, "float32")

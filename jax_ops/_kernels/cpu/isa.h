@@ -46,6 +46,7 @@ struct Rows {
   char* scales;
   char* offsets;  // null when symmetric
   int64_t count, width;
+  bool past_cache = false;  // the codes are too many to stay in cache
 };
 
 struct InstructionSet {

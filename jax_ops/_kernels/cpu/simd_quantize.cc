@@ -28,9 +28,11 @@ JAX_OPS_INLINE Words LoadHalves(const char* from) {
 #endif
 }
 
-JAX_OPS_INLINE void StoreLowBytes(char* to, Words words) {
+// A streaming store does not read the line first. It needs an aligned address, and a fence later.
+JAX_OPS_INLINE void StoreLowBytes(char* to, Words words, [[maybe_unused]] bool streaming) {
 #if defined(__AVX512BW__)
-  Store(to, _mm512_maskz_cvtepi32_epi8(0xFFFF, (__m512i)words));
+  const __m128i bytes = _mm512_maskz_cvtepi32_epi8(0xFFFF, (__m512i)words);
+  streaming ? _mm_stream_si128(reinterpret_cast<__m128i*>(to), bytes) : Store(to, bytes);
 #elif defined(__AVX2__)
   const __m256i bytes = _mm256_shuffle_epi8((__m256i)words, _mm256_set1_epi32(0x0C080400));
   Store(to, _mm_cvtsi128_si64(_mm_unpacklo_epi32(_mm256_castsi256_si128(bytes),
@@ -175,9 +177,9 @@ struct RowCoder {
   static constexpr int64_t kPerLine = kCacheLine / Input::kBytes;
   float hi, multiplier;
 
-  JAX_OPS_INLINE void CodeVector(const char* from, char* to) const {
+  JAX_OPS_INLINE void CodeVector(const char* from, char* to, bool streaming = false) const {
     const Floats x = Input::Read(from);
-    StoreLowBytes(to, Coder::Code((Coder::kAsymmetric ? x - hi : x) * multiplier));
+    StoreLowBytes(to, Coder::Code((Coder::kAsymmetric ? x - hi : x) * multiplier), streaming);
   }
 
   // Codes a short row, and fetches the one that lies `ahead` bytes on.
@@ -196,14 +198,14 @@ struct RowCoder {
 
   // Codes a long row, and finds the extremes of the `next`.
   JAX_OPS_INLINE Extremes<Input> CodeLong(const char* in, char* codes, int64_t width,
-                                          const char* next) const {
+                                          const char* next, bool streaming) const {
     auto extremes = Extremes<Input>::Of(next);
     Cover<kPerLine>(width, [&](int64_t at) JAX_OPS_INLINE_LAMBDA {
       const int64_t line = at * Input::kBytes;
       Prefetch(next + line, kPrefetchBytes);
       for (int i = 0; i < kCacheLine; i += kVectorBytes) extremes.Add(next + line + i);
       for (int i = 0; i < kPerLine; i += kLanes) {
-        CodeVector(in + line + i * Input::kBytes, codes + at + i);
+        CodeVector(in + line + i * Input::kBytes, codes + at + i, streaming);
       }
     });
     return extremes;
@@ -216,6 +218,8 @@ void Run(const Rows matrix) {
   const int64_t width = matrix.width, row_bytes = width * Input::kBytes;
   const int64_t batch = Max<int64_t>(1, Min(kBatchRows, kBatchBytes / row_bytes));
   const bool long_rows = row_bytes >= kLongRowBytes;
+  const bool streaming =
+      matrix.past_cache && (reinterpret_cast<uintptr_t>(matrix.codes) | width) % kCacheLine == 0;
   Summary summaries[kBatchBytes / kLongRowBytes];
   for (int64_t row = 0; long_rows && row < Min(batch, matrix.count); ++row) {
     const char* in = matrix.in + row * row_bytes;
@@ -238,13 +242,16 @@ void Run(const Rows matrix) {
                                          scaling.multiplier[i]};
       if (long_rows) {
         const char* next = row + batch < matrix.count ? in + batch * row_bytes : in;
-        summaries[i] = coder.CodeLong(in, codes, width, next);
+        summaries[i] = coder.CodeLong(in, codes, width, next, streaming);
       } else {
         coder.CodeShort(in, codes, width, batch * row_bytes);
       }
       if (coder.multiplier == 0) __builtin_memset(codes, 0, width);
     }
   }
+#ifdef __AVX512BW__
+  if (streaming) _mm_sfence();
+#endif
 }
 
 template <class Input>
