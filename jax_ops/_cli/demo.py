@@ -32,9 +32,10 @@ def _plain_max(xp: Any, x: Any, axis: int) -> Any:
 
 
 def _milliseconds(functions: list[Callable[..., Any]], x: jax.Array) -> list[float]:
-    """The median time of each function, over interleaved rounds."""
+    """The median time of each function, over interleaved rounds that each warm it up."""
 
     def once(function: Callable[..., Any]) -> float:
+        jax.block_until_ready(function(x))  # or it would pay for the state that the other left
         start = time.perf_counter()
         jax.block_until_ready(function(x))
         return 1000 * (time.perf_counter() - start)
