@@ -142,6 +142,13 @@ def test_a_jitted_chain_rounds_after_every_operator(rng, name, dtype):
     assert_same(result, CHAINS[name](NUMPY, *operands))
 
 
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("name", ["constant divisor", "broadcast divisor", "quantised product"])
+def test_a_quotient_is_not_written_to_memory(name, dtype):
+    x = jax.ShapeDtypeStruct((512, 1024), dtype)
+    assert ops.plan(functools.partial(CHAINS[name], ops), x, x, x).workspace_size < x.size / 100
+
+
 def test_a_nested_quotient_does_not_overflow():
     x = np.full(4, 1e30, f32)
     assert_same(jax.jit(lambda a, b, c: ops.realdiv(a, ops.realdiv(b, c)))(x, x, x), x)

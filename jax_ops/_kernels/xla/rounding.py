@@ -27,8 +27,13 @@ def divide(x: Array, y: Array) -> Array:
 
     XLA multiplies by the reciprocal of a constant or broadcast divisor, so that 45.5 / 7 rounds to
     7 instead of 6. This divisor is neither, even where `x` is a constant or a broadcast too.
+
+    The outer select does the work of `rounded`, which would use the quotient twice. Before jax
+    0.12, XLA then writes it to memory, and `quantize` takes four times as long.
     """
-    return rounded(x / jnp.where(at_most(x == y), x, y))
+    invalid = (x != x) | (y != y)
+    quotient = x / jnp.where(at_most(invalid), x, y)
+    return jnp.where(invalid, np.array(np.nan, quotient.dtype), quotient)
 
 
 @divide.defjvp
