@@ -16,7 +16,7 @@ from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 import jax_ops as ops
 from jax_ops._executor import trace_cache
-from jax_ops._kernels import routing
+from jax_ops._kernels import compat, routing
 from tests import oracle
 from tests.ascend.compilations import compilations
 from tests.support import assert_same, sample
@@ -348,7 +348,7 @@ def test_traces_of_dropped_plans_do_not_pile_up_and_warm_code_stays_warm(monkeyp
     sizes = []
     for rows in range(2, 10):
         ops.portability(ops.dynamic_quantize, S((rows, 8), "float32"))
-        sizes.append(trace_cache.trace_to_jaxpr.cache_info().currsize)
+        sizes.append(compat.trace_to_jaxpr.cache_info().currsize)
     assert max(sizes[-2:]) <= max(sizes[2:4])
     with compilations() as compiled:
         for fn in warm:

@@ -1,6 +1,7 @@
 """Static and dynamic quantisation."""
 
 import functools
+import math
 from typing import Any
 
 import jax
@@ -142,7 +143,9 @@ def _group_size(operator: str, value: Any, x: Any, axes: tuple[int, ...]) -> int
             f"{operator}: group_size {size} does not divide the length {shape[axes[0]]} of axis "
             f"{axes[0]} in shape {shape}."
         )
-    on_device = jax.typeof(x).sharding.shard_shape(shape)[axes[0]]
+    sharding = jax.typeof(x).sharding  # its own `shard_shape` fails inside `shard_map`
+    names = jax.tree.leaves(sharding.spec[axes[0]])
+    on_device = shape[axes[0]] // math.prod(sharding.mesh.shape[name] for name in names)
     if size != shape[axes[0]] and on_device % size:
         raise ShapeError(
             f"{operator}: group_size {size} does not divide the {on_device} elements of axis "

@@ -1,6 +1,5 @@
 """The operators on four devices: NumPy's results, kernels on the shards, and nothing gathered."""
 
-import dataclasses
 import functools
 import math
 import re
@@ -11,99 +10,32 @@ import numpy as np
 import pytest
 from jax import lax
 from jax.experimental.compilation_cache import compilation_cache
-from jax.sharding import AxisType, Mesh, NamedSharding
+from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jax_ops as ops
-from jax_ops._kernels import routing
 from tests import oracle
 from tests.gpu import compiler
-from tests.programs import Program
+from tests.sharding.meshes import (
+    MESHES,
+    SHAPE,
+    SHARD,
+    automatic,
+    explicit,
+    on,
+    on_every_kind,
+    on_splitting_kinds,
+)
+from tests.sharding.programs import Program
 from tests.support import assert_same, mode_for, sample
 from tests.test_fake_quantize import round_trip
-from tests.test_matmul import E4M3, UINT8, assert_product, coded, exactly
+from tests.test_matmul import E4M3, UINT8
 
 pytestmark = pytest.mark.usefixtures("native")
 
 f32 = np.float32
-AUTO, EXPLICIT = AxisType.Auto, AxisType.Explicit
 NATIVE = {"implementation": "native"}
 REDUCTIONS = {"max": ops.reduce_max, "min": ops.reduce_min, "absmax": ops.reduce_absmax}
-SHAPE = (8, 64)
-SHARD = math.prod(SHAPE) // 4
-
-
-@dataclasses.dataclass(frozen=True)
-class Devices:
-    """Four devices as one mesh axis or as two, with the function inside `shard_map` or not."""
-
-    types: tuple[AxisType, ...]
-    manual: bool = False
-
-    @property
-    def mesh(self):
-        if len(self.types) == 1:
-            return Mesh(jax.devices()[:4], ("b",), self.types)
-        # Out of order, so that nothing can rely on the devices' numbers.
-        return Mesh(np.array(jax.devices())[[[2, 0], [3, 1]]], ("a", "b"), self.types)
-
-    def put(self, x, *spec):
-        return jax.device_put(x, NamedSharding(self.mesh, P(*spec)))
-
-    def by_rows(self, x):
-        return self.put(x, self.mesh.axis_names)
-
-    def by_columns(self, x):
-        """The last axis over "b", and the first over "a" if there is one."""
-        return self.put(x, "a" if len(self.types) == 2 else None, *[None] * (x.ndim - 2), "b")
-
-    def mapped(self, fn, *whole):
-        """`fn` with the first mesh axis manual if so wanted. It splits all but `whole` by rows."""
-        if not self.manual:
-            return fn
-        axis = self.mesh.axis_names[0]
-        specs = (P(axis), *[P()] * len(whole))
-        return jax.shard_map(
-            fn, mesh=self.mesh, in_specs=specs, out_specs=P(axis), axis_names={axis}
-        )
-
-
-MESHES = {
-    "automatic": Devices((AUTO,)),
-    "explicit": Devices((EXPLICIT,)),
-    "manual": Devices((AUTO,), manual=True),
-    "part-manual": Devices((EXPLICIT, EXPLICIT), manual=True),
-    "automatic 2x2": Devices((AUTO, AUTO)),
-    "manual and automatic": Devices((AUTO, AUTO), manual=True),
-    "explicit and automatic": Devices((EXPLICIT, AUTO)),
-}
-automatic, explicit = MESHES["automatic"], MESHES["explicit"]
-
-
-def on(*names):
-    gathers = pytest.mark.skipif(
-        jax.__version_info__ < (0, 11, 2), reason="shard_map itself gathers the explicit axes"
-    )
-    cases = [pytest.param(MESHES[n], id=n, marks=[gathers] * (n == "part-manual")) for n in names]
-    return pytest.mark.parametrize("devices", cases)
-
-
-on_every_kind = on("automatic", "explicit", "manual", "part-manual")
-# Inside a fully manual mesh an axis that the operator sees is never split.
-on_splitting_kinds = on("automatic", "explicit", "part-manual")
-
-
-@pytest.fixture
-def x(rng):
-    return sample(rng, SHAPE, f32)
-
-
-@pytest.fixture
-def faulty(x):
-    """A NaN of either sign in each quarter of the columns, and rows that are hard to compare."""
-    x[range(4), range(3, 64, 16)] = np.nan, -np.nan, np.nan, -np.nan
-    x[4, 40], x[5], x[6] = np.inf, -abs(x[5]), abs(x[6])
-    return x
 
 
 def reductions(x, **options):
@@ -375,98 +307,6 @@ def test_the_persistent_cache_tells_operators_apart(x, tmp_path):
         configure(before)
     assert_same(results, (x[:, :9].max(1), x[:, :9].min(1)))
     assert any(tmp_path.iterdir())
-
-
-@pytest.fixture(params=[{}, {"group_size": 8, **UINT8}], ids=["columns", "groups"])
-def w(request, rng):
-    return coded(sample(rng, (64, 12), f32), 0, **request.param)
-
-
-def run_product(fn, *args):
-    """The product takes no `implementation`, and such small rows would go to XLA."""
-    with routing.watch(lambda route: "native" if "native" in route.eligible else None):
-        return Program.run(fn, *args)
-
-
-def split_contraction(devices, w):
-    return jax.tree.map(lambda array: devices.put(array, "b" if len(array) > 1 else None), w)
-
-
-def with_gradient(layer):
-    """The result of `layer`, and the gradient of its sum."""
-
-    def compute(x, w):
-        result, pull_back = jax.vjp(lambda x: layer(x, w), x)
-        return result, *pull_back(0 * result + 1)
-
-    return compute
-
-
-def assert_product_and_gradient(program, x, w):
-    result, gradient = program.result
-    assert_product(result, coded(x, -1), w)
-    np.testing.assert_allclose(gradient, np.broadcast_to(exactly(w).sum(1), x.shape), atol=1e-5)
-
-
-@on_every_kind
-def test_a_product_of_sharded_rows_needs_no_collective(devices, x, w):
-    layer = devices.mapped(jax.vmap(ops.quantized_matmul, (0, None)), w)
-    program = run_product(with_gradient(layer), devices.by_rows(x), devices.put(w))
-    assert_product_and_gradient(program, x, w)
-    assert (program.collectives, program.kernel_inputs) == ({}, {SHARD})
-
-
-@on("automatic", "explicit", "part-manual", "manual and automatic")
-def test_a_split_contraction_costs_all_reduces_of_the_result(devices, x, w):
-    layer = with_gradient(devices.mapped(lambda x, w: ops.quantized_matmul(x, w, 0.0), w))
-    program = run_product(layer, devices.by_columns(x), split_contraction(devices, w))
-    assert_product_and_gradient(program, x, w)
-    assert program.only_all_reduces(8 * 12)
-
-
-@on("automatic", "explicit")
-def test_an_eager_product_with_a_split_contraction_has_the_bits_of_one_device(devices, rng, faulty):
-    weights = sample(rng, (64, 12), f32)
-    w = ops.dynamic_quantize(devices.put(weights, "b"), 0)
-    result = ops.quantized_matmul(devices.by_columns(faulty), w)
-    assert_same(result, ops.quantized_matmul(faulty, coded(weights, 0)))
-    assert np.isnan(np.asarray(result)[:5]).all()
-
-
-@on("automatic", "explicit")
-def test_a_product_with_sharded_weight_columns_needs_no_collective(devices, x, w):
-    bias = devices.put(np.zeros(12, f32), "b")
-    program = Program.run(ops.quantized_matmul, devices.put(x), devices.put(w, None, "b"), bias)
-    assert_product(program.result, coded(x, -1), w)
-    assert not program.collectives
-    assert program.result.addressable_shards[0].data.shape == (8, 3)
-
-
-def test_a_product_with_every_operand_sharded_over_one_explicit_axis(rng, x):
-    devices, w = explicit, coded(sample(rng, (64, 12), f32), 0)
-    layer = with_gradient(lambda x, weights: ops.quantized_matmul(x, *weights))
-    weights = devices.put(w, None, "b"), devices.put(np.zeros(12, f32), "b")
-    program = Program.run(layer, devices.by_rows(x), weights)
-    assert_product_and_gradient(program, x, w)
-
-
-@on("automatic", "explicit")
-def test_a_product_with_groups_that_span_two_devices(devices, rng, x):
-    w = coded(sample(rng, (64, 12), f32), 0, group_size=32)
-    placed = ops.QuantizedArray(devices.put(w.values, "b"), devices.put(w.scale))
-    program = Program.run(with_gradient(ops.quantized_matmul), devices.by_columns(x), placed)
-    assert_product_and_gradient(program, x, w)
-    assert set(program.collectives) == {"all-reduce"}
-
-
-def test_a_manual_product_with_rows_and_columns_on_different_mesh_axes(x, w):
-    mesh = MESHES["automatic 2x2"].mesh
-    specs = {"in_specs": (P("a"), P(None, "b")), "out_specs": P("a", "b")}
-    program = Program.run(
-        with_gradient(jax.shard_map(ops.quantized_matmul, mesh=mesh, **specs)), x, w
-    )
-    assert_product_and_gradient(program, x, w)
-    assert program.only_all_reduces(x.size // 2)
 
 
 @pytest.mark.skipif(jax.__version_info__ < (0, 11, 2), reason="needs Mosaic GPU")

@@ -20,7 +20,7 @@ from jax.sharding import PartitionSpec as P
 
 import jax_ops as ops
 from tests import oracle
-from tests.programs import Program
+from tests.sharding.programs import Program
 from tests.support import assert_same, sample
 
 LOOPBACK = "127.0.0.1"
@@ -103,7 +103,7 @@ def processes(native, tmp_path_factory):
     children = [
         subprocess.Popen(
             [sys.executable, "-m", __name__, str(process), address, path],
-            cwd=Path(__file__).parents[1],
+            cwd=Path(__file__).parents[2],
             env={**environment, "JAX_PLATFORMS": "cpu"},
         )
         for process, path in enumerate(paths)
