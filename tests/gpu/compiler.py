@@ -76,6 +76,7 @@ class Compiled:
     spill_bytes: int  # spill stores and stack frames, over all kernels
     temporary_bytes: int
     ptx: str
+    launches: list[dict]  # of each Pallas kernel: "blocks", "shared_bytes" and "buffers"
 
     @property
     def wide_loads(self):
@@ -184,25 +185,41 @@ def _compile(case, name, architecture, device, dump):
         options = {"xla_dump_to": str(dump / "xla"), "xla_dump_emitter_re": "ptx"}
         executable = lowered.compile(options)
 
-    launches = _launches(executable.as_text())
-    mosaic = [line for line, _ in launches if 'custom_call_target="mosaic_gpu' in line]
+    kernels = _kernels(executable.as_text())
+    mosaic = [line for line, _ in kernels if 'custom_call_target="mosaic_gpu' in line]
     hashes = {re.search(r'kernel_hash = "(.*?)", ', line)[1] for line in mosaic}
     assert len(list(dump.glob("mosaic/*.ptx"))) == len(hashes), "a kernel's PTX was not dumped"
     files = sorted(dump.glob("*/*.ptx"))
     reports = "".join(_assemble(path, architecture) for path in files)
     largest = max(x.size for x in case.specs)
     return Compiled(
-        kernels=len(launches),
+        kernels=len(kernels),
         mosaic_kernels=len(mosaic),
-        passes=sum(size >= largest for _, size in launches),
+        passes=sum(size >= largest for _, size in kernels),
         registers=max(map(int, re.findall(r"Used (\d+) registers", reports))),
         spill_bytes=sum(map(int, re.findall(r"(\d+) bytes (?:spill stores|stack frame)", reports))),
         temporary_bytes=executable.memory_analysis().temp_size_in_bytes,
         ptx="".join(path.read_text() for path in files),
+        launches=[_launch(path.read_text()) for path in sorted(dump.glob("mosaic/*passes.log"))],
     )
 
 
-def _launches(hlo):
+def _launch(mlir):
+    """How the host starts a kernel. Its parameters are the call's buffers in another order."""
+    host = mlir[: mlir.index("\n", mlir.rindex("gpu.launch_func"))].rpartition("func.func @")[2]
+    numbers = dict(re.findall(r"(%\w+) = llvm.mlir.constant\((\d+)", host))
+    numbers |= re.findall(r"(%\w+) = llvm.getelementptr %\w+\[(\d+)\]", host)
+    loads = dict(re.findall(r"(%\w+) = llvm.load (%\w+)", host))
+    pattern = r"blocks in \((%\w+).*dynamic_shared_memory_size (%\w+) args\((.*?)\)"
+    blocks, shared, parameters = re.search(pattern, host).groups()
+    return {
+        "blocks": int(numbers[blocks]),
+        "shared_bytes": int(numbers[shared]),
+        "buffers": [int(numbers.get(loads[name], 0)) for name in re.findall(r"%\w+", parameters)],
+    }
+
+
+def _kernels(hlo):
     """Each instruction of the entry computation that runs, and its largest operand's elements."""
     free = {"parameter", "constant", "bitcast", "tuple", "get-tuple-element"}
     sizes, launches = {}, []
