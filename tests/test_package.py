@@ -15,6 +15,8 @@ from jax_ops._kernels.cpu import library
 from jax_ops.ascend import aclnn, atb
 
 ROOT = Path(__file__).parents[1]
+# Only the package makes these, so their constructors are not public.
+RETURNED = (jax_ops.Plan, jax_ops.PortabilityReport, aclnn.Executor, atb.Operation)
 
 
 def python(*arguments):
@@ -30,7 +32,7 @@ def signature(function):
 
 
 def describe(name, thing):
-    if inspect.ismodule(thing):
+    if inspect.ismodule(thing) or thing in RETURNED:
         yield name
     elif inspect.isclass(thing) and issubclass(thing, Exception):
         yield f"{name}({', '.join(base.__name__ for base in thing.__bases__)})"

@@ -47,6 +47,9 @@ class Plan:
     results. `out_specs` are the results as `ShapeDtypeStruct`s.
     """
 
+    workspace_size: int
+    out_specs: Any
+
     def __init__(
         self, traced: Trace, allocating: executable.Executable, trials: tuple[tuning.Trial, ...]
     ) -> None:
@@ -60,8 +63,8 @@ class Plan:
         backends = {route: route.backend for route in allocating.routes}
         reusing = executable.reusing(traced, backends.get, out_shardings if placed else None)
 
-        self.workspace_size: int = max(allocating.workspace_size, reusing.workspace_size)
-        self.out_specs: Any = jax.tree.map(
+        self.workspace_size = max(allocating.workspace_size, reusing.workspace_size)
+        self.out_specs = jax.tree.map(
             lambda spec, sharding: spec.update(sharding=sharding), traced.outputs, out_shardings
         )
         self._allocating, self._reusing = compiled, reusing.compiled

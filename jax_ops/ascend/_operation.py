@@ -37,7 +37,12 @@ def _function_of(operation: Any) -> _elewise.Elewise | _graph.Graph | None:
 
 
 class Operation:
-    """`atb::Operation`, with the attributes `name`, `input_num`, `output_num` and `product`."""
+    """`atb::Operation`, as `create_operation` returns it."""
+
+    name: str
+    product: Product
+    input_num: int
+    output_num: int
 
     def __init__(self, function: _elewise.Elewise | _graph.Graph) -> None:
         self.name, self.product = function.name, function.product

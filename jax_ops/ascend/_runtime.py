@@ -68,6 +68,8 @@ class Tensor:
 class Workspace:
     """A budget of `size` bytes that phase 2 checks. XLA allocates the memory itself."""
 
+    size: int
+
     def __init__(self, size: int) -> None:
         with ACLNN:
             self.size = _as_size("Workspace", "size", size)
