@@ -8,6 +8,7 @@
 #include <cstdlib>
 #include <cstring>
 #include <memory>
+#include <new>
 #include <random>
 #include <thread>
 #include <vector>
@@ -30,7 +31,12 @@ int64_t Length(int64_t most) {
 }
 
 struct Buffer {
-  explicit Buffer(int64_t bytes) : skew(Between(0, 3)), storage(new char[skew + bytes]) {}
+  static constexpr std::align_val_t kLine{64};
+  struct Free {
+    void operator()(char* bytes) const { operator delete(bytes, kLine); }
+  };
+  explicit Buffer(int64_t bytes, int64_t skew = Between(0, 3))
+      : skew(skew), storage(static_cast<char*>(operator new(skew + bytes, kLine))) {}
   char* data() const { return storage.get() + skew; }
   uint64_t Get(int64_t index, int bytes) const {
     uint64_t bits = 0;
@@ -41,7 +47,7 @@ struct Buffer {
     std::memcpy(data() + index * bytes, &bits, bytes);
   }
   int64_t skew;
-  std::unique_ptr<char[]> storage;
+  std::unique_ptr<char, Free> storage;
 };
 
 // The value of a bit pattern, from the definition of its format.
@@ -147,9 +153,11 @@ bool CheckQuantization(int64_t budget_bytes) {
   const int code = Between(0, 3);
   const bool asymmetric = code == 1 || (code == 0 && Between(0, 1));
   const int64_t most = std::max<int64_t>(1, budget_bytes / type.bytes);
-  const int64_t width = Length(most), count = most / width;
-  Buffer in(count * width * type.bytes), codes(count * width), scales(4 * count),
-      offsets(4 * count);
+  // Only large results are stored past the cache, and only if their rows are whole, aligned lines.
+  const bool past_cache = most >= 64 && Between(0, 3) == 0;
+  const int64_t width = past_cache ? 64 * Length(most / 64) : Length(most), count = most / width;
+  Buffer in(count * width * type.bytes), codes(count * width, past_cache ? 0 : Between(0, 3)),
+      scales(4 * count), offsets(4 * count);
   Fill(in, type, count * width);
 
   std::vector<float> values(count * width), scale(count), offset(count);
@@ -175,8 +183,9 @@ bool CheckQuantization(int64_t budget_bytes) {
   const auto kernel = [&](const InstructionSet& isa, const Pool& pool) {
     std::memset(codes.data(), 0x55, count * width);
     for (Buffer* per_row : {&scales, &offsets}) std::memset(per_row->data(), 0x55, 4 * count);
-    Quantize(isa, pool, {type, Code(code), in.data(), codes.data(), scales.data(),
-                         asymmetric ? offsets.data() : nullptr, count, width});
+    const Rows matrix{type, Code(code), in.data(), codes.data(), scales.data(),
+                      asymmetric ? offsets.data() : nullptr, count, width, past_cache};
+    past_cache ? isa.quantize(matrix) : Quantize(isa, pool, matrix);
   };
   const bool passed = OnEverySet(kernel, [&] {
     for (int64_t i = 0; i < count * width; ++i) {
