@@ -77,12 +77,17 @@ def _plain(avals: Sequence[Any]) -> list[ShapedArray]:
     return [ShapedArray(aval.shape, aval.dtype) for aval in avals]
 
 
+def mesh_axes(entry: Any) -> tuple[Hashable, ...]:
+    """The names in one entry of a `PartitionSpec`."""
+    return entry if isinstance(entry, tuple) else () if entry is None else (entry,)
+
+
 def _common_layout(operands: Sequence[Any]) -> _Layout:
     """The shardings of the operands as one. Where they disagree, the largest operand decides."""
     layout: _Layout = [()] * len(operands[0].shape)
     for operand in sorted(operands, key=lambda x: -np.prod(x.shape)):
         for axis, entry in enumerate(operand.sharding.spec):
-            names = entry if isinstance(entry, tuple) else () if entry is None else (entry,)
+            names = mesh_axes(entry)
             unused = not any(name in taken for taken in layout for name in names)
             if unused and not layout[axis] and operand.shape[axis] > 1:
                 layout[axis] = names

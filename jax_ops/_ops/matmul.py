@@ -16,6 +16,7 @@ from jax.typing import ArrayLike, DTypeLike
 from jax_ops._errors import DTypeError, ShapeError
 from jax_ops._kernels import primitive
 from jax_ops._kernels.quantization import Quantization
+from jax_ops._kernels.sharding import mesh_axes
 from jax_ops._kernels.xla import matmul as xla
 from jax_ops._kernels.xla.rounding import convert
 from jax_ops._ops import arguments, scalars
@@ -101,11 +102,11 @@ def _jitted(x: Any, w: QuantizedArray, bias: Array | None, dtype: np.dtype) -> A
 
     left, right = jax.typeof(x.values).sharding, jax.typeof(w.values).sharding
     mesh = right.mesh if left.mesh.empty else left.mesh
-    contracted = {*_mesh_axes(left.spec[-1]), *_mesh_axes(right.spec[0]), *mesh.auto_axes}
+    contracted = {*mesh_axes(left.spec[-1]), *mesh_axes(right.spec[0]), *mesh.auto_axes}
     shards = math.prod(mesh.shape[axis] for axis in contracted)
     rows = tuple(left.spec)[:-1]
-    taken = {axis for entry in rows for axis in _mesh_axes(entry)}
-    spec = (*rows, tuple(axis for axis in _mesh_axes(right.spec[1]) if axis not in taken) or None)
+    taken = {axis for entry in rows for axis in mesh_axes(entry)}
+    spec = (*rows, tuple(axis for axis in mesh_axes(right.spec[1]) if axis not in taken) or None)
     product = _sharded_by_xla(functools.partial(xla.product, shards=shards), mesh, spec)
     result = product(*(xla.Coded(side.values, side.scale, side.offset) for side in (x, w)))
     if floats is not None:
@@ -129,10 +130,6 @@ def _sharded_by_xla(function: Callable[..., Array], mesh: Any, spec: Any) -> Cal
         return function
     sharding = NamedSharding(mesh, PartitionSpec(*spec))
     return jax.sharding.auto_axes(function, axes=mesh.explicit_axes, out_sharding=sharding)
-
-
-def _mesh_axes(entry: Any) -> tuple[Any, ...]:
-    return entry if isinstance(entry, tuple) else () if entry is None else (entry,)
 
 
 @jax.custom_jvp

@@ -14,6 +14,7 @@ from jax_ops._errors import ArgumentError, ShapeError
 from jax_ops._kernels import primitive
 from jax_ops._kernels.job import Backend
 from jax_ops._kernels.quantization import Quantization, refuse_gradient
+from jax_ops._kernels.sharding import mesh_axes
 from jax_ops._kernels.xla import quantize as xla
 from jax_ops._ops import arguments, scalars
 from jax_ops._ops.arguments import FLOAT8S, FLOATS, INTEGERS, NUMBERS, Axes
@@ -144,7 +145,7 @@ def _group_size(operator: str, value: Any, x: Any, axes: tuple[int, ...]) -> int
             f"{axes[0]} in shape {shape}."
         )
     sharding = jax.typeof(x).sharding  # its own `shard_shape` fails inside `shard_map`
-    names = jax.tree.leaves(sharding.spec[axes[0]])
+    names = mesh_axes(sharding.spec[axes[0]])
     on_device = shape[axes[0]] // math.prod(sharding.mesh.shape[name] for name in names)
     if size != shape[axes[0]] and on_device % size:
         raise ShapeError(
