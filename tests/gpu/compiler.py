@@ -222,15 +222,15 @@ def _launch(mlir):
 def _kernels(hlo):
     """Each instruction of the entry computation that runs, and its largest operand's elements."""
     free = {"parameter", "constant", "bitcast", "tuple", "get-tuple-element"}
-    sizes, launches = {}, []
+    sizes, kernels = {}, []
     for line in hlo.split("\nENTRY ")[1].split("\n}")[0].splitlines()[1:]:
         name, kind, opcode, operands = re.search(r"(%\S+) = (.+?) ([\w-]+)\((.*?)\)", line).groups()
         shape = re.search(r"\[([\d,]*)\]", kind)[1]
         sizes[name] = math.prod(int(length) for length in shape.split(",") if length)
         if opcode not in free:
             read = [sizes[operand] for operand in re.findall(r"%[\w.-]+", operands)]
-            launches.append((line, max(read, default=0)))
-    return launches
+            kernels.append((line, max(read, default=0)))
+    return kernels
 
 
 def _assemble(ptx, architecture):

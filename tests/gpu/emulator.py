@@ -20,16 +20,19 @@ class Fault(Exception):
     """An access that is misaligned, outside its array, or in a race with another warp."""
 
 
-def run(ptx, blocks, *arrays, shared_bytes=2048):
-    """Run the numbered `blocks` of one kernel on `arrays`, in place.
+def run(code, blocks, *arrays):
+    """Run the numbered `blocks` of one compiled kernel on the call's `arrays`, in place.
 
-    Gives the highest byte that was read from each. An array may be a broadcast scalar of any size.
-    The blocks must all take the same branches.
+    Gives the highest byte that was read from each, by its position. An array may be a broadcast
+    scalar of any size. The blocks must all take the same branches.
     """
-    body = re.sub(r"//.*|^\s*\..*", "", ptx.partition("\n{")[2].rpartition("\n}")[0], flags=re.M)
+    (launch,) = code.launches
+    body = code.ptx.partition("\n{")[2].rpartition("\n}")[0]
+    body = re.sub(r"//.*|^\s*\..*", "", body, flags=re.M)
     program = re.findall(r"(\$\w+):|(?:@(!?%\w+)\s+)?([a-z][\w.:]*)([^;]*);", body)
     labels = {label: position for position, (label, *_) in enumerate(program)}
-    machine = _Machine(np.asarray(blocks), arrays, shared_bytes)
+    parameters = [arrays[i] for i in launch["buffers"]]
+    machine = _Machine(np.asarray(blocks), parameters, launch["shared_bytes"])
     position = 0
     while program[position][2] != "ret":
         label, guard, opcode, text = program[position]
@@ -46,7 +49,7 @@ def run(ptx, blocks, *arrays, shared_bytes=2048):
         elif not label and not opcode.startswith(("bar.warp", "fence.", "elect.")):
             with np.errstate(all="ignore"):
                 machine.execute(opcode, *operands)
-    return machine.highest_read
+    return dict(zip(launch["buffers"], machine.highest_read, strict=True))
 
 
 def _bits(values):

@@ -1,5 +1,6 @@
 """The compiled reduction kernels, run thread by thread in the emulator."""
 
+import dataclasses
 import functools
 import math
 
@@ -89,7 +90,7 @@ def test_the_ptx_gives_the_oracles_result(compiled, rng, case):
         inputs[-1].flat[spikes] = limits.max if kind == "max" else limits.min
     for x in inputs:
         partial = support.sample(rng, output, dtype)
-        emulator.run(compiled[str(case)].ptx, range(tiling.blocks), x, partial)
+        emulator.run(compiled[str(case)], range(tiling.blocks), x, partial)
         support.assert_same(oracle.reduce(kind, partial, 0), oracle.reduce(kind, x, 1))
 
 
@@ -97,7 +98,7 @@ def bytes_after_the_last_one_read(compiled, case):
     shape, dtype, _ = case
     tiling, output = tiling_and_output(shape, dtype)
     x, partial = (np.broadcast_to(np.zeros((), dtype), s) for s in (shape, output))
-    highest, _ = emulator.run(compiled[str(case)].ptx, [tiling.blocks - 1], x, partial)
+    highest = emulator.run(compiled[str(case)], [tiling.blocks - 1], x, partial)[0]
     return x.nbytes - 1 - highest
 
 
@@ -114,8 +115,9 @@ def test_addresses_wrap_in_a_shape_that_is_refused(compiled):
 
 def test_the_emulator_faults_as_a_gpu_would(compiled):
     case = ((9, 768, 1), "float16", "absmax")
-    ptx, x, result = compiled[str(case)].ptx, np.ones((9, 768), "float16"), np.ones(9, "float16")
+    code, x, result = compiled[str(case)], np.ones((9, 768), "float16"), np.ones(9, "float16")
     with pytest.raises(emulator.Fault, match="of 12288"):
-        emulator.run(ptx, [0, 1], x[:8], result)
+        emulator.run(code, [0, 1], x[:8], result)
+    skewed = dataclasses.replace(code, ptx=code.ptx.replace("+512]", "+514]"))
     with pytest.raises(emulator.Fault, match="misaligned"):
-        emulator.run(ptx.replace("+512]", "+514]"), [0], x, result)
+        emulator.run(skewed, [0], x, result)

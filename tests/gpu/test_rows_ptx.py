@@ -51,15 +51,6 @@ def compiled():
     return compiler.compile_cases(f"{__name__}:CASES", "sm_90a")
 
 
-def run(code, blocks, buffers):
-    """Run some blocks as the host would launch them, and give the last byte read of each buffer."""
-    (launch,) = code.launches
-    parameters = [buffers[i] for i in launch["buffers"]]
-    for block in range(launch["blocks"])[blocks]:
-        read = emulator.run(code.ptx, [block], *parameters, shared_bytes=launch["shared_bytes"])
-    return dict(zip(launch["buffers"], read, strict=True))
-
-
 def result_types(name):
     function, arrays = FUNCTIONS[name]
     return jax.tree.leaves(jax.eval_shape(function, *arrays))
@@ -67,7 +58,8 @@ def result_types(name):
 
 def emulate(code, name, *arrays):
     results = [sample(np.random.default_rng(1), x.shape, x.dtype) for x in result_types(name)]
-    run(code, slice(None), [*arrays, *results])
+    for block in range(code.launches[0]["blocks"]):
+        emulator.run(code, [block], *arrays, *results)
     return results
 
 
@@ -94,7 +86,8 @@ def test_a_product_is_rounded_before_the_sum(compiled, rng):
 def test_the_last_block_of_a_huge_array_reads_its_last_byte(compiled):
     types = *CASES["huge"].specs, *result_types("huge")
     arrays = [np.broadcast_to(np.zeros((), x.dtype), x.shape) for x in types]
-    highest = run(compiled["huge"], slice(-1, None), arrays)
+    code = compiled["huge"]
+    highest = emulator.run(code, [code.launches[0]["blocks"] - 1], *arrays)
     assert [highest[i] for i in range(3)] == [x.nbytes - 1 for x in arrays[:3]]
 
 
