@@ -9,7 +9,7 @@ RUN := $(VENV)/bin/python -m
 # The tests of one file share compiled code, so they share a worker.
 PYTEST := JAX_PLATFORMS=$${JAX_PLATFORMS-cpu} $(RUN) pytest -n auto --maxprocesses 8 --dist loadfile
 PINS := $(if $(JAX),jax==$(JAX) jaxlib==$(JAX))
-NATIVE := $(wildcard $(addprefix jax_ops/_kernels/cpu/,*.cc *.h CMakeLists.txt))
+NATIVE := $(wildcard $(addprefix jax_ops/_kernels/cpu/src/,*.cc *.h CMakeLists.txt))
 
 # A plain `pip install` falls back to XLA if the C++ does not build. Here that is an error.
 export JAX_OPS_REQUIRE_NATIVE = 1
@@ -41,7 +41,7 @@ gpt2: $(VENV)/has-gpt2
 	$(VENV)/bin/python benchmarks/gpt2.py $(ARGS)
 
 # These two run the C++ kernels without JAX. `arm` needs g++-aarch64-linux-gnu and qemu-user.
-CHECK := cmake -S jax_ops/_kernels/cpu -DJAX_OPS_FFI=OFF \
+CHECK := cmake -S jax_ops/_kernels/cpu/src -DJAX_OPS_FFI=OFF \
 	-DJAX_OPS_CHECK="$(CURDIR)/tests/native/check.cc"
 
 sanitize:

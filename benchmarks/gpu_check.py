@@ -25,7 +25,7 @@ import numpy as np
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 from benchmarks import gpu_cases, gpu_peers
-from jax_ops._kernels import routing
+from jax_ops._kernels.dispatch import routing
 from tests import support
 from tests.gpu import compiler
 

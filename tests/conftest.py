@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from hypothesis import HealthCheck, settings
 
-from jax_ops._kernels import routing
+from jax_ops._kernels.dispatch import routing
 from tests.interpreter import interpreted
 
 jax.config.update("jax_num_cpu_devices", 4)

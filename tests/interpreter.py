@@ -5,9 +5,9 @@ from unittest import mock
 
 import jax
 
-from jax_ops._kernels import routing
-from jax_ops._kernels.job import Place
-from jax_ops._kernels.primitive import kernel_p
+from jax_ops._kernels.dispatch import routing
+from jax_ops._kernels.dispatch.job import Place
+from jax_ops._kernels.dispatch.primitive import kernel_p
 
 
 @contextlib.contextmanager

@@ -9,7 +9,7 @@ import pytest
 from jax import lax
 
 import jax_ops as ops
-from jax_ops._kernels import routing
+from jax_ops._kernels.dispatch import routing
 from tests import oracle
 from tests.chains import CHAINS, assert_close
 from tests.support import assert_same, bfloat16, sample

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import jax_ops as ops
-from jax_ops._kernels import routing
+from jax_ops._kernels.dispatch import routing
 from tests.support import assert_same
 
 

@@ -16,7 +16,8 @@ from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 import jax_ops as ops
 from jax_ops._executor import trace_cache
-from jax_ops._kernels import compat, routing
+from jax_ops._kernels import compat
+from jax_ops._kernels.dispatch import routing
 from tests import oracle
 from tests.ascend.compilations import compilations
 from tests.support import assert_same, sample

@@ -9,8 +9,8 @@ import pytest
 
 import jax_ops as ops
 from jax_ops._executor import tuning
-from jax_ops._kernels import routing
-from jax_ops._kernels.reduction import Reduction
+from jax_ops._kernels.dispatch import routing
+from jax_ops._kernels.jobs.reduction import Reduction
 from tests import oracle
 from tests.support import assert_same, sample
 

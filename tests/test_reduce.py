@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import jax_ops as ops
-from jax_ops._kernels.collapse import collapse
+from jax_ops._kernels.jobs.collapse import collapse
 from tests import oracle
 from tests.support import DTYPES, FLOATS, assert_same, mode_for, sample
 

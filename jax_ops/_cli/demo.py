@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_ops._kernels import routing
+from jax_ops._kernels.dispatch import routing
 from jax_ops._ops.quantize import dynamic_quantize
 from jax_ops._ops.reduce import reduce_max
 

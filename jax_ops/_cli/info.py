@@ -7,9 +7,9 @@ from importlib import metadata
 
 import jax
 
-from jax_ops._kernels import routing
 from jax_ops._kernels.cpu import library
-from jax_ops._kernels.job import Backend
+from jax_ops._kernels.dispatch import routing
+from jax_ops._kernels.dispatch.job import Backend
 
 
 def main() -> int:

@@ -9,7 +9,7 @@ from jax.interpreters import mlir
 
 from jax_ops._executor import arrays
 from jax_ops._executor.trace import Trace
-from jax_ops._kernels import routing
+from jax_ops._kernels.dispatch import routing
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ import jax
 
 from jax_ops._executor.trace import Trace
 from jax_ops._executor.tuning import Trial
-from jax_ops._kernels.routing import Route
+from jax_ops._kernels.dispatch.routing import Route
 from jax_ops._products.call import describe
 
 

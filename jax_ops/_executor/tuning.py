@@ -13,8 +13,8 @@ from jax_ops._errors import UnsupportedError
 from jax_ops._executor import arrays, executable
 from jax_ops._executor.executable import Executable
 from jax_ops._executor.trace import Trace
-from jax_ops._kernels.job import Backend
-from jax_ops._kernels.routing import Route
+from jax_ops._kernels.dispatch.job import Backend
+from jax_ops._kernels.dispatch.routing import Route
 from jax_ops._kernels.xla.quantize import CODE_RANGES
 from jax_ops._products.call import describe
 

@@ -9,8 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_ops._errors import ArgumentError, DTypeError, ShapeError
-from jax_ops._kernels.job import Backend
-from jax_ops._kernels.routing import BACKENDS
+from jax_ops._kernels.dispatch.job import Backend
+from jax_ops._kernels.dispatch.routing import BACKENDS
 
 Axes = SupportsIndex | Sequence[SupportsIndex] | np.ndarray | jax.Array | None
 

@@ -11,9 +11,11 @@ from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero
 
 from jax_ops._errors import ArgumentError, UnsupportedError
-from jax_ops._kernels import compat, frame, primitive
-from jax_ops._kernels.fusion import Fusion
-from jax_ops._kernels.job import Backend
+from jax_ops._kernels import compat
+from jax_ops._kernels.dispatch import primitive
+from jax_ops._kernels.dispatch.job import Backend
+from jax_ops._kernels.jobs.fusion import Fusion
+from jax_ops._kernels.rows import frame
 from jax_ops._ops import arguments
 
 _P = ParamSpec("_P")

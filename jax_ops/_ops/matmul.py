@@ -14,9 +14,9 @@ from jax.sharding import NamedSharding, PartitionSpec
 from jax.typing import ArrayLike, DTypeLike
 
 from jax_ops._errors import DTypeError, ShapeError
-from jax_ops._kernels import primitive
-from jax_ops._kernels.quantization import Quantization
-from jax_ops._kernels.sharding import mesh_axes
+from jax_ops._kernels.dispatch import primitive
+from jax_ops._kernels.dispatch.sharding import mesh_axes
+from jax_ops._kernels.jobs.quantization import Quantization
 from jax_ops._kernels.xla import matmul as xla
 from jax_ops._kernels.xla.rounding import convert
 from jax_ops._ops import arguments, scalars

@@ -11,10 +11,10 @@ from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
 from jax_ops._errors import ArgumentError, ShapeError
-from jax_ops._kernels import primitive
-from jax_ops._kernels.job import Backend
-from jax_ops._kernels.quantization import Quantization, refuse_gradient
-from jax_ops._kernels.sharding import mesh_axes
+from jax_ops._kernels.dispatch import primitive
+from jax_ops._kernels.dispatch.job import Backend
+from jax_ops._kernels.dispatch.sharding import mesh_axes
+from jax_ops._kernels.jobs.quantization import Quantization, refuse_gradient
 from jax_ops._kernels.xla import quantize as xla
 from jax_ops._ops import arguments, scalars
 from jax_ops._ops.arguments import FLOAT8S, FLOATS, INTEGERS, NUMBERS, Axes

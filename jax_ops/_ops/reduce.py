@@ -8,9 +8,9 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jax_ops._kernels import primitive
-from jax_ops._kernels.job import Backend
-from jax_ops._kernels.reduction import Reduction
+from jax_ops._kernels.dispatch import primitive
+from jax_ops._kernels.dispatch.job import Backend
+from jax_ops._kernels.jobs.reduction import Reduction
 from jax_ops._kernels.xla.reduce import Kind
 from jax_ops._ops import arguments
 from jax_ops._ops.arguments import FLOATS, ORDERED, Axes

@@ -17,7 +17,7 @@ def run_with_a_copy_first(monkeypatch, read, write):
     """A maximum whose first kernel has block i copy 256 elements from `read(i)` to `write(i)`."""
     from jax.experimental.pallas import mosaic_gpu as plgpu
 
-    from jax_ops._kernels.pallas import reduce
+    from jax_ops._kernels.pallas.reduce import kernel as reduce
 
     def body(x_ref, out_ref):
         block = lax.axis_index("block")

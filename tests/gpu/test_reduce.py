@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import jax_ops as ops
-from jax_ops._kernels.pallas import reduce_tiling
+from jax_ops._kernels.pallas.reduce import tiling as reduce_tiling
 from tests import oracle, support
 from tests.interpreter import interpreted
 

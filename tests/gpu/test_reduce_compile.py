@@ -8,8 +8,8 @@ import jax
 import pytest
 
 import jax_ops as ops
-from jax_ops._kernels.pallas import reduce_tiling
-from jax_ops._kernels.pallas.reduce_tiling import LONGEST_AXIS
+from jax_ops._kernels.pallas.reduce import tiling as reduce_tiling
+from jax_ops._kernels.pallas.reduce.tiling import LONGEST_AXIS
 from tests import support
 from tests.gpu import compiler
 from tests.gpu.compiler import spec

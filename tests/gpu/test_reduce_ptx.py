@@ -7,8 +7,8 @@ import math
 import numpy as np
 import pytest
 
-from jax_ops._kernels.pallas import reduce_tiling
-from jax_ops._kernels.pallas.reduce_tiling import LONGEST_AXIS
+from jax_ops._kernels.pallas.reduce import tiling as reduce_tiling
+from jax_ops._kernels.pallas.reduce.tiling import LONGEST_AXIS
 from tests import oracle, support
 from tests.gpu import compiler, emulator
 
@@ -47,7 +47,7 @@ TOO_WIDE = ((1, 17, 2 * LONGEST_AXIS + 1), "float32", "max")
 
 
 def launch(x, kind):
-    from jax_ops._kernels.pallas import reduce
+    from jax_ops._kernels.pallas.reduce import kernel as reduce
 
     return reduce.launch(x, kind)
 

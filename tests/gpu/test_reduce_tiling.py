@@ -7,8 +7,8 @@ import pytest
 from hypothesis import assume, example, given, settings
 from hypothesis import strategies as st
 
-from jax_ops._kernels.pallas import reduce_tiling
-from jax_ops._kernels.pallas.reduce_tiling import LONGEST_AXIS, THREADS, WARP
+from jax_ops._kernels.pallas.reduce import tiling as reduce_tiling
+from jax_ops._kernels.pallas.reduce.tiling import LONGEST_AXIS, THREADS, WARP
 
 lengths = st.one_of(
     st.just(1),

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import jax_ops as ops
-from jax_ops._kernels import frame
+from jax_ops._kernels.rows import frame
 from tests.chains import CHAINS
 from tests.gpu import compiler
 from tests.gpu.compiler import Case, spec
@@ -39,7 +39,7 @@ def kernels(function, *specs):
 
 
 def planned(function, *specs):
-    from jax_ops._kernels.pallas import rows
+    from jax_ops._kernels.pallas.rows import kernel as rows
 
     plans = []
 
@@ -73,7 +73,7 @@ def test_one_fp8_number_is_stored():
 @pytest.mark.parametrize("ragged_end", [False, True])
 def test_every_width_is_covered_by_aligned_pieces(per_thread, vector, ragged_end):
     """The interpreter does not mind a misaligned vector, which is a fault on a GPU."""
-    from jax_ops._kernels.pallas import row_tiles
+    from jax_ops._kernels.pallas.rows import tiles as row_tiles
 
     for width in [*range(1, 2200), *range(2200, 60000, 97)]:
         tiling = row_tiles.tile(1 if ragged_end else 1000, width, vector, per_thread, ragged_end)

@@ -13,7 +13,7 @@ import pytest
 from jax import lax
 
 import jax_ops as ops
-from jax_ops._kernels import frame, program
+from jax_ops._kernels.rows import frame, program
 from jax_ops._ops.elementwise import TABLE
 from tests import oracle
 from tests.gpu import compiler
@@ -197,7 +197,7 @@ def test_a_gradient_as_the_chain(rng):
 
 
 def test_these_tests_reach_every_step_that_the_kernel_accepts():
-    from jax_ops._kernels.pallas import row_steps
+    from jax_ops._kernels.pallas.rows import steps as row_steps
 
     reached = set()
     for function, dtypes in [

@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array, lax
 
 from jax_ops._kernels import compat
-from jax_ops._kernels.program import RowProgram
+from jax_ops._kernels.rows.program import RowProgram
 
 _BLOCK_ELEMENTS = 2**19
 # From this size on, glibc maps fresh pages for every allocation.

@@ -9,11 +9,11 @@ import numpy as np
 from jax import Array
 
 from jax_ops._errors import UnsupportedError
-from jax_ops._kernels.collapse import collapse, kept_shape
 from jax_ops._kernels.cpu import calls as native
-from jax_ops._kernels.job import Backend, Place, shift_axes
-from jax_ops._kernels.program import trace_rows
-from jax_ops._kernels.reduction import Reduction
+from jax_ops._kernels.dispatch.job import Backend, Place, shift_axes
+from jax_ops._kernels.jobs.collapse import collapse, kept_shape
+from jax_ops._kernels.jobs.reduction import Reduction
+from jax_ops._kernels.rows.program import trace_rows
 from jax_ops._kernels.xla import quantize as xla
 from jax_ops._kernels.xla.reduce import plain
 
@@ -78,7 +78,7 @@ class Quantization:
         if x.shape[0] < 128 and x.shape[1] > 2**16:
             return None  # one block serves a row, where the split reduction fills the chip
 
-        from jax_ops._kernels.pallas import rows as pallas  # importing Pallas is slow
+        from jax_ops._kernels.pallas.rows import kernel as pallas  # importing Pallas is slow
 
         by_row = dataclasses.replace(self, axes=(1,))
         program = trace_rows(by_row.typed_results, jax.ShapeDtypeStruct(x.shape, x.dtype))

@@ -9,8 +9,9 @@ from jax import Array
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-from jax_ops._kernels import compat, sharding
-from jax_ops._kernels.job import Backend, Job
+from jax_ops._kernels import compat
+from jax_ops._kernels.dispatch import sharding
+from jax_ops._kernels.dispatch.job import Backend, Job
 
 kernel_p = Primitive("jax_ops_kernel")
 kernel_p.multiple_results = True

@@ -10,10 +10,13 @@ from jax import Array
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.extend.backend import get_default_device
 
-from jax_ops._kernels.pallas import row_block, row_steps, row_sweeps, row_tiles
-from jax_ops._kernels.pallas.row_block import Plan
-from jax_ops._kernels.pallas.row_tiles import INDEX_LIMIT, THREADS, WARP
-from jax_ops._kernels.program import RowProgram
+from jax_ops._kernels.pallas.rows import block as row_block
+from jax_ops._kernels.pallas.rows import steps as row_steps
+from jax_ops._kernels.pallas.rows import tiles as row_tiles
+from jax_ops._kernels.pallas.rows.block import Plan
+from jax_ops._kernels.pallas.rows.tiles import INDEX_LIMIT, THREADS, WARP
+from jax_ops._kernels.rows import sweeps as row_sweeps
+from jax_ops._kernels.rows.program import RowProgram
 
 # What a thread loads before it computes: enough to hide the latency of memory, and far from
 # spilling. A map has no row to hold, and does better with more blocks.

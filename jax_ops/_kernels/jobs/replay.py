@@ -6,9 +6,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jax_ops._kernels import primitive, routing
-from jax_ops._kernels.job import Place
-from jax_ops._kernels.program import RowProgram, Step, Value
+from jax_ops._kernels.dispatch import primitive, routing
+from jax_ops._kernels.dispatch.job import Place
+from jax_ops._kernels.rows.program import RowProgram, Step, Value
 from jax_ops._kernels.xla.reduce import Kind, across_shards
 
 

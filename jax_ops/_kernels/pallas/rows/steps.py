@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jax_ops._kernels.program import RowProgram, Step, Value
+from jax_ops._kernels.rows.program import RowProgram, Step, Value
 
 FLOAT8S = ("float8_e4m3fn", "float8_e5m2")
 _KINDS = {

@@ -17,10 +17,11 @@ from jax.experimental.xla_metadata import set_xla_metadata
 from jax.interpreters import mlir
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from jax_ops._kernels import compat, routing
-from jax_ops._kernels.job import Backend, Job, Place
-from jax_ops._kernels.quantization import Quantization
-from jax_ops._kernels.reduction import Reduction
+from jax_ops._kernels import compat
+from jax_ops._kernels.dispatch import routing
+from jax_ops._kernels.dispatch.job import Backend, Job, Place
+from jax_ops._kernels.jobs.quantization import Quantization
+from jax_ops._kernels.jobs.reduction import Reduction
 
 # For each array axis, the mesh axes that split it.
 _Layout = list[tuple[Hashable, ...]]

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 
-from jax_ops._kernels.program import RowProgram, Step, Value
+from jax_ops._kernels.rows.program import RowProgram, Step, Value
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ import jax
 from jax_ops._errors import UnsupportedError
 from jax_ops._kernels import compat
 from jax_ops._kernels.cpu import library
-from jax_ops._kernels.job import Backend, Job
+from jax_ops._kernels.dispatch.job import Backend, Job
 
 BACKENDS: tuple[Backend, ...] = ("xla", "native", "pallas")
 

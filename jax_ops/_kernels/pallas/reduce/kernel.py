@@ -20,8 +20,8 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jax_ops._errors import UnsupportedError
 from jax_ops._kernels import compat
-from jax_ops._kernels.pallas import reduce_tiling
-from jax_ops._kernels.pallas.reduce_tiling import THREADS, WARP, Axis, Tiling
+from jax_ops._kernels.pallas.reduce import tiling as reduce_tiling
+from jax_ops._kernels.pallas.reduce.tiling import THREADS, WARP, Axis, Tiling
 from jax_ops._kernels.xla.reduce import Kind
 
 _PARAMETERS = plgpu.CompilerParams(

@@ -8,10 +8,10 @@ from typing import Any
 import jax
 from jax import Array
 
-from jax_ops._kernels.collapse import reduce_in_steps
 from jax_ops._kernels.cpu import calls as native
-from jax_ops._kernels.job import Backend, Place, shift_axes
-from jax_ops._kernels.pallas import reduce_tiling
+from jax_ops._kernels.dispatch.job import Backend, Place, shift_axes
+from jax_ops._kernels.jobs.collapse import reduce_in_steps
+from jax_ops._kernels.pallas.reduce import tiling as reduce_tiling
 from jax_ops._kernels.xla import reduce as xla
 
 
@@ -59,7 +59,7 @@ class Reduction:
             step = functools.partial(native.reduce, kind=self.kind)
             partial = reduce_in_steps(x, self.axes, step, runs=2)
         else:
-            from jax_ops._kernels.pallas import reduce as pallas  # importing Pallas is slow
+            from jax_ops._kernels.pallas.reduce import kernel as pallas  # importing Pallas is slow
 
             step = functools.partial(pallas.reduce, kind=self.kind)
             partial = reduce_in_steps(x, self.axes, step)

@@ -10,9 +10,9 @@ import jax.numpy as jnp
 from jax import Array
 
 from jax_ops._kernels.cpu import blocks
-from jax_ops._kernels.job import Backend, Place
-from jax_ops._kernels.program import RowProgram, elementary
-from jax_ops._kernels.replay import replay
+from jax_ops._kernels.dispatch.job import Backend, Place
+from jax_ops._kernels.jobs.replay import replay
+from jax_ops._kernels.rows.program import RowProgram, elementary
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,7 +41,7 @@ class Fusion:
     def refusal(self, backend: Backend, *operands: Any) -> str | None:
         if backend != "pallas":
             return None
-        from jax_ops._kernels.pallas import rows as pallas  # importing Pallas is slow
+        from jax_ops._kernels.pallas.rows import kernel as pallas  # importing Pallas is slow
 
         with self._in_traced_mode():
             return pallas.refusal(elementary(self.program), *operands)
@@ -56,7 +56,7 @@ class Fusion:
                 return replay(self.program, place, *operands)
             if backend == "native":
                 return blocks.map_blocks(functools.partial(replay, self.program, place), *operands)
-            from jax_ops._kernels.pallas import rows as pallas
+            from jax_ops._kernels.pallas.rows import kernel as pallas
 
             return pallas.run(elementary(self.program), *operands)
 

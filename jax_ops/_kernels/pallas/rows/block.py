@@ -10,10 +10,10 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jax_ops._kernels import compat
-from jax_ops._kernels.pallas import row_steps
-from jax_ops._kernels.pallas.row_sweeps import Sweep
-from jax_ops._kernels.pallas.row_tiles import Piece, Tiling
-from jax_ops._kernels.program import RowProgram, Step, Value
+from jax_ops._kernels.pallas.rows import steps as row_steps
+from jax_ops._kernels.pallas.rows.tiles import Piece, Tiling
+from jax_ops._kernels.rows.program import RowProgram, Step, Value
+from jax_ops._kernels.rows.sweeps import Sweep
 
 AXIS = "block"
 _Values = dict[Value, Array]

@@ -14,8 +14,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from jax_ops._kernels.job import Backend
-from jax_ops._kernels.program import (
+from jax_ops._kernels.dispatch.job import Backend
+from jax_ops._kernels.rows.program import (
     RESHAPES,
     RowProgram,
     Step,

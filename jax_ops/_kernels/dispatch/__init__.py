@@ -1,0 +1,1 @@
+"""The one primitive behind every job, and its routing and sharding."""

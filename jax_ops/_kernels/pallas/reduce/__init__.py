@@ -1,0 +1,1 @@
+"""The GPU kernel for max, min and absmax."""

@@ -1,0 +1,1 @@
+"""Row programs: reading, scheduling and maths, with no back end's details."""
