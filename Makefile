@@ -42,7 +42,7 @@ gpt2: $(VENV)/has-gpt2
 
 # These two run the C++ kernels without JAX. `arm` needs g++-aarch64-linux-gnu and qemu-user.
 CHECK := cmake -S jax_ops/_kernels/cpu/src -DJAX_OPS_FFI=OFF \
-	-DJAX_OPS_CHECK="$(CURDIR)/tests/native/check.cc"
+	-DJAX_OPS_CHECK="$(CURDIR)/tests/kernels/cpu/check.cc"
 
 sanitize:
 	$(CHECK) -B build/$@ -DCMAKE_CXX_FLAGS="-O1 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all"

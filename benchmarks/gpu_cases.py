@@ -10,8 +10,9 @@ import numpy as np
 
 import jax_ops as ops
 from benchmarks import gpu_peers
-from tests import chains, oracle, support
-from tests.gpu import compiler
+from tests.support import arrays as support
+from tests.support import chains, oracle
+from tests.support.gpu import compiler
 
 # Larger inputs repeat. The periods are prime, so that a wrong address finds another value.
 _PERIOD, _PERIOD_ROWS = 1_000_003, 509

@@ -26,8 +26,8 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 from benchmarks import gpu_cases, gpu_peers
 from jax_ops._kernels.dispatch import routing
-from tests import support
-from tests.gpu import compiler
+from tests.support import arrays as support
+from tests.support.gpu import compiler
 
 ROUNDS, CALLS = 5, 40
 SECONDS_PER_TASK = 90

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from tests.oracle import CODE_RANGES
+from tests.support.oracle import CODE_RANGES
 
 
 class _Library:

@@ -17,9 +17,9 @@ import numpy as np
 
 import jax_ops as ops
 from jax_ops.ascend import Tensor, aclnn, atb
-from tests import oracle
-from tests.ascend.compilations import compilations
-from tests.support import assert_same, sample
+from tests.support import oracle
+from tests.support.arrays import assert_same, sample
+from tests.support.compilations import compilations
 
 
 def race(calls, rounds, repeats):

@@ -13,8 +13,8 @@ import numpy as np
 import pytest
 
 import jax_ops as ops
-from tests import oracle
-from tests.support import assert_same, sample
+from tests.support import oracle
+from tests.support.arrays import assert_same, sample
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("native")]
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="uses /proc and CPU affinity")
@@ -104,7 +104,7 @@ import hashlib, os, sys
 if sys.argv[1] == "one":
     os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
 import jax, numpy as np, jax_ops as ops
-from tests.chains import CHAINS
+from tests.support.chains import CHAINS
 chain = CHAINS["add_norm_quantize"]
 x, *rest = chain.sample(np.random.default_rng(0), 2051, 4100, np.float32)
 x[::3] *= 0

@@ -11,9 +11,9 @@ import numpy as np
 import jax_ops as ops
 from benchmarks.suite import formulas
 from jax_ops._ops.elementwise import TABLE
-from tests import oracle
-from tests.chains import CHAINS
-from tests.support import DTYPES
+from tests.support import oracle
+from tests.support.arrays import DTYPES
+from tests.support.chains import CHAINS
 
 BIG = (8192, 4096)
 WIDTHS = (768, 4096, 11008, 14336, 50257)

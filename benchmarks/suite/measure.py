@@ -9,8 +9,8 @@ import jax
 import numpy as np
 
 from benchmarks.suite import cases, contenders
-from tests import chains, oracle
-from tests.support import assert_same, mode_for
+from tests.support import chains, oracle
+from tests.support.arrays import assert_same, mode_for
 
 SHORTEST_SAMPLE = 0.004  # seconds
 # A contender that takes this many times as long as the best peer is timed in one round only.

@@ -11,10 +11,9 @@ from jax.sharding import AxisType, NamedSharding, PartitionSpec
 import jax_ops as ops
 from jax_ops._executor import phases
 from jax_ops.ascend import DataType, Stream, Tensor, Workspace, aclnn
-from tests import oracle
-from tests.ascend import manual
-from tests.ascend.compilations import compilations
-from tests.support import assert_same, sample
+from tests.support import manual, oracle
+from tests.support.arrays import assert_same, sample
+from tests.support.compilations import compilations
 
 NULL, INVALID = 161001, 161002
 X = np.arange(6, dtype="f4").reshape(2, 3)

@@ -8,29 +8,14 @@ import numpy as np
 import pytest
 
 import jax_ops as ops
-from jax_ops.ascend import DataType, Stream, Tensor, Workspace, atb
-from tests import oracle
-from tests.ascend import manual
-from tests.ascend.compilations import compilations
-from tests.support import assert_same, sample
+from jax_ops.ascend import DataType, Tensor, Workspace, atb
+from tests.support import manual, oracle
+from tests.support.arrays import assert_same, sample
+from tests.support.compilations import compilations
+from tests.support.operations import create, execute
 
 S = jax.ShapeDtypeStruct
 ONES = np.ones((4, 32), "f2")
-
-
-def create(name, product="A2", **fields):
-    return atb.create_operation(
-        atb.ElewiseParam(atb.ElewiseType[f"ELEWISE_{name}"], **fields), product
-    )
-
-
-def execute(op, *inputs):
-    outs = [Tensor.empty(spec.shape, spec.dtype) for spec in op.infer_shape(inputs)]
-    pack, stream = atb.VariantPack(list(inputs), outs), Stream()
-    size = op.setup(pack)
-    assert op.execute(pack, Workspace(size), size, stream) == 0
-    stream.synchronize()
-    return [out.array for out in outs]
 
 
 FIELDS = {"quant_param": atb.QuantParam(12.7, False, -3), "muls_param": atb.MulsParam(0.1)}

@@ -9,10 +9,10 @@ import pytest
 import jax_ops as ops
 from jax_ops.ascend import Tensor, Workspace, atb
 from jax_ops.ascend.atb import GraphParam, Node, create_operation
-from tests import oracle
-from tests.ascend.compilations import compilations
-from tests.ascend.test_elewise import create, execute
-from tests.support import assert_same, sample
+from tests.support import oracle
+from tests.support.arrays import assert_same, sample
+from tests.support.compilations import compilations
+from tests.support.operations import create, execute
 
 S = jax.ShapeDtypeStruct
 ADD, NEG = create("ADD"), create("NEG")

@@ -7,8 +7,8 @@ import pytest
 
 from jax_ops._executor import arrays
 from jax_ops.ascend import DataType, Tensor, Workspace
-from tests.ascend.compilations import compilations
-from tests.support import assert_same
+from tests.support.arrays import assert_same
+from tests.support.compilations import compilations
 
 NUMBERS = {
     "FLOAT": (0, "float32"),

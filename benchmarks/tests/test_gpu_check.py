@@ -1,0 +1,137 @@
+"""benchmarks/gpu_check.py, as far as a CPU can take it."""
+
+import dataclasses
+import os
+import subprocess
+import sys
+import time
+
+import jax
+import numpy as np
+import pytest
+
+from benchmarks import gpu_cases, gpu_check, gpu_peers
+from benchmarks.gpu_cases import Fuse, Quantize, Reduce
+from jax_ops._kernels import compat
+from tests.support.gpu import compiler
+from tests.support.interpreter import interpreted
+
+needs_mosaic_gpu = pytest.mark.skipif(not compat.HAS_MOSAIC_GPU, reason="needs jax 0.11.2")
+SMALL = [
+    Reduce((6, 128)),
+    Quantize((6, 128), asymmetric=True),
+    Fuse("add_norm_quantize", (6, 128)),
+]
+PEERS = list(dict.fromkeys(dataclasses.replace(case, shape=(9, 256)) for case in gpu_cases.TIMED))
+
+
+class Wrong(Reduce):
+    def ours(self, implementation):
+        return Reduce(self.shape, kind="min").ours(implementation)
+
+
+class Crashing(Reduce):
+    def ours(self, implementation):
+        os._exit(1)
+
+
+def test_without_a_gpu_it_says_so_and_fails(tmp_path):
+    environment = {**os.environ, "JAX_PLATFORMS": "cpu", "PYTHONPATH": ""}
+    command = [sys.executable, gpu_check.__file__]
+    child = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
+    assert (child.returncode, child.stdout) == (1, "")
+    assert "No GPU" in child.stderr
+
+
+@needs_mosaic_gpu
+@pytest.mark.parametrize("case", SMALL, ids=str)
+def test_the_kernels_pass_in_the_interpreter(case):
+    with interpreted():
+        gpu_check.check(case, "pallas")
+
+
+@pytest.mark.parametrize("case", SMALL, ids=str)
+def test_a_wrong_last_row_of_any_result_is_noticed(rng, case):
+    case = dataclasses.replace(case, shape=(2 * gpu_check.ROWS_VERIFIED, 16))
+    inputs = case.inputs(rng)
+    results = jax.tree.leaves(jax.jit(case.ours("xla"))(*inputs))
+    gpu_check.verify(case, results, inputs)
+    for i, result in enumerate(results):
+        with pytest.raises(AssertionError):
+            gpu_check.verify(case, [*results[:i], result.at[-1].add(2), *results[i + 1 :]], inputs)
+
+
+def test_a_timing_includes_queued_work_and_leaves_out_compilation():
+    now, queue = [0.0], [100.0]
+
+    def wait(_):
+        now[0] += sum(queue)
+        queue.clear()
+
+    assert gpu_check.seconds_per_call(lambda: queue.append(0.25), wait, lambda: now[0]) == 0.25
+
+
+def finite_inputs(case, rng):
+    return [np.where(np.isfinite(x) & (x != 0), x, x.dtype.type(1)) for x in case.inputs(rng)]
+
+
+@pytest.mark.parametrize("case", PEERS, ids=str)
+def test_the_jnp_peer_computes_the_same(rng, case):
+    inputs = finite_inputs(case, rng)
+    peer = jax.jit(
+        case.peer(gpu_peers.Jnp()), compiler_options={"xla_allow_excess_precision": False}
+    )
+    gpu_check.verify(case, peer(*inputs), inputs)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("case", PEERS, ids=str)
+def test_the_torch_peer_computes_the_same(rng, case):
+    torch = pytest.importorskip("torch")
+    inputs, library = finite_inputs(case, rng), gpu_peers.Torch()
+    results = case.peer(library)(*(library.tensor(x, "cpu") for x in inputs))
+    arrays = [
+        x.to(torch.float32).numpy().astype(str(x.dtype).removeprefix("torch."))
+        for x in jax.tree.leaves(results)
+    ]
+    gpu_check.verify(case, arrays, inputs)
+
+
+@pytest.mark.slow
+def test_neither_a_wrong_result_nor_a_crash_stops_the_rest(capsys):
+    checked = [Wrong((4, 8)), Crashing((4, 9)), Reduce((4, 10))]
+    assert gpu_check.run(checked, [Wrong((4, 11)), Quantize((4, 12))], 600, "xla") == 3
+    lines = capsys.readouterr().out.splitlines()
+    wrong, crash, right, untimed, timed = (line.split(" | ") for line in lines if "[4, " in line)
+    assert wrong[1].startswith("FAILED AssertionError")
+    assert crash[1].startswith("FAILED the process crashed")
+    assert right[1] == "ok |"
+    assert untimed[1].startswith("FAILED AssertionError")
+    assert len(timed) == 7
+    assert lines[-1] == "2 of 5 cases passed."
+
+
+@pytest.mark.slow
+def test_a_task_that_hangs_is_ended(monkeypatch):
+    monkeypatch.setattr(gpu_check, "SECONDS_PER_TASK", 0.1)
+    [(_, result)] = gpu_check.isolated(time.sleep, [600], float("inf"))
+    assert "was ended" in result.reason
+
+
+def test_a_case_that_time_does_not_allow_fails(capsys):
+    assert gpu_check.run(SMALL[:1], SMALL[1:], seconds=0, torch_device="cuda") == 3
+    printed = capsys.readouterr().out
+    assert printed.count("FAILED not run: out of time") == 3
+    assert "torch.compile is left out: not run" in printed
+
+
+@needs_mosaic_gpu
+@pytest.mark.slow
+def test_the_compiled_report(capsys):
+    compiler.require()
+    with pytest.raises(SystemExit) as stop:
+        gpu_check.main(["--compiled", "--only", "Quantize bfloat16[65536, 4096] to int8"])
+    assert not stop.value.code
+    _, kernels, passes, *_ = capsys.readouterr().out.splitlines()[-1].split(" | ")
+    assert kernels.startswith("1 / ")
+    assert passes == "1 / 2"

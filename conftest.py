@@ -1,0 +1,55 @@
+import contextlib
+import os
+
+import jax
+import numpy as np
+import pytest
+from hypothesis import HealthCheck, settings
+
+from jax_ops._kernels.dispatch import routing
+from tests.support.interpreter import interpreted
+
+jax.config.update("jax_num_cpu_devices", 4)
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck
+)
+settings.load_profile("seeded")
+pytest.register_assert_rewrite("tests.support.arrays")
+
+
+@pytest.fixture
+def rng():
+    return np.random.default_rng(0)
+
+
+@pytest.fixture
+def x64():
+    with jax.enable_x64(True):
+        yield
+
+
+@pytest.fixture(scope="session")
+def native():
+    """Skip a test of the C++ kernels if they are missing, or fail it if they are required."""
+    if reason := routing.unavailable("native", jax.default_backend().replace("gpu", "cuda")):
+        required = os.environ.get("JAX_OPS_REQUIRE_NATIVE") == "1"
+        (pytest.fail if required and jax.default_backend() == "cpu" else pytest.skip)(reason)
+
+
+@pytest.fixture(params=routing.BACKENDS)
+def implementation(request):
+    """Each back end in turn. With no GPU, "pallas" runs in the interpreter."""
+    if request.param == "native":
+        request.getfixturevalue("native")
+    if request.param == "pallas" and (reason := routing.unavailable("pallas", "cuda")):
+        pytest.skip(reason)
+    with interpreted() if request.param == "pallas" else contextlib.nullcontext():
+        yield request.param
+
+
+@pytest.fixture(autouse=True, scope="module")
+def free_executables():
+    """Each executable holds several memory maps, and Linux allows a process 65,530."""
+    yield
+    jax.clear_caches()

@@ -1,0 +1,139 @@
+"""The C++ kernels through JAX: each instruction set, the threaded paths, and the FFI's checks."""
+
+import jax
+import numpy as np
+import pytest
+
+import jax_ops as ops
+from jax_ops._kernels.cpu import library
+from tests.support import oracle
+from tests.support.arrays import DTYPES, FLOATS, SCHEMES, assert_same, mode_for, sample
+
+pytestmark = pytest.mark.usefixtures("native")
+
+# Rows, short rows, columns, narrow columns and several axes, each with a ragged end.
+PATTERNS = [((9, 1076), 1), ((301, 16), 1), ((70, 333), 0), ((999, 3), 0), ((4, 5, 6, 70), (0, 2))]
+# Large enough to be shared between threads.
+THREADED = [((515, 1031), 1), ((515, 1031), 0), ((515, 1031), None), ((40, 16, 9, 99), (0, 2))]
+
+
+@pytest.fixture(scope="module", params=["avx512", "avx2", "baseline"])
+def instruction_set(request):
+    if request.param not in library.instruction_sets():
+        pytest.skip(f"this processor does not run {request.param}")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("JAX_OPS_ISA", request.param)
+        jax.clear_caches()  # the variable is read while lowering
+        assert f'isa = "{request.param}"' in jax.jit(reduced).lower(np.ones(8, np.int8)).as_text()
+        yield
+    jax.clear_caches()
+
+
+def reduced(x, axis=None, kind="max"):
+    return getattr(ops, f"reduce_{kind}")(x, axis, implementation="native")
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_reductions(rng, instruction_set, dtype):
+    kinds = ("max", "min", "absmax") if dtype in FLOATS else ("max", "min")
+    cases = [(axis, kind) for _, axis in PATTERNS for kind in kinds]
+    arrays = [sample(rng, shape, dtype) for shape, _ in PATTERNS for _ in kinds]
+    if dtype in FLOATS:
+        for x in arrays:
+            x.flat[[5, -1]] = np.nan, -np.array(np.nan, dtype)
+    with mode_for(dtype):
+        results = jax.jit(lambda xs: [reduced(x, *c) for x, c in zip(xs, cases, strict=True)])(
+            arrays
+        )
+    for result, x, (axis, kind) in zip(results, arrays, cases, strict=True):
+        assert_same(result, oracle.reduce(kind, x, axis))
+
+
+@pytest.mark.parametrize(("codes", "asymmetric"), SCHEMES)
+@pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
+def test_quantisation(rng, instruction_set, dtype, codes, asymmetric):
+    options = {"dtype": codes, "asymmetric": asymmetric}
+    for shape, axis in (((300, 1076), 1), ((130, 5), 1), ((300, 1076), 0), ((3, 9, 5), 1)):
+        x = sample(rng, shape, dtype) * rng.choice([1, 1e-4], shape).astype(dtype)
+        x.flat[[5, -1]] = np.nan, np.inf
+        result = ops.dynamic_quantize(x, axis, implementation="native", **options)
+        assert_same(result, oracle.dynamic_quantize(x, axis, **options))
+
+
+def test_codes_that_are_written_past_the_cache(rng):
+    x = np.resize(sample(rng, 100_003, "float16"), (4097, 4096))
+    x[5], x[4096, 7] = 0, np.nan
+    assert_same(ops.dynamic_quantize(x, implementation="native"), oracle.dynamic_quantize(x))
+
+
+@pytest.mark.parametrize(("shape", "axis"), THREADED)
+def test_threaded_reductions(rng, shape, axis):
+    x = sample(rng, shape, "float32")
+    assert_same(reduced(x, axis), x.max(axis))
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+@pytest.mark.parametrize("function", [ops.reduce_max, ops.dynamic_quantize])
+def test_large_arrays_take_the_kernels_and_need_no_temporary(function, axis):
+    x = jax.ShapeDtypeStruct((8192, 4096), jax.numpy.bfloat16)
+    compiled = jax.jit(lambda x: function(x, axis)).lower(x).compile()
+    assert 'custom_call_target="jax_ops_' in compiled.as_text()
+    assert compiled.memory_analysis().temp_size_in_bytes < 2 * x.size / 100
+
+
+def test_an_unknown_instruction_set_is_refused(monkeypatch):
+    monkeypatch.setenv("JAX_OPS_ISA", "mmx")
+    with pytest.raises(ops.ArgumentError, match=r"JAX_OPS_ISA is 'mmx'.*baseline"):
+        reduced(np.ones(12345, np.int8))
+
+
+def flat(dtype, length):
+    return jax.ShapeDtypeStruct((length,), np.dtype(dtype))
+
+
+FLOATS8, CODES, SCALES = flat("float32", 8), flat("int8", 8), flat("float32", 2)
+GOOD_CALLS = {
+    "reduce": {"x": FLOATS8, "results": [SCALES], "shape": [2, 4, 1], "kind": "max", "isa": ""},
+    "quantize_rows": {"x": FLOATS8, "results": [CODES, SCALES], "shape": [2, 4], "isa": ""},
+}
+
+
+def call_directly(target, x, results, shape, **attributes):
+    call = jax.ffi.ffi_call(f"jax_ops_{target}", results)
+    return jax.device_get(call(np.ones(x.shape, x.dtype), shape=np.array(shape), **attributes))
+
+
+@pytest.mark.parametrize(
+    ("target", "change", "words"),
+    [
+        ("reduce", {"isa": "mmx"}, "instruction set"),
+        ("reduce", {"kind": "sum"}, "kind must be"),
+        ("reduce", {"other": "attribute"}, "attributes"),
+        ("reduce", {"results": [FLOATS8]}, "even axes"),
+        ("reduce", {"results": [flat("int8", 2)]}, "another dtype"),
+        ("reduce", {"results": [SCALES, SCALES]}, "results"),
+        ("reduce", {"shape": [2, 4]}, "3 or 5 axes"),
+        ("reduce", {"shape": [2, 5, 1]}, "fill the shape"),
+        ("reduce", {"shape": [-2, 4, -1]}, "fill the shape"),
+        ("reduce", {"shape": [2, 2**63 - 1, 1]}, "fill the shape"),
+        ("reduce", {"x": jax.ShapeDtypeStruct((2, 4), np.float32)}, "must be flat"),
+        ("reduce", {"x": flat("float32", 0), "shape": [2, 0, 1]}, "length 0"),
+        ("reduce", {"x": flat("complex64", 8)}, "no order"),
+        ("reduce", {"x": CODES, "kind": "absmax"}, "takes floats"),
+        ("quantize_rows", {"isa": "mmx"}, "instruction set"),
+        ("quantize_rows", {"x": CODES}, "input must be float32"),
+        ("quantize_rows", {"results": [FLOATS8, SCALES]}, "codes must be"),
+        ("quantize_rows", {"shape": [8]}, "a matrix"),
+        ("quantize_rows", {"shape": [2, 0]}, "with columns"),
+        ("quantize_rows", {"shape": [2, 5]}, "fill the shape"),
+        ("quantize_rows", {"results": [flat("int8", 7), SCALES]}, "fill the shape"),
+        ("quantize_rows", {"results": [CODES]}, "come with scales"),
+        ("quantize_rows", {"results": [flat("uint8", 8), SCALES]}, "offsets always"),
+        ("quantize_rows", {"results": [CODES, flat("float32", 1)]}, "one for each row"),
+        ("quantize_rows", {"results": [CODES, flat("float16", 2)]}, "must be float32"),
+    ],
+)
+def test_the_handlers_check_their_own_arguments(target, change, words):
+    assert call_directly(target, **GOOD_CALLS[target])[0].all()
+    with pytest.raises(jax.errors.JaxRuntimeError, match=words):
+        call_directly(target, **GOOD_CALLS[target] | change)

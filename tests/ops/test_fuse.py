@@ -1,0 +1,419 @@
+"""`fuse` on CPU gives the results of the function, under every transformation."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+
+import jax_ops as ops
+from jax_ops._kernels.dispatch import routing
+from tests.support import oracle
+from tests.support.arrays import assert_same, bfloat16, sample
+from tests.support.chains import CHAINS, assert_close
+
+f32 = np.float32
+every_implementation = pytest.mark.parametrize(
+    "implementation", [None, "xla", "native"], indirect=True
+)
+# The two that read the function as a row program. The named one cannot fall back to XLA.
+as_one_job = pytest.mark.parametrize("implementation", [None, "native"], indirect=True)
+
+
+def whole_numbers(rng, *shape):
+    """Floats whose sums and products are exact in any order."""
+    return rng.integers(-9, 10, shape).astype(f32)
+
+
+def centre(x, gain):
+    """Takes NumPy arrays too, and is then its own reference."""
+    return (x - x.max(-1, keepdims=True)) * gain, x.sum(-1)
+
+
+def jobs(function, *args):
+    """The operators that the program of `function` binds as jobs, and the results."""
+    with routing.watch() as routes:
+        results = jax.jit(lambda *arrays: function(*arrays))(*args)
+    return [route.operator for route in routes], results
+
+
+@every_implementation
+@pytest.mark.parametrize("name", CHAINS)
+def test_chain(rng, name, implementation):
+    chain = CHAINS[name]
+    args = chain.sample(rng, 6, 200)
+    fused = ops.fuse(chain.function, implementation=implementation)
+    assert_close(fused(*args), chain.reference(*args))
+
+
+@as_one_job
+def test_a_chain_of_our_operators_is_bit_exact(rng, implementation):
+    x, y, z = (sample(rng, (16, 300), f32) for _ in range(3))
+
+    @ops.fuse(implementation=implementation)
+    def chain(x, y, z):
+        total = ops.realdiv(ops.add(ops.mul(x, y), z), 7.0)
+        return total, ops.dynamic_quantize(total, asymmetric=True), ops.reduce_min(total, -1)
+
+    total = (x * y + z) / f32(7)
+    expected = total, oracle.dynamic_quantize(total, asymmetric=True), total.min(-1)
+    assert_same(chain(x, y, z), expected)
+
+
+@as_one_job
+def test_more_rows_than_a_block_holds(rng, implementation):
+    x, gain = whole_numbers(rng, 3, 701, 1001), whole_numbers(rng, 3, 1, 1001)
+    assert_same(ops.fuse(centre, implementation=implementation)(x, gain), centre(x, gain))
+
+
+@as_one_job
+def test_groups(rng, implementation):
+    x, gain = sample(rng, (5, 96), f32), sample(rng, (96,), f32)
+
+    @ops.fuse(implementation=implementation)
+    def chain(x, gain):
+        coded = ops.dynamic_quantize(ops.mul(x, gain), group_size=32)
+        return coded, ops.add(coded.dequantize(), x)
+
+    values, scale, _ = oracle.dynamic_quantize(x * gain, group_size=32)
+    operators, results = jobs(chain, x, gain)
+    assert operators[0] == "fuse"
+    assert_same(results, (values, scale, values * scale.repeat(32, -1) + x))
+
+
+@every_implementation
+def test_pytrees_keywords_scalars_and_closures(rng, implementation):
+    x, gain, bias = whole_numbers(rng, 4, 4), whole_numbers(rng, 4), whole_numbers(rng, 4, 1)
+
+    def function(inputs, shift, *, factor, unused=None):
+        y = (inputs["x"] + shift) * inputs["more"][0] * factor + bias
+        return {"y": y, "top": [y.max(-1), None], "same": inputs["x"], "small": -inputs["more"][0]}
+
+    args = {"x": x, "more": (gain,)}, 2
+    fused = ops.fuse(function, implementation=implementation)
+    results, expected = fused(*args, factor=0.5), function(*args, factor=0.5)
+    assert jax.tree.structure(results) == jax.tree.structure(expected)
+    assert_same(results, expected)
+
+
+def test_as_a_decorator_it_keeps_the_name_and_the_docstring():
+    @ops.fuse
+    def double(x):
+        """Twice x."""
+        return x * 2
+
+    assert (double.__name__, double.__doc__, double(3)) == ("double", "Twice x.", 6)
+
+
+@as_one_job
+@pytest.mark.parametrize(
+    "shapes",
+    [
+        [(3, 4, 5), (4, 1)],
+        [(3, 1, 5), (1, 4, 5)],
+        [(5,), (5,)],
+        [(4, 1), (1,)],
+        [(1, 1), ()],
+    ],
+    ids=str,
+)
+def test_broadcasting(rng, shapes, implementation):
+    def function(x, y):
+        return (x + y) * (x * y).sum(-1, keepdims=True)
+
+    args = [whole_numbers(rng, *shape) for shape in shapes]
+    assert_same(ops.fuse(function, implementation=implementation)(*args), function(*args))
+
+
+@as_one_job
+def test_rows_of_length_one_are_quantised(rng, implementation):
+    x = sample(rng, (5, 1), f32)
+    fused = ops.fuse(ops.dynamic_quantize, implementation=implementation)
+    assert_same(fused(x), oracle.dynamic_quantize(x))
+
+
+@as_one_job
+def test_a_weakly_typed_result_stays_weak(implementation):
+    mask = ops.fuse(lambda x: jnp.where(x > 0, 1.0, 0.0), implementation=implementation)
+    x = jnp.ones((2, 3), bfloat16)
+    assert (mask(x) * x).dtype == bfloat16
+
+
+@as_one_job
+def test_an_array_captured_by_a_jitted_function(rng, implementation):
+    x, floor = whole_numbers(rng, 4, 4), jnp.asarray(whole_numbers(rng, 4))
+    fused = ops.fuse(jax.jit(lambda x: jnp.maximum(x, floor)), implementation=implementation)
+    assert_same(fused(x), np.maximum(x, np.asarray(floor)))
+
+
+@as_one_job
+@pytest.mark.parametrize("shape", [(3, 50), (2, 4096), (4096, 2), (8192,), (8192, 1)], ids=str)
+def test_max_and_min_keep_every_nan_that_they_keep_unfused(shape, implementation):
+    """Before jax 0.12.1, whether XLA:CPU keeps NaN depends on the shape."""
+    axis = 0 if shape[-1] == 1 else -1
+
+    def function(x):
+        return jnp.max(x, axis), jnp.min(x * 2, axis), ops.reduce_max(x, axis)
+
+    x = np.ones(shape, f32)
+    x.flat[1] = np.nan
+    *fused, ours = ops.fuse(function, implementation=implementation)(x)
+    for got, unfused in zip(fused, jax.jit(function)(x), strict=False):
+        assert np.all(np.isnan(got) >= np.isnan(unfused))
+    assert_same(ours, x.max(axis))
+
+
+def test_nested_functions_are_one_job_whichever_was_traced_first(rng):
+    x, gain = whole_numbers(rng, 4, 4), whole_numbers(rng, 4)
+    first, second = jax.jit(ops.fuse(centre)), jax.jit(ops.fuse(centre))
+    first(x, gain)
+    outer = ops.fuse(lambda x, gain: second(first(x, gain)[0] + 1, gain))
+    operators, results = jobs(outer, x, gain)
+    assert operators == ["fuse"]
+    assert_same(results, centre(centre(x, gain)[0] + 1, gain))
+    assert jobs(second, x, gain)[0] == ["fuse"]
+
+
+def test_an_inner_implementation_is_never_replaced():
+    inner = ops.fuse(lambda x: x * 2, implementation="pallas")
+    x = np.ones((2, 3), f32)
+    with pytest.raises(ops.UnsupportedError, match="'pallas' cannot run"):
+        ops.fuse(lambda x: inner(x) + 1)(x)
+    on_xla = functools.partial(ops.dynamic_quantize, implementation="xla")
+    with pytest.raises(ops.UnsupportedError, match=r"dynamic_quantize that asks for .* 'xla'"):
+        ops.fuse(on_xla, implementation="pallas")(x)
+
+
+@as_one_job
+@pytest.mark.parametrize("axes", [(0, None), (2, 1), (None, 0)], ids=str)
+def test_vmap_outside_and_inside(rng, axes, implementation):
+    args = [
+        whole_numbers(rng, *[4] * (rank + (axis is not None)))
+        for rank, axis in zip((2, 1), axes, strict=True)
+    ]
+    slices = [
+        centre(
+            *(x if axis is None else x.take(i, axis) for x, axis in zip(args, axes, strict=True))
+        )
+        for i in range(4)
+    ]
+    expected = [np.stack(leaves) for leaves in zip(*slices, strict=True)]
+    assert_same(jax.vmap(ops.fuse(centre, implementation=implementation), axes)(*args), expected)
+    # The other two move the row, or repeat the sums along the batch. Only None takes those.
+    named = implementation if axes == (0, None) else None
+    inside = ops.fuse(jax.vmap(centre, axes), implementation=named)
+    assert_same(inside(*args), expected)
+
+
+@as_one_job
+def test_scan(rng, implementation):
+    x, gains = whole_numbers(rng, 3, 5), whole_numbers(rng, 2, 5)
+    last, sums = lax.scan(ops.fuse(centre, implementation=implementation), x, gains)
+    middle, first_sum = centre(x, gains[0])
+    expected, second_sum = centre(middle, gains[1])
+    assert_same((last, sums), (expected, np.stack([first_sum, second_sum])))
+
+
+@every_implementation
+@pytest.mark.parametrize("wrap", [lambda f: f, jax.checkpoint], ids=["plain", "remat"])
+def test_gradients_reach_arguments_and_closures(rng, wrap, implementation):
+    x, gain = whole_numbers(rng, 3, 5), whole_numbers(rng, 5)
+
+    def loss(x, gain):
+        rows = ops.fuse(wrap(lambda x: (x * x * gain).sum(-1)), implementation=implementation)
+        return wrap(rows)(x).sum()
+
+    expected = (x * x * gain).sum(), 2 * x * gain, (x * x).sum(0)
+    assert_same(jax.jit(jax.value_and_grad(loss, (0, 1)))(x, gain), expected)
+
+
+@as_one_job
+def test_second_derivatives(rng, implementation):
+    x = whole_numbers(rng, 4)
+    cubes = ops.fuse(lambda x: (x * x * x).sum(), implementation=implementation)
+    assert_same(jax.jit(jax.hessian(cubes))(x), np.diag(6 * x))
+
+
+@as_one_job
+def test_custom_gradients_are_kept(rng, implementation):
+    reverse = jax.custom_vjp(lambda x: x)
+    reverse.defvjp(lambda x: (x, None), lambda _, cotangent: (-cotangent,))
+
+    @ops.fuse(implementation=implementation)
+    def function(x):
+        return 4 * ops.fake_quantize(x) + reverse(x) + lax.stop_gradient(x)
+
+    x = sample(rng, (3, 8), f32)
+    assert_same(jax.jit(jax.grad(lambda x: function(x).sum()))(x), np.full_like(x, 3))
+
+
+@as_one_job
+def test_only_a_differentiated_quantisation_raises(rng, implementation):
+    x, w = whole_numbers(rng, 3, 5), whole_numbers(rng, 3, 5)
+    fused = ops.fuse(lambda x, w: x * ops.quantize(w, 1.0), implementation=implementation)
+    assert_same(jax.grad(lambda x: fused(x, w).sum())(x), w)
+    with pytest.raises(ops.UnsupportedError, match="fake_quantize"):
+        jax.grad(lambda w: fused(x, w).sum())(w)
+
+
+def mesh_of(kind):
+    return jax.make_mesh((2, 2), ("a", "b"), (getattr(jax.sharding.AxisType, kind),) * 2)
+
+
+@as_one_job
+@pytest.mark.parametrize("kind", ["Auto", "Explicit"])
+@pytest.mark.parametrize("spec", [jax.P(("a", "b"), None), jax.P("a", "b")], ids=["rows", "both"])
+def test_sharded_inputs_are_not_gathered(rng, spec, kind, implementation):
+    def function(x, gain):
+        return ops.dynamic_quantize(centre(x, gain)[0]), x.sum(-1)
+
+    x, gain = whole_numbers(rng, 8, 64), whole_numbers(rng, 64)
+    with jax.set_mesh(mesh_of(kind)), routing.watch() as routes:
+        args = jax.device_put(x, spec), jax.device_put(gain, jax.P(spec[1]))
+        fused = jax.jit(ops.fuse(function, implementation=implementation)).lower(*args).compile()
+        results = fused(*args)
+    assert routes[0].operator == "fuse"
+    assert "all-gather" not in fused.as_text()
+    assert ("all-reduce" in fused.as_text()) == (spec[1] is not None)
+    assert results[0].values.sharding.is_equivalent_to(args[0].sharding, 2)
+    assert_same(results, (oracle.dynamic_quantize(centre(x, gain)[0]), x.sum(-1)))
+
+
+def test_an_operator_inside_keeps_its_back_end_on_an_automatic_mesh(rng):
+    x = jax.device_put(sample(rng, (64, 1024), f32), jax.NamedSharding(mesh_of("Auto"), jax.P("a")))
+
+    def backends(function):
+        with routing.watch() as routes:
+            jax.jit(lambda x: function(x)).lower(x)
+        return [route.backend for route in routes if route.operator == "dynamic_quantize"]
+
+    assert backends(ops.fuse(ops.dynamic_quantize)) == backends(ops.dynamic_quantize) != []
+
+
+@as_one_job
+def test_inside_shard_map(rng, implementation):
+    def function(x, gain):
+        return *centre(x, gain), gain * 2
+
+    x, gain = whole_numbers(rng, 8, 6), whole_numbers(rng, 6)
+    mapped = jax.shard_map(
+        ops.fuse(function, implementation=implementation),
+        mesh=mesh_of("Auto"),
+        in_specs=(jax.P("a"), jax.P()),
+        out_specs=(jax.P("a"), jax.P("a"), jax.P()),
+    )
+    operators, results = jobs(mapped, x, gain)
+    assert operators == ["fuse"]
+    assert_same(results, function(x, gain))
+
+
+@pytest.mark.parametrize("other", [jax.P(None, "a"), jax.P("b"), jax.P()], ids=str)
+def test_unrelated_arrays_keep_their_own_shardings(rng, other):
+    x = whole_numbers(rng, 4, 4)
+    with jax.set_mesh(mesh_of("Explicit")):
+        args = jax.device_put(x, jax.P("a")), jax.device_put(x, other)
+        results = ops.fuse(lambda x, y: (x + 1, y * 2))(*args)
+    assert list(map(jax.typeof, results)) == list(map(jax.typeof, args))
+    assert_same(results, (x + 1, x * 2))
+
+
+def test_a_sharding_constraint_is_obeyed(rng):
+    columns = jax.NamedSharding(mesh_of("Auto"), jax.P(None, "a"))
+    result = ops.fuse(lambda x: lax.with_sharding_constraint(x + 1, columns))(np.ones((4, 4), f32))
+    assert result.sharding.is_equivalent_to(columns, 2)
+
+
+@every_implementation
+def test_64_bit_mode(x64, implementation):
+    x, gain = np.array([[2**40 + 1, 3], [5, 2**50]]), np.array([1 + 2.0**-40, 2])
+    assert_same(ops.fuse(centre, implementation=implementation)(x, gain), centre(x, gain))
+
+
+@as_one_job
+def test_64_bit_steps_between_32_bit_ends(implementation):
+    """Traced in 64-bit mode, and lowered after it was left."""
+
+    @jax.jit
+    def outer(x):
+        with jax.enable_x64(True):
+            return ops.fuse(
+                lambda x: (x.astype(np.int64) * 2**33 >> 34).astype(np.int32),
+                implementation=implementation,
+            )(x)
+
+    x = np.arange(6, dtype=np.int32).reshape(2, 3)
+    assert_same(outer(x), x // 2)
+
+
+def test_64_bit_input_is_never_narrowed():
+    with pytest.raises(ops.DTypeError, match="64-bit"):
+        ops.fuse(lambda x: x + 1)(np.array([2**40]))
+
+
+@as_one_job
+def test_strict_promotion(rng, implementation):
+    chain = CHAINS["dequantize_add_tanh"]
+    args = chain.sample(rng, 3, 40)
+    with jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):
+        results = ops.fuse(chain.function, implementation=implementation)(*args)
+    assert_close(results, chain.reference(*args))
+
+
+@pytest.mark.filterwarnings("error")
+def test_complex_numbers_and_random_keys(rng):
+    x, key = whole_numbers(rng, 2, 3), jax.random.key(0)
+    assert_same(ops.fuse(lambda z: z * z)(x * np.complex64(1j)), (-x * x).astype(np.complex64))
+    doubled, same_key = ops.fuse(lambda x, key: (x * 2, key))(x, key)
+    assert_same(doubled, x * 2)
+    assert same_key == key
+
+
+INEXPRESSIBLE = {
+    "dot_general": lambda x: x @ x,
+    "transpose": lambda x: x + x.T,
+    "cumsum": lambda x: x.cumsum(-1),
+    "reduce_max over other axes": lambda x: x.max(0),
+    "reduce_sum over other axes": lambda x: x / x.sum(),
+    "unrelated axes": lambda x: x - x.max(-1),
+    "constant along the row": lambda x: x + jnp.ones_like(x).sum(-1, keepdims=True),
+    "a reshape from": lambda x: x.reshape(2, 8) + 1,
+    "split in two ways": lambda x: (x.reshape(16) + 1).reshape(2, 8) + 1,
+    "computes nothing": lambda x: x,
+}
+
+
+@pytest.mark.parametrize("obstacle", INEXPRESSIBLE)
+def test_an_inexpressible_function_is_named_by_pallas_and_run_by_default(rng, obstacle):
+    function, x = INEXPRESSIBLE[obstacle], whole_numbers(rng, 4, 4)
+    x[0, 0] += 1024 - x.sum()
+    with pytest.raises(ops.UnsupportedError, match=f"fuse: .*'pallas'.*{obstacle}"):
+        ops.fuse(function, implementation="pallas")(x)
+    assert_same(ops.fuse(function)(x), function(x))
+
+
+def test_empty_arrays():
+    x = np.ones((0, 4), f32)
+    assert_same(ops.fuse(centre)(x, f32(2)), centre(x, f32(2)))
+
+
+def test_side_effects_happen_once():
+    seen = []
+
+    def function(x):
+        jax.debug.callback(seen.append, x.sum())
+        return x + 1
+
+    ops.fuse(function)(np.ones(3, f32))
+    jax.effects_barrier()
+    assert seen == [3]
+    with pytest.raises(ops.UnsupportedError, match="side effects"):
+        ops.fuse(function, implementation="pallas")(np.ones(3, f32))
+
+
+def test_bad_arguments():
+    with pytest.raises(ops.ArgumentError, match="must be a function"):
+        ops.fuse(3)
+    with pytest.raises(ops.ArgumentError, match="implementation"):
+        ops.fuse(centre, implementation="triton")

@@ -1,0 +1,133 @@
+"""Input in another form, or under JAX's stricter settings, gives the result of the clean form."""
+
+import contextlib
+
+import jax
+import jax.numpy as jnp
+import ml_dtypes
+import numpy as np
+import pytest
+
+import jax_ops as ops
+from jax_ops._ops.elementwise import TABLE
+from tests.support import oracle
+from tests.support.arrays import assert_same, sample
+
+f32 = np.float32
+
+
+def every_operator(x):
+    """The result of each operator on a [6, 8] matrix of floats."""
+    row, integers = x[0], ops.cast(x, "int8")
+    weights = ops.dynamic_quantize(ops.cast(x, f32).T, 0)
+    plain = [entry for entry in TABLE.values() if entry.name not in ("cast", "muls")]
+    return [
+        [entry.function(*(x, row)[: entry.arity]) for entry in plain],
+        [entry.function(x, 2) for entry in plain if entry.arity == 2],
+        [ops.muls(x, 0.1), ops.add(integers, 1), ops.less(integers, 3), ops.muls(integers, 2)],
+        [reduce(x, 0) for reduce in (ops.reduce_max, ops.reduce_min, ops.reduce_absmax)],
+        [ops.quantize(x, 0.05, 3), ops.quantize(x, row, integers[0])],
+        [ops.dequantize(integers, 0.5, 3), ops.dequantize(integers, row)],
+        ops.dynamic_quantize(x, asymmetric=True, group_size=4).dequantize(),
+        ops.dynamic_quantize(x, 0, dtype=jnp.float8_e4m3fn, implementation="xla"),
+        ops.fake_quantize(x),
+        ops.quantized_matmul(x, weights, x[:, 0]),
+        ops.fuse(lambda x: ops.dynamic_quantize(ops.add(x, x)))(x),
+    ]
+
+
+def read_only(x):
+    x = x.copy()
+    x.flags.writeable = False
+    return x
+
+
+def unaligned(x):
+    return np.frombuffer(b"\0" + x.tobytes(), x.dtype, offset=1).reshape(x.shape)
+
+
+FORMS = {
+    "transposed": lambda x: x.T.copy().T,
+    "strided": lambda x: np.repeat(x, 2, 1)[:, ::2],
+    "reversed": lambda x: x[::-1, ::-1].copy()[::-1, ::-1],
+    "read-only": read_only,
+    "unaligned": unaligned,
+    "jax": jnp.asarray,
+}
+
+
+@pytest.mark.parametrize("dtype", [f32, ml_dtypes.bfloat16])
+@pytest.mark.parametrize("form", FORMS)
+def test_array_layouts(rng, form, dtype):
+    x = sample(rng, (6, 8), dtype)
+    assert_same(every_operator(FORMS[form](x)), every_operator(x))
+
+
+def test_the_other_byte_order(rng):
+    x = sample(rng, (6, 8), f32)
+    assert_same(every_operator(x.astype(x.dtype.newbyteorder())), every_operator(x))
+
+
+SETTINGS = {
+    "x64": lambda: jax.enable_x64(True),
+    "strict dtypes": lambda: jax.numpy_dtype_promotion("strict"),
+    "strict ranks": lambda: jax.numpy_rank_promotion("raise"),
+    "debug_nans": lambda: jax.debug_nans(True),
+}
+
+
+@pytest.mark.parametrize("jit", [False, True], ids=["eager", "jit"])
+def test_strict_settings(rng, jit):
+    x = sample(rng, (6, 8), "float16")
+    expected = every_operator(x)
+    with contextlib.ExitStack() as stack:
+        for setting in SETTINGS.values():
+            stack.enter_context(setting())
+        assert_same((jax.jit(every_operator) if jit else every_operator)(x), expected)
+        gradient = jax.grad(lambda x: ops.reduce_absmax(ops.realdiv(x, 2)))(x)
+        assert abs(np.asarray(gradient)).sum() == 0.5
+
+
+@pytest.mark.parametrize(
+    "axis",
+    [[0, 2], [2, -3], np.array([0, 2]), (np.int8(0), np.int64(2)), range(0, 3, 2), {0, 2}],
+    ids=repr,
+)
+def test_several_axes(rng, axis):
+    x = sample(rng, (2, 3, 4), f32)
+    assert_same(ops.reduce_max(x, axis), x.max((0, 2)))
+    assert_same(ops.dynamic_quantize(x, axis), oracle.dynamic_quantize(x, (0, 2)))
+
+
+def test_numpy_and_jax_values_as_options(rng):
+    x = sample(rng, (2, 4), f32)
+    for axis in (np.int64(1), np.array(1), jnp.array(1), jnp.array([1]), [1]):
+        assert_same(ops.reduce_max(x, axis, keepdims=np.True_), x.max(1, keepdims=True))
+    result = ops.dynamic_quantize(x, asymmetric=1, group_size=np.int32(2), implementation="XLA")
+    assert_same(result, oracle.dynamic_quantize(x, asymmetric=True, group_size=2))
+
+
+@pytest.mark.parametrize(
+    "dtype", ["bfloat16", "BFloat16", jnp.bfloat16, ml_dtypes.bfloat16, jnp.dtype("bfloat16")]
+)
+def test_dtypes(rng, dtype):
+    x = sample(rng, 4, f32)
+    assert_same(ops.cast(x, dtype), x.astype(ml_dtypes.bfloat16))
+
+
+def test_dtype_objects_for_codes(rng):
+    x = sample(rng, 4, f32)
+    for dtype in ("int8", "INT8", np.int8, jnp.int8, np.dtype("int8")):
+        assert_same(ops.quantize(x, 0.1, dtype=dtype), oracle.quantize(x, 0.1))
+
+
+def test_scalars_and_lists():
+    with jax.enable_x64(False):
+        assert_same(ops.reduce_max([[1, 7], [3, 2]], 0), np.array([3, 7], np.int32))
+        assert_same(ops.reduce_max(2.5), f32(2.5))
+        assert_same(ops.add(1, 2.5), f32(3.5))
+        assert_same(ops.add(np.float16(1), 2), np.float16(3))
+        assert_same(ops.muls(np.ones(2, f32), np.float64(0.5)), np.full(2, 0.5, f32))
+        assert_same(ops.quantize(45.5, np.float64(7)), np.int8(6))
+        assert_same(ops.dequantize(3, 0.5, np.int64(1)), f32(1))
+        assert_same(ops.dynamic_quantize(2.0, None), oracle.dynamic_quantize(2.0, None))

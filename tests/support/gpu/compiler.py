@@ -1,0 +1,260 @@
+"""Lowering for CUDA, and compiling to machine code, on a machine with no GPU.
+
+Lowering needs only jax. Compiling needs jax's CUDA plugin and ptxas, and runs in a child process
+because a kernel that the compiler cannot handle aborts the process:
+
+    CASES = {"rows": Case(fn, [spec((8192, 4096), "bfloat16")])}
+    require()
+    assert compile_cases(f"{__name__}:CASES", "sm_90a")["rows"].spill_bytes == 0
+"""
+
+import dataclasses
+import hashlib
+import importlib
+import importlib.util
+import json
+import math
+import os
+import pathlib
+import re
+import shutil
+import subprocess
+import sys
+import tempfile
+import traceback
+import types
+from collections.abc import Callable, Sequence
+from unittest import mock
+
+import jax
+import jax.numpy as jnp
+
+ROOT = pathlib.Path(__file__).parents[3]
+# The compute capability and shared memory per block of an H100 and an A100.
+ARCHITECTURES = {
+    "sm_90a": ("major: 9 feature_extension: ACCELERATED_FEATURES", 232448),
+    "sm_80": ("major: 8", 166912),
+}
+_DEVICE = """
+platform_name: "CUDA"  device_description_str: "NVIDIA {name}"
+gpu_device_info {{
+  cuda_compute_capability {{ {capability} }}
+  core_count: 132  fpus_per_core: 128  clock_rate_ghz: 1.98
+  threads_per_warp: 32  threads_per_block_limit: 1024  threads_per_core_limit: 2048
+  registers_per_core_limit: 65536  registers_per_block_limit: 65536
+  shared_memory_per_block: 49152  shared_memory_per_block_optin: {shared}
+  shared_memory_per_core: {shared}
+  block_dim_limit_x: 2147483647  block_dim_limit_y: 65535  block_dim_limit_z: 65535
+  device_memory_size: 80000000000  memory_bandwidth: 3350000000000  l2_cache_size: 52428800
+}}"""
+
+
+def spec(shape, dtype):
+    return jax.ShapeDtypeStruct(tuple(shape), jnp.dtype(dtype))
+
+
+@dataclasses.dataclass(frozen=True)
+class Case:
+    """A function and the `spec` of each argument. A 64-bit argument turns 64-bit mode on."""
+
+    fn: Callable
+    specs: Sequence[jax.ShapeDtypeStruct]
+
+    def mode(self):
+        wide = any(x.dtype.itemsize == 8 for x in self.specs)
+        return jax.enable_x64(wide or jax.config.jax_enable_x64)
+
+
+@dataclasses.dataclass(frozen=True)
+class Compiled:
+    """What the compilers made of a case. The figures cover Mosaic's kernels and XLA's alike."""
+
+    kernels: int  # launches
+    mosaic_kernels: int  # those of them that are Pallas kernels
+    passes: int  # kernels that read an array as large as the largest argument
+    registers: int  # per thread, in the kernel that takes most
+    spill_bytes: int  # spill stores and stack frames, over all kernels
+    temporary_bytes: int
+    ptx: str
+    launches: list[dict]  # of each Pallas kernel: "blocks", "shared_bytes" and "buffers"
+
+    @property
+    def wide_loads(self):
+        """The number of 128-bit loads from global memory in the PTX."""
+        return self.load_bits.count(128)
+
+    @property
+    def load_bits(self):
+        """The width of each load from global memory. Mosaic's mostly name no address space."""
+        loads = re.findall(r"\bld(?:\.global[.\w:]*?)?(?:\.v(\d))?\.[bfsu](\d+)\s", self.ptx)
+        return [int(count or 1) * int(bits) for count, bits in loads]
+
+
+class CompileError(Exception):
+    """A case did not compile."""
+
+
+class Batch(dict):
+    """`Compiled` by case name. Looking up a case that failed raises its error."""
+
+    def __getitem__(self, name):
+        result = super().__getitem__(name)
+        if isinstance(result, str):
+            raise CompileError(result)
+        return result
+
+
+def lower(fn, *specs):
+    """The StableHLO of `fn` for CUDA. This includes Mosaic's layout inference, for sm_90."""
+    with Case(fn, specs).mode():
+        traced = jax.jit(lambda *arrays: fn(*arrays)).trace(*specs)
+        return traced.lower(lowering_platforms=("cuda",)).as_text()
+
+
+def mosaic_calls(stablehlo):
+    """The number of Pallas kernels in what `lower` returns."""
+    return stablehlo.count("custom_call @mosaic_gpu")
+
+
+def _ptxas():
+    """The ptxas of the toolkit that Mosaic uses: $CUDA_ROOT, NVIDIA's wheel, or the system's."""
+    return shutil.which("ptxas", path=f"{jax._src.lib.cuda_path or '/usr/local/cuda'}/bin")
+
+
+def missing():
+    """What stands in the way of `compile_cases`, or None."""
+    if importlib.util.find_spec("jax_cuda13_plugin") is None:
+        return f"compiling needs `pip install jax-cuda13-plugin=={jax.__version__}`"
+    return None if _ptxas() else "compiling needs ptxas: `pip install nvidia-cuda-nvcc`"
+
+
+def require():
+    """Skip the calling test if it cannot compile, or fail it if JAX_OPS_REQUIRE_CUDA_COMPILER=1."""
+    import pytest  # the benchmarks use this module without it
+
+    if reason := missing():
+        required = os.environ.get("JAX_OPS_REQUIRE_CUDA_COMPILER") == "1"
+        (pytest.fail if required else pytest.skip)(reason)
+
+
+def compile_cases(table, architecture, names=None):
+    """A `Batch` for the cases of `table`, or for those in `names`.
+
+    `table` is "module:attribute", naming a dict from strings to `Case`s. One child process imports
+    it and compiles them all. If a case aborts the child, another carries on with the next case.
+    """
+    pending = list(_load(table) if names is None else names)
+    batch = Batch()
+    while pending:
+        with tempfile.TemporaryDirectory() as folder:
+            child = subprocess.run(
+                [sys.executable, "-m", __name__, table, architecture, folder, *pending],
+                cwd=ROOT,
+                env={**os.environ, "JAX_PLATFORMS": "cpu", "JAX_ENABLE_COMPILATION_CACHE": "0"},
+                capture_output=True,
+                text=True,
+            )
+            for path in pathlib.Path(folder).glob("*/result.json"):
+                name, result = json.loads(path.read_text())
+                batch[name] = result if isinstance(result, str) else Compiled(**result)
+                pending.remove(name)
+        if pending:
+            batch[pending.pop(0)] = f"exit status {child.returncode}: {child.stderr[-4000:]}"
+    return batch
+
+
+def _load(table):
+    module, attribute = table.split(":")
+    return getattr(importlib.import_module(module), attribute)
+
+
+def _compiled_afresh(name):
+    """Salt Mosaic's kernel hashes: for a kernel that an earlier case compiled, it dumps no PTX."""
+    salted = types.SimpleNamespace(sha256=lambda code: hashlib.sha256(name.encode() + code))
+    return mock.patch("jax.experimental.mosaic.gpu.core.hashlib", salted)
+
+
+def _compile(case, name, architecture, device, dump):
+    os.environ["MOSAIC_GPU_DUMP_TO"] = str(dump / "mosaic")
+    (dump / "mosaic").mkdir(parents=True)
+    where = jax.NamedSharding(jax.sharding.Mesh([device], ("device",)), jax.P())
+    specs = [jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=where) for x in case.specs]
+    # Mosaic takes the architecture from the default device.
+    with case.mode(), jax.default_device(device), _compiled_afresh(name):
+        lowered = jax.jit(lambda *arrays: case.fn(*arrays)).lower(*specs)
+        options = {"xla_dump_to": str(dump / "xla"), "xla_dump_emitter_re": "ptx"}
+        executable = lowered.compile(options)
+
+    kernels = _kernels(executable.as_text())
+    mosaic = [line for line, _ in kernels if 'custom_call_target="mosaic_gpu' in line]
+    hashes = {re.search(r'kernel_hash = "(.*?)", ', line)[1] for line in mosaic}
+    assert len(list(dump.glob("mosaic/*.ptx"))) == len(hashes), "a kernel's PTX was not dumped"
+    files = sorted(dump.glob("*/*.ptx"))
+    reports = "".join(_assemble(path, architecture) for path in files)
+    largest = max(x.size for x in case.specs)
+    return Compiled(
+        kernels=len(kernels),
+        mosaic_kernels=len(mosaic),
+        passes=sum(size >= largest for _, size in kernels),
+        registers=max(map(int, re.findall(r"Used (\d+) registers", reports))),
+        spill_bytes=sum(map(int, re.findall(r"(\d+) bytes (?:spill stores|stack frame)", reports))),
+        temporary_bytes=executable.memory_analysis().temp_size_in_bytes,
+        ptx="".join(path.read_text() for path in files),
+        launches=[_launch(path.read_text()) for path in sorted(dump.glob("mosaic/*passes.log"))],
+    )
+
+
+def _launch(mlir):
+    """How the host starts a kernel. Its parameters are the call's buffers in another order."""
+    host = mlir[: mlir.index("\n", mlir.rindex("gpu.launch_func"))].rpartition("func.func @")[2]
+    numbers = dict(re.findall(r"(%\w+) = llvm.mlir.constant\((\d+)", host))
+    numbers |= re.findall(r"(%\w+) = llvm.getelementptr %\w+\[(\d+)\]", host)
+    loads = dict(re.findall(r"(%\w+) = llvm.load (%\w+)", host))
+    pattern = r"blocks in \((%\w+).*dynamic_shared_memory_size (%\w+) args\((.*?)\)"
+    blocks, shared, parameters = re.search(pattern, host).groups()
+    return {
+        "blocks": int(numbers[blocks]),
+        "shared_bytes": int(numbers[shared]),
+        "buffers": [int(numbers.get(loads[name], 0)) for name in re.findall(r"%\w+", parameters)],
+    }
+
+
+def _kernels(hlo):
+    """Each instruction of the entry computation that runs, and its largest operand's elements."""
+    free = {"parameter", "constant", "bitcast", "tuple", "get-tuple-element"}
+    sizes, kernels = {}, []
+    for line in hlo.split("\nENTRY ")[1].split("\n}")[0].splitlines()[1:]:
+        name, kind, opcode, operands = re.search(r"(%\S+) = (.+?) ([\w-]+)\((.*?)\)", line).groups()
+        shape = re.search(r"\[([\d,]*)\]", kind)[1]
+        sizes[name] = math.prod(int(length) for length in shape.split(",") if length)
+        if opcode not in free:
+            read = [sizes[operand] for operand in re.findall(r"%[\w.-]+", operands)]
+            kernels.append((line, max(read, default=0)))
+    return kernels
+
+
+def _assemble(ptx, architecture):
+    command = [_ptxas(), "-v", f"-arch={architecture}", ptx, "-o", ptx.with_suffix(".cubin")]
+    return subprocess.run(command, check=True, capture_output=True, text=True).stderr
+
+
+def _serve(table, architecture, folder, *names):
+    from jax.experimental import topologies
+
+    capability, shared = ARCHITECTURES[architecture]
+    config = _DEVICE.format(name=architecture, capability=capability, shared=shared)
+    topology = topologies.get_topology_desc(platform="cuda", target_config=config, topology="1x1x1")
+    cases = _load(table)
+    for number, name in enumerate(names):
+        dump = pathlib.Path(folder, str(number))
+        try:
+            result = dataclasses.asdict(
+                _compile(cases[name], name, architecture, topology.devices[0], dump)
+            )
+        except Exception:
+            result = traceback.format_exc()
+        (dump / "result.json").write_text(json.dumps([name, result]))
+
+
+if __name__ == "__main__":
+    _serve(*sys.argv[1:])

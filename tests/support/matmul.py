@@ -1,0 +1,44 @@
+"""Operands and references for `quantized_matmul`."""
+
+import numpy as np
+
+import jax_ops as ops
+from tests.support import oracle
+
+f32, f64 = np.float32, np.float64
+
+
+E4M3, E5M2 = "float8_e4m3fn", "float8_e5m2"
+
+
+def coded(x, axis, **options):
+    return ops.QuantizedArray(*oracle.dynamic_quantize(x, axis, **options))
+
+
+def exactly(q):
+    """What the codes stand for, in float64."""
+
+    def spread(parameter):
+        for axis, length in enumerate(q.shape):
+            parameter = np.repeat(parameter, length // parameter.shape[axis], axis)
+        return parameter.astype(f64)
+
+    return (q.values.astype(f64) - (0 if q.offset is None else spread(q.offset))) * spread(q.scale)
+
+
+def assert_product(actual, x, w):
+    """Within 8 float32 roundings of the sum of the terms' magnitudes."""
+    x, w = exactly(x), exactly(w)
+    assert (actual.shape, actual.dtype) == ((x @ w).shape, f32)
+    assert np.all(abs(np.asarray(actual) - x @ w) <= 8 * 2.0**-24 * (abs(x) @ abs(w)))
+
+
+def symmetric_product(x, w, bias):
+    """The definition for int8 without offsets or groups, step by step."""
+    values, scale, _ = oracle.dynamic_quantize(x)
+    total = (values.astype(np.int64) @ w.values.astype(np.int64)).astype(f32)
+    result = total * np.minimum(scale, w.scale[0]) * np.maximum(scale, w.scale[0])
+    return (result + bias.astype(f32)).astype(x.dtype)
+
+
+UINT8 = {"asymmetric": True, "dtype": "uint8"}
