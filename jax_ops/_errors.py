@@ -14,6 +14,10 @@ class DTypeError(JaxOpsError, TypeError):
     """An operand or a requested result has a dtype that the operator does not take."""
 
 
+class NarrowingError(DTypeError):
+    """A value or a requested result needs JAX's 64-bit mode, which is off."""
+
+
 class ShapeError(JaxOpsError, ValueError):
     """Shapes, axes or lengths do not fit the operator or each other."""
 

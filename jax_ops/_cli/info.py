@@ -31,6 +31,8 @@ def _status(backend: Backend) -> str:
     if reason := routing.unavailable(backend, here):
         return f"missing: {reason}"
     if backend == "native":
+        if reason := library.problem():
+            return f"missing: {reason}"
         sets = library.instruction_sets()
         return (
             f"available, using {library.forced_instruction_set() or sets[0]} of {', '.join(sets)}"

@@ -1,7 +1,5 @@
 """The types of what callers pass, and buffers that are safe to hand to an executable."""
 
-import contextlib
-from collections.abc import Iterable
 from typing import Any
 
 import jax
@@ -10,19 +8,8 @@ import numpy as np
 from jax import ShapeDtypeStruct
 
 from jax_ops._errors import DTypeError
+from jax_ops._kernels import x64
 from jax_ops._ops import arguments
-
-_WIDE = frozenset(map(np.dtype, ("int64", "uint64", "float64", "complex128")))
-
-
-def is_wide(arrays: Iterable[Any]) -> bool:
-    """Whether JAX would narrow one of these outside its 64-bit mode."""
-    return any(x.dtype in _WIDE for x in arrays)
-
-
-def mode(wide: bool) -> contextlib.AbstractContextManager[Any]:
-    """64-bit mode for this thread if `wide`, else whichever mode it is in."""
-    return jax.enable_x64(True) if wide else contextlib.nullcontext()
 
 
 def as_array(subject: str, x: Any) -> Any:
@@ -80,5 +67,6 @@ def zeros(shape: tuple[int, ...], dtype: np.dtype, sharding: Any = None) -> jax.
     `device_put(np.zeros((64, 64)))` borrows NumPy's memory whenever that happens to be aligned, and
     XLA does not reuse borrowed memory. A broadcast array has to be copied into XLA's own.
     """
-    with mode(dtype in _WIDE):
-        return jax.device_put(np.broadcast_to(np.zeros((), dtype), shape), sharding)
+    zero = np.zeros((), dtype)
+    with x64.mode_for([zero]):
+        return jax.device_put(np.broadcast_to(zero, shape), sharding)

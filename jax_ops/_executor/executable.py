@@ -7,8 +7,8 @@ import jax
 from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
-from jax_ops._executor import arrays
 from jax_ops._executor.trace import Trace
+from jax_ops._kernels import x64
 from jax_ops._kernels.dispatch import routing
 
 
@@ -71,6 +71,6 @@ def _compile(
 ) -> Executable:
     # `function` is new, so no cache hides its routes or keeps its executable once that is dropped.
     function.__name__ = trace.name
-    with arrays.mode(trace.wide), routing.watch(steering) as routes:
+    with x64.mode(trace.wide), routing.watch(steering) as routes:
         compiled = jax.jit(function, **options).lower(*specs).compile()
     return Executable(compiled, tuple(routes))

@@ -10,6 +10,7 @@ from jax import ShapeDtypeStruct
 
 from jax_ops._executor import arrays, executable
 from jax_ops._executor.trace import trace
+from jax_ops._kernels import x64
 from jax_ops._products.target import target
 
 # The shape, dtype and placement of each array. It hashes much faster than specs are made.
@@ -35,7 +36,7 @@ class Prepared:
 
     def run(self, inputs: Sequence[Any], out: Sequence[jax.Array]) -> tuple[jax.Array, ...]:
         """Phase 2, for inputs with the key of phase 1. It takes the buffers of `out` if it can."""
-        with arrays.mode(self.wide):
+        with x64.mode(self.wide):
             given = [arrays.private(x) for x in inputs]
             if not self.reuses:
                 return self.compiled(*given)
@@ -59,7 +60,7 @@ def prepare(function: Callable[..., tuple[jax.Array, ...]], key: Key, wide: bool
 @functools.lru_cache(_CACHE_SIZE)
 def _compiled(function: Any, key: Key, wide: bool, mesh: Any, _device: Any) -> Prepared:
     specs = tuple(ShapeDtypeStruct(shape, dtype, sharding=where) for shape, dtype, where in key)
-    with arrays.mode(wide), target(None):
+    with x64.mode(wide), target(None):
         traced = trace("phase 1", function, specs)
     reuses = mesh.empty and all(len(x.sharding.device_set) == 1 for x in specs if x.sharding)
     built = executable.reusing(traced) if reuses else executable.allocating(traced)

@@ -8,9 +8,10 @@ from typing import Any
 import jax
 from jax.tree_util import keystr, tree_leaves
 
-from jax_ops._executor import arrays, executable, summary, tuning
+from jax_ops._executor import executable, summary, tuning
 from jax_ops._executor.signature import Signature
 from jax_ops._executor.trace import Trace, trace
+from jax_ops._kernels import x64
 from jax_ops._ops import arguments
 from jax_ops._products import target
 from jax_ops._products.product import Product
@@ -91,7 +92,7 @@ class Plan:
                     return self._allocating(*args)
                 except (TypeError, ValueError, RuntimeError) as error:
                     failure = error
-        with arrays.mode(self._wide):
+        with x64.mode(self._wide):
             taken = self._arguments.take(args)
             if failure and all(map(operator.is_, tree_leaves(taken), tree_leaves(args))):
                 raise failure

@@ -1,5 +1,6 @@
 """Tracing a function once, for everything that is then compiled or reported from it."""
 
+import contextlib
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -8,10 +9,10 @@ from typing import Any
 import jax
 from jax import ShapeDtypeStruct
 
-from jax_ops._errors import ArgumentError, DTypeError
+from jax_ops._errors import ArgumentError, NarrowingError
 from jax_ops._executor import arrays
 from jax_ops._executor.trace_cache import forget_library_traces
-from jax_ops._kernels import compat
+from jax_ops._kernels import compat, x64
 from jax_ops._products import target
 from jax_ops._products.call import Call
 from jax_ops._products.product import Product
@@ -42,15 +43,12 @@ def trace(caller: str, fn: Callable[..., Any], args: tuple[Any, ...]) -> Trace:
     if not callable(fn):
         raise ArgumentError(f"{caller}: fn must be a function, but got {type(fn).__name__}.")
     forget_library_traces()
-    wide = jax.enable_x64.value or arrays.is_wide(jax.tree.leaves(_specs(caller, args)))
+    wide = jax.enable_x64.value or x64.needed_for(jax.tree.leaves(_specs(caller, args)))
     if not wide:
         # 64-bit mode changes what `jnp` makes of Python numbers, so it is not the rule. But
         # `cast(x, "int64")` needs it, and says so.
-        try:
+        with contextlib.suppress(NarrowingError):
             return _trace(caller, fn, args, False)
-        except DTypeError as error:
-            if "64-bit mode is off" not in str(error):
-                raise
     return _trace(caller, fn, args, True)
 
 
@@ -66,7 +64,7 @@ def _trace(caller: str, fn: Callable[..., Any], args: tuple[Any, ...], wide: boo
     def transient(*args: Any) -> Any:
         return fn(*args)
 
-    with arrays.mode(wide), target.recording() as calls:
+    with x64.mode(wide), target.recording() as calls:
         inputs = _specs(caller, args)  # Python numbers are as wide as the mode.
         closed, shapes = jax.make_jaxpr(transient, return_shape=True)(*inputs)
     jaxpr, constants = compat.open_jaxpr(closed)
@@ -79,7 +77,7 @@ def _trace(caller: str, fn: Callable[..., Any], args: tuple[Any, ...], wide: boo
         constants=constants,
         calls=tuple(calls),
         product=target.current(),
-        wide=wide or arrays.is_wide(closed.out_avals),
+        wide=wide or x64.needed_for(closed.out_avals),
     )
 
 

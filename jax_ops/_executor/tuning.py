@@ -13,9 +13,10 @@ from jax_ops._errors import UnsupportedError
 from jax_ops._executor import arrays, executable
 from jax_ops._executor.executable import Executable
 from jax_ops._executor.trace import Trace
+from jax_ops._kernels import x64
 from jax_ops._kernels.dispatch.job import Backend
 from jax_ops._kernels.dispatch.routing import Route
-from jax_ops._kernels.xla.quantize import CODE_RANGES
+from jax_ops._kernels.formats import FORMATS
 from jax_ops._products.call import describe
 
 # A race lasts at least this many rounds and this many seconds.
@@ -45,7 +46,7 @@ def tune(trace: Trace, args: tuple[Any, ...]) -> tuple[Executable, tuple[Trial, 
         )
     trials: list[Trial] = []
     tried: set[tuple[Route, Backend]] = set()
-    with arrays.mode(trace.wide):
+    with x64.mode(trace.wide):
         data = _data(trace, args)
         reference = jax.block_until_ready(best.compiled(*data))
         # A change can bring new routes with it: those inside a `fuse` that runs in blocks.
@@ -121,11 +122,11 @@ def _agrees(result: Any, reference: Any) -> bool:
         return bool((result == reference).all())
     dtype = reference.dtype
     got, want = np.asarray(result), np.asarray(reference)
-    if not jnp.issubdtype(dtype, jnp.inexact) and dtype not in CODE_RANGES:
+    if not jnp.issubdtype(dtype, jnp.inexact) and dtype not in FORMATS:
         return np.array_equal(got, want)
     if dtype.itemsize < 4:
         got, want = got.astype(np.float32), want.astype(np.float32)
-    if dtype in CODE_RANGES:
+    if dtype in FORMATS:
         if jnp.issubdtype(dtype, jnp.integer):
             relative, step = 0.0, 1.0
         else:

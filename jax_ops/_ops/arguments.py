@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_ops._errors import ArgumentError, DTypeError, ShapeError
+from jax_ops._errors import ArgumentError, DTypeError, NarrowingError, ShapeError
 from jax_ops._kernels.dispatch.job import Backend
 from jax_ops._kernels.dispatch.routing import BACKENDS
 
@@ -29,7 +29,7 @@ ORDERED = NUMBERS + _dtypes("bool")
 def refuse_narrowing(operator: str, name: str, dtype: np.dtype) -> None:
     """Raise where JAX would silently drop half the bits: int64 2**40 + 1 would become 1."""
     if dtype.itemsize == 8 and (narrow := jax.dtypes.canonicalize_dtype(dtype)) != dtype:
-        raise DTypeError(
+        raise NarrowingError(
             f"{operator}: {name} is {dtype}, which JAX would narrow to {narrow} because its 64-bit "
             "mode is off. Turn it on with `with jax.enable_x64(True):` or JAX_ENABLE_X64=1, run "
             f"the call through jax_ops.plan, or use {narrow}."

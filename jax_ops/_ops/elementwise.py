@@ -1,6 +1,6 @@
 """The element-wise operators. They are plain `jnp`, so XLA fuses them with their neighbours.
 
-Each definition at the end is a row of `TABLE`, which also feeds the ATB enum and the docs.
+Each definition at the end is a row of `TABLE`, which also feeds the ATB operations and the tests.
 """
 
 import functools
@@ -25,10 +25,9 @@ _Function = TypeVar("_Function", bound=Callable[..., Array])
 
 @dataclass(frozen=True)
 class Row:
-    """One operator. `number` is its `ElewiseType` in ATB, and `arity` counts array operands."""
+    """One operator. `arity` counts array operands."""
 
     name: str
-    number: int
     arity: int
     dtypes: tuple[np.dtype, ...]
     function: Callable[..., Array]
@@ -45,9 +44,9 @@ class Binary(Protocol):
     def __call__(self, x: ArrayLike, y: ArrayLike) -> Array: ...
 
 
-def _row(number: int, arity: int, dtypes: tuple[np.dtype, ...]) -> Callable[[_Function], _Function]:
+def _row(arity: int, dtypes: tuple[np.dtype, ...]) -> Callable[[_Function], _Function]:
     def register(function: _Function) -> _Function:
-        TABLE[function.__name__] = Row(function.__name__, number, arity, dtypes, function)
+        TABLE[function.__name__] = Row(function.__name__, arity, dtypes, function)
         return function
 
     return register
@@ -88,18 +87,18 @@ def _despite_wrapping(
 
 
 def _unary(
-    name: str, number: int, dtypes: tuple[np.dtype, ...], formula: Callable[..., Array], doc: str
+    name: str, dtypes: tuple[np.dtype, ...], formula: Callable[..., Array], doc: str
 ) -> Unary:
     def function(x: ArrayLike) -> Array:
         array = arguments.as_array(name, "x", x, dtypes)
         admit(name, array)
         return _compute(formula, array.dtype, array)
 
-    return _row(number, 1, dtypes)(_named(function, name, doc))
+    return _row(1, dtypes)(_named(function, name, doc))
 
 
 def _binary(
-    name: str, number: int, dtypes: tuple[np.dtype, ...], formula: Callable[..., Array], doc: str
+    name: str, dtypes: tuple[np.dtype, ...], formula: Callable[..., Array], doc: str
 ) -> Binary:
     def function(x: ArrayLike, y: ArrayLike) -> Array:
         first, second, dtype = scalars.as_pair(name, x, y, dtypes)
@@ -107,13 +106,13 @@ def _binary(
         admit(name, first, second, dtype=dtype)
         return _compute(formula, dtype, first, second)
 
-    return _row(number, 2, dtypes)(_named(function, name, doc))
+    return _row(2, dtypes)(_named(function, name, doc))
 
 
 _convert = jax.jit(convert, static_argnums=1)
 
 
-@_row(1, 1, ORDERED + FLOAT8S)
+@_row(1, ORDERED + FLOAT8S)
 def cast(x: ArrayLike, dtype: DTypeLike) -> Array:
     """`x` as `dtype`, rounded once. Floats become integers by truncating and saturating."""
     array = arguments.as_array("cast", "x", x, TABLE["cast"].dtypes)
@@ -122,7 +121,7 @@ def cast(x: ArrayLike, dtype: DTypeLike) -> Array:
     return _convert(array, target)
 
 
-@_row(2, 1, NUMBERS)
+@_row(1, NUMBERS)
 def muls(x: ArrayLike, scalar: ArrayLike) -> Array:
     """`x * scalar`. Beside a 16-bit `x` the scalar keeps float32 precision."""
     array = arguments.as_array("muls", "x", x, TABLE["muls"].dtypes)
@@ -133,17 +132,17 @@ def muls(x: ArrayLike, scalar: ArrayLike) -> Array:
     return _compute(jnp.multiply, array.dtype, array, factor)
 
 
-cos = _unary("cos", 3, FLOATS, jnp.cos, "The cosine of `x`.")
-sin = _unary("sin", 4, FLOATS, jnp.sin, "The sine of `x`.")
-neg = _unary("neg", 5, NUMBERS, jnp.negative, "`-x`.")
-logical_not = _unary("logical_not", 7, ORDERED, jnp.logical_not, "`x == 0`, as bool.")
-add = _binary("add", 8, NUMBERS, jnp.add, "`x + y`.")
-mul = _binary("mul", 9, NUMBERS, jnp.multiply, "`x * y`.")
-realdiv = _binary("realdiv", 10, FLOATS, divide, "`x / y`, a true division.")
-logical_and = _binary("logical_and", 11, ORDERED, jnp.logical_and, "Both are non-zero, as bool.")
-logical_or = _binary("logical_or", 12, ORDERED, jnp.logical_or, "Either is non-zero, as bool.")
-less = _binary("less", 13, ORDERED, jnp.less, "`x < y`, as bool.")
-greater = _binary("greater", 14, ORDERED, jnp.greater, "`x > y`, as bool.")
-sub = _binary("sub", 15, NUMBERS, jnp.subtract, "`x - y`.")
-equal = _binary("equal", 16, ORDERED, jnp.equal, "`x == y`, as bool.")
-tanh = _unary("tanh", 20, FLOATS, jnp.tanh, "The hyperbolic tangent of `x`.")
+cos = _unary("cos", FLOATS, jnp.cos, "The cosine of `x`.")
+sin = _unary("sin", FLOATS, jnp.sin, "The sine of `x`.")
+neg = _unary("neg", NUMBERS, jnp.negative, "`-x`.")
+logical_not = _unary("logical_not", ORDERED, jnp.logical_not, "`x == 0`, as bool.")
+add = _binary("add", NUMBERS, jnp.add, "`x + y`.")
+mul = _binary("mul", NUMBERS, jnp.multiply, "`x * y`.")
+realdiv = _binary("realdiv", FLOATS, divide, "`x / y`, a true division.")
+logical_and = _binary("logical_and", ORDERED, jnp.logical_and, "Both are non-zero, as bool.")
+logical_or = _binary("logical_or", ORDERED, jnp.logical_or, "Either is non-zero, as bool.")
+less = _binary("less", ORDERED, jnp.less, "`x < y`, as bool.")
+greater = _binary("greater", ORDERED, jnp.greater, "`x > y`, as bool.")
+sub = _binary("sub", NUMBERS, jnp.subtract, "`x - y`.")
+equal = _binary("equal", ORDERED, jnp.equal, "`x == y`, as bool.")
+tanh = _unary("tanh", FLOATS, jnp.tanh, "The hyperbolic tangent of `x`.")

@@ -14,6 +14,7 @@ from jax_ops._errors import ArgumentError, ShapeError
 from jax_ops._kernels.dispatch import primitive
 from jax_ops._kernels.dispatch.job import Backend
 from jax_ops._kernels.dispatch.sharding import mesh_axes
+from jax_ops._kernels.formats import FORMATS
 from jax_ops._kernels.jobs.quantization import Quantization, refuse_gradient
 from jax_ops._kernels.xla import quantize as xla
 from jax_ops._ops import arguments, scalars
@@ -32,7 +33,7 @@ def quantize(
     `scale` and `offset` broadcast against `x`. For integer codes NaN gives 0.
     """
     array = arguments.as_array("quantize", "x", x, FLOATS)
-    codes = arguments.as_dtype("quantize", dtype, xla.CODE_RANGES)
+    codes = arguments.as_dtype("quantize", dtype, FORMATS)
     parameters = _parameters("quantize", array, scale, offset)
     admit("quantize", array, *parameters, dtype=codes)
     return _statically(_without_gradient, array, *parameters, codes)
@@ -113,11 +114,11 @@ def quantize_as(
     array = arguments.as_array(operator, "x", x, FLOATS)
     axes = arguments.as_axes(operator, axis, array.shape)
     asymmetric = arguments.as_flag(operator, "asymmetric", asymmetric)
-    codes = arguments.as_dtype(operator, dtype, xla.CODE_RANGES)
+    codes = arguments.as_dtype(operator, dtype, FORMATS)
     backend = arguments.as_implementation(operator, implementation)
-    if codes == jnp.uint8 and not asymmetric:
-        raise ArgumentError(f"{operator}: uint8 has no negative codes; pass asymmetric=True.")
-    if codes in FLOAT8S and asymmetric:
+    if not asymmetric and not FORMATS[codes].symmetric:
+        raise ArgumentError(f"{operator}: {codes} has no negative codes; pass asymmetric=True.")
+    if asymmetric and not FORMATS[codes].asymmetric:
         raise ArgumentError(f"{operator}: {codes} is symmetric only; asymmetric takes int8, uint8.")
     if group_size is not None:
         group_size = _group_size(operator, group_size, array, axes)

@@ -10,6 +10,7 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from jax_ops._errors import ShapeError
+from jax_ops._kernels.formats import FORMATS
 from jax_ops._kernels.xla import quantize as xla
 from jax_ops._ops import arguments
 
@@ -47,7 +48,7 @@ def checked(operator: str, array: QuantizedArray) -> QuantizedArray:
 
     The constructor cannot check them: JAX also fills pytrees with axes, shardings and the like.
     """
-    values = arguments.as_array(operator, "values", array.values, xla.CODE_RANGES)
+    values = arguments.as_array(operator, "values", array.values, FORMATS)
     scale = arguments.as_array(operator, "scale", array.scale, arguments.FLOATS)
     if scale.ndim != values.ndim or any(
         groups != length and (groups == 0 or length % groups)

@@ -10,7 +10,7 @@ from jax import Array
 from jax.core import Tracer
 
 from jax_ops._errors import ArgumentError, DTypeError
-from jax_ops._executor import arrays
+from jax_ops._kernels import x64
 from jax_ops._ops import arguments
 from jax_ops._ops.elementwise import TABLE, cast, muls
 from jax_ops._ops.quantize import dequantize, dynamic_quantize, quantize
@@ -65,7 +65,7 @@ class Elewise:
         with ATB:
             with target.target(self.product):
                 target.admit(self.operator, *inputs, literal=True, **self._options(inputs))
-            with target.unobserved(), arrays.mode(arrays.is_wide(inputs) or widens(self, inputs)):
+            with target.unobserved(), x64.mode(x64.needed_for(inputs) or widens(self, inputs)):
                 return _TRANSLATIONS.get(self.operator, _plain)(self, *inputs)
 
     def _options(self, inputs: Sequence[Any]) -> dict[str, Any]:

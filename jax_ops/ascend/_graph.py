@@ -12,7 +12,7 @@ import numpy as np
 from jax import Array
 
 from jax_ops._errors import ArgumentError, JaxOpsError
-from jax_ops._executor import arrays
+from jax_ops._kernels import x64
 from jax_ops._ops import arguments
 from jax_ops._ops.fuse import fuse
 from jax_ops._products.call import describe
@@ -52,7 +52,7 @@ class Graph:
         return any(step.operation.casts for step in self.steps)
 
     def __call__(self, *inputs: Any) -> tuple[Array, ...]:
-        with arrays.mode(arrays.is_wide(inputs) or widens(self, inputs)):
+        with x64.mode(x64.needed_for(inputs) or widens(self, inputs)):
             return self._fused(*inputs)
 
     @functools.cached_property

@@ -9,6 +9,7 @@ from jax import Array, ShapeDtypeStruct
 from jax_ops._errors import ArgumentError
 from jax_ops._executor import arrays, phases
 from jax_ops._executor.trace import trace
+from jax_ops._kernels import x64
 from jax_ops._products.call import describe
 from jax_ops._products.product import Product
 from jax_ops.ascend import _elewise, _graph, _runtime
@@ -54,7 +55,7 @@ class Operation:
         """The outputs for these inputs, as a function that JAX can trace."""
         with ATB:
             given = self._read(inputs, concrete=False)
-            with arrays.mode(arrays.is_wide(given)):
+            with x64.mode_for(given):
                 return self._function(*map(_as_tensor, given))
 
     def infer_shape(self, specs: Sequence[Any]) -> list[ShapeDtypeStruct]:
@@ -66,7 +67,7 @@ class Operation:
                 for i, x in enumerate(specs)
             ]
             types = tuple(ShapeDtypeStruct(x.shape, x.dtype) for x in given)
-            with arrays.mode(_elewise.widens(self._function, types)):
+            with x64.mode(_elewise.widens(self._function, types)):
                 return list(trace(self.name, self._function, types).outputs)
 
     def setup(self, pack: VariantPack) -> int:

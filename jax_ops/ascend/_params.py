@@ -5,17 +5,20 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from jax_ops._ops.elementwise import TABLE
 from jax_ops._products.tables import VENDOR_NAMES
 from jax_ops.ascend._data_type import DataType
 
 # The operator behind each number.
-OPERATORS = {row.number: row.name for row in TABLE.values()} | {
-    6: "quant",
-    17: "quantize",
-    18: "dequantize",
-    19: "dynamic_quantize",
-}
+OPERATORS = dict(
+    enumerate(
+        (
+            *("cast", "muls", "cos", "sin", "neg", "quant", "logical_not", "add", "mul", "realdiv"),
+            *("logical_and", "logical_or", "less", "greater", "sub", "equal"),
+            *("quantize", "dequantize", "dynamic_quantize", "tanh"),
+        ),
+        start=1,
+    )
+)
 
 ElewiseType: Any = enum.IntEnum(  # type: ignore[misc]
     "ElewiseType",

@@ -11,6 +11,7 @@ import numpy as np
 from jax_ops._errors import ArgumentError, DTypeError, ShapeError
 from jax_ops._executor import arrays
 from jax_ops._executor.phases import Prepared
+from jax_ops._kernels import x64
 from jax_ops._ops import arguments
 from jax_ops.ascend._data_type import as_dtype
 from jax_ops.ascend._status import ACLNN, with_status
@@ -45,7 +46,7 @@ class Tensor:
         with ACLNN:
             value = read("Tensor: the value", value, concrete=True)
         if isinstance(value, np.ndarray):
-            with arrays.mode(arrays.is_wide([value])):
+            with x64.mode_for([value]):
                 value = jax.device_put(arrays.private(value))
         self._array = value
 

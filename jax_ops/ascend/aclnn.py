@@ -12,6 +12,7 @@ import numpy as np
 
 from jax_ops._errors import ArgumentError
 from jax_ops._executor import arrays, phases
+from jax_ops._kernels import x64
 from jax_ops._ops import arguments
 from jax_ops._ops.reduce import reduce_max
 from jax_ops._products import target
@@ -63,7 +64,7 @@ class MaxV2:
             axes = arguments.as_axes(_NAME, listed, array.shape)
             with target.target(self.product):
                 target.admit("reduce_max", array, axes=axes)
-            with target.unobserved(), arrays.mode(arrays.is_wide([array])):
+            with target.unobserved(), x64.mode_for([array]):
                 return reduce_max(arrays.private(array), axes, keepdims=self.keep_dims)
 
 

@@ -1,5 +1,6 @@
 """Autotuning. The clock is replaced, so that no test depends on how fast anything is."""
 
+import dataclasses
 import re
 
 import jax
@@ -9,14 +10,11 @@ import pytest
 
 import jax_ops as ops
 from jax_ops._executor import tuning
-from jax_ops._kernels.dispatch import routing
 from jax_ops._kernels.jobs.reduction import Reduction
 from tests.support import oracle
 from tests.support.arrays import assert_same, sample
 
-pytestmark = pytest.mark.skipif(
-    routing.unavailable("native", jax.default_backend()) is not None, reason="no native back end"
-)
+pytestmark = pytest.mark.usefixtures("native")
 
 
 @pytest.fixture
@@ -72,13 +70,9 @@ def fail(_results):
     ],
 )
 def test_a_faulty_kernel_is_dropped_however_fast(prefer, monkeypatch, fault, verdict, rng):
-    run = Reduction.run
-
-    def faulty(job, backend, *args):
-        results = run(job, backend, *args)
-        return fault(results) if backend == "native" else results
-
-    monkeypatch.setattr(Reduction, "run", faulty)
+    native, *others = Reduction.kernels
+    faulty = dataclasses.replace(native, run=lambda *args: fault(native.run(*args)))
+    monkeypatch.setattr(Reduction, "kernels", (faulty, *others))
     prefer(reduce_max="native")
     x = sample(rng, (4, 64), "f4")
     x[1, 2] = np.nan

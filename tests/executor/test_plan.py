@@ -17,14 +17,14 @@ from jax.sharding import AxisType, NamedSharding, PartitionSpec
 import jax_ops as ops
 from jax_ops._executor import trace_cache
 from jax_ops._kernels import compat
-from jax_ops._kernels.dispatch import routing
+from jax_ops._kernels.cpu import library
 from tests.support import oracle
 from tests.support.arrays import assert_same, sample
 from tests.support.compilations import compilations
 
 S = jax.ShapeDtypeStruct
 needs_native = pytest.mark.skipif(
-    routing.unavailable("native", jax.default_backend()) is not None, reason="no native back end"
+    jax.default_backend() != "cpu" or library.problem() is not None, reason="no native back end"
 )
 
 

@@ -29,8 +29,8 @@ def interpreted():
     def interpret(*operands, job, implementation):
         if implementation != "pallas":
             return eager(*operands, job=job, implementation=implementation)
-        routing.choose(job, "pallas", "cuda", operands)
-        run = jax.jit(lambda *arrays: job.run("pallas", Place("cuda"), *arrays))
+        route = routing.choose(job, "pallas", Place("cuda"), operands)
+        run = jax.jit(lambda *arrays: route.run(Place("cuda"), *arrays))
         parameters = plgpu.InterpretGPUParams(detect_races=True)
         detectors = []
 

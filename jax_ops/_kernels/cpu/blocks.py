@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array, lax
 
 from jax_ops._kernels import compat
-from jax_ops._kernels.rows.program import RowProgram
+from jax_ops._kernels.rows.program import JobStep, RowProgram
 
 _BLOCK_ELEMENTS = 2**19
 # From this size on, glibc maps fresh pages for every allocation.
@@ -22,7 +22,7 @@ def pays(program: RowProgram, *operands: Any) -> bool:
     XLA writes the operand of a kernel job to memory, and blocks keep that temporary small. They
     cost a copy of the results, so the temporary must be the larger of the two.
     """
-    written = {step.operands[0] for step in program.steps if "job" in step.params}
+    written = {step.operands[0] for step in program.steps if isinstance(step, JobStep)}
     temporary, results = (
         sum(value.dtype.itemsize for value in values & program.wide)
         for values in (written - {*program.inputs, *program.outputs}, set(program.outputs))

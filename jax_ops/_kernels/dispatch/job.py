@@ -1,10 +1,12 @@
 """What the kernel primitive needs to know about an operator."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, Protocol
 
+import jax
 from jax import Array
+from jax.core import ShapedArray
 
 Backend = Literal["xla", "native", "pallas"]
 
@@ -21,6 +23,30 @@ class Place:
     across: tuple[Hashable, ...] = ()
 
 
+def _no_reason(*_: Any) -> None:
+    return None
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """One way to compute a job. Each function takes the job, a `Place` and the operands.
+
+    `run` gives the results for one shard. `refusal` says why it cannot, and `drawback` why it is
+    not the default, with a line for each reason. `name` is what a plan prints.
+    """
+
+    backend: Backend
+    name: str
+    run: Callable[..., list[Array]]
+    refusal: Callable[..., str | None] = _no_reason
+    drawback: Callable[..., str | None] = _no_reason
+
+
+def untimed(*_: Any) -> str:
+    """The drawback of every GPU kernel."""
+    return "the GPU kernel has not been timed on hardware, so it runs only by name"
+
+
 class Job(Protocol):
     """An operator with its static options.
 
@@ -32,30 +58,49 @@ class Job(Protocol):
     def name(self) -> str:
         """The public operator, for messages."""
 
+    @property
+    def kernels(self) -> Sequence[Kernel]:
+        """The ways to compute it, best first. The last is XLA's, and refuses nothing."""
+
+    @property
+    def composite(self) -> bool:
+        """Whether it is a chain of operators, which an enclosing chain takes in one by one."""
+
+    @property
+    def ignores_repeats(self) -> bool:
+        """Whether seeing an element of a reduced slice twice changes nothing."""
+
     def reduced_axes(self, ndim: int) -> tuple[int, ...]:
         """The axes along which a result depends on more than one position."""
 
-    def typed_results(self, *operands: Array) -> list[Array]:
-        """Arrays with the types of the results. This is only traced, never run."""
+    def over_rows(self, ndim: int) -> "Job":
+        """The same job, reducing only the last of `ndim` axes."""
 
-    def refusal(self, backend: Backend, *operands: Any) -> str | None:
-        """Why an available back end cannot serve operands of these shapes and dtypes, or None."""
+    def definition(self, *operands: Array) -> list[Array]:
+        """The results in plain `jnp`, for a compiler whose maximum keeps NaN."""
 
-    def gains_from_native(self, *operands: Any) -> bool:
-        """Whether the native back end measures faster than XLA for such operands."""
-
-    def run(self, backend: Backend, place: Place, *operands: Array) -> list[Array]:
-        """Compute the results for one shard."""
+    def result_types(self, *operands: ShapedArray) -> list[ShapedArray]:
+        """The types of the results, with their explicit shardings and varying mesh axes."""
 
     def batched(
         self, operands: Sequence[Array], axes: Sequence[int | None]
     ) -> tuple["Job", Sequence[Array], int]:
         """The job and operands that do the work of a vmap, and the batch axis of its results."""
 
+
+class Differentiable(Job, Protocol):
+    """A job that may meet a differentiation. Any other is bound inside a `custom_jvp`."""
+
     def tangents(
         self, operands: Sequence[Array], tangents: Sequence[Array], results: Sequence[Array]
     ) -> list[Array]:
         """The tangents of the results, in plain `jnp` so that reverse mode follows."""
+
+
+def traced_types(function: Callable[..., list[Array]], *operands: ShapedArray) -> list[ShapedArray]:
+    """The types of what `function` returns, none of them weak."""
+    traced = jax.make_jaxpr(lambda *arrays: function(*arrays))(*operands)
+    return [aval.update(weak_type=False) for aval in traced.out_avals]
 
 
 def shift_axes(axes: tuple[int, ...], inserted: int) -> tuple[int, ...]:

@@ -11,7 +11,7 @@ from jax.interpreters import ad, batching, mlir
 
 from jax_ops._kernels import compat
 from jax_ops._kernels.dispatch import sharding
-from jax_ops._kernels.dispatch.job import Backend, Job
+from jax_ops._kernels.dispatch.job import Backend, Differentiable, Job
 
 kernel_p = Primitive("jax_ops_kernel")
 kernel_p.multiple_results = True
@@ -34,9 +34,7 @@ def _run_eagerly(*operands: Array, job: Job, implementation: Backend | None) -> 
 
 @kernel_p.def_abstract_eval
 def _result_types(*avals: Any, job: Job, implementation: Backend | None) -> list[Any]:
-    # Tracing carries explicit shardings and varying mesh axes over to the results.
-    traced = jax.make_jaxpr(lambda *operands: job.typed_results(*operands))(*avals)
-    return [aval.update(weak_type=False) for aval in traced.out_avals]
+    return job.result_types(*avals)
 
 
 def _batch(
@@ -48,7 +46,10 @@ def _batch(
 
 
 def _jvp(
-    operands: Sequence[Array], tangents: Sequence[Array], job: Job, implementation: Backend | None
+    operands: Sequence[Array],
+    tangents: Sequence[Array],
+    job: Differentiable,
+    implementation: Backend | None,
 ) -> tuple[list[Array], list[Array]]:
     results = bind(job, implementation, *operands)
     return results, job.tangents(operands, tangents, results)

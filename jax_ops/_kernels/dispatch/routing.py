@@ -1,36 +1,54 @@
-"""Which back end serves a job. The choice is made while lowering, when the platform is known."""
+"""Which kernel serves a job. The choice is made while lowering, when the platform is known."""
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
-from dataclasses import dataclass, field, replace
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, NoReturn
 
 import jax
+from jax import Array
 
 from jax_ops._errors import UnsupportedError
 from jax_ops._kernels import compat
-from jax_ops._kernels.cpu import library
-from jax_ops._kernels.dispatch.job import Backend, Job
+from jax_ops._kernels.dispatch.job import Backend, Job, Place
 
 BACKENDS: tuple[Backend, ...] = ("xla", "native", "pallas")
+_PLATFORMS = {"native": "cpu", "pallas": "cuda"}
 
 
-@dataclass(frozen=True)
+@dataclass(unsafe_hash=True)
 class Route:
     """One job in a lowered program, the back ends that could serve it, and the one that it got.
 
-    Routes that differ only in that last are equal, so a route names a choice across lowerings.
+    Routes that differ only in what they got are equal, so a route names a choice across lowerings.
+    Only a shard shows which of the back end's kernels serves, so `run` fills in `ran`, its name,
+    and `obstacles`, which say why it was not the first.
     """
 
     job: Job
     operands: tuple[jax.ShapeDtypeStruct, ...]
     eligible: tuple[Backend, ...]
     backend: Backend = field(compare=False)
+    ran: str = field(default="", compare=False)
+    obstacles: str | None = field(default=None, compare=False)
 
     @property
     def operator(self) -> str:
         return self.job.name
+
+    def run(self, place: Place, *operands: Array) -> list[Array]:
+        """The results for one shard, from the first kernel of the back end that takes it."""
+        refusals = []
+        for kernel in self.job.kernels:
+            if kernel.backend != self.backend:
+                continue
+            if reason := kernel.refusal(self.job, place, *operands):
+                refusals.append(reason)
+                continue
+            self.ran, self.obstacles = kernel.name, next(iter(refusals), self.obstacles)
+            return kernel.run(self.job, place, *operands)
+        _refuse(self.job, self.backend, refusals[0])
 
 
 # Gives an eligible back end for a route, or None to leave it the default.
@@ -57,48 +75,74 @@ def watch(steering: Steering | None = None) -> Iterator[list[Route]]:
 
 
 def unavailable(backend: Backend, platform: str | None) -> str | None:
-    """Why no job can use this back end on this platform, or None."""
+    """Why this back end does not exist on this platform, or None."""
     if backend == "xla":
         return None
     if backend == "pallas" and not compat.HAS_MOSAIC_GPU:
         return f"it needs jax 0.11.2 or newer, and this is {jax.__version__}"
-    wanted = "cpu" if backend == "native" else "cuda"
+    wanted = _PLATFORMS[backend]
     if platform is None:
         return f"it needs the {wanted} platform, and a mesh on which each shard can be addressed"
     if platform != wanted:
         return f"it needs the {wanted} platform, and this runs on {platform}"
-    return library.problem() if backend == "native" else None
+    return None
+
+
+def _obstacle(job: Job, backend: Backend, place: Place, operands: Sequence[Any]) -> str | None:
+    """Why none of a back end's kernels can serve, or None."""
+    if reason := unavailable(backend, place.platform):
+        return reason
+    first = None
+    for kernel in job.kernels:
+        if kernel.backend == backend:
+            reason = kernel.refusal(job, place, *operands)
+            if not reason:
+                return None
+            first = first or reason
+    return first or f"{job.name} has no such kernel"
+
+
+def _default(job: Job, place: Place, operands: Sequence[Any]) -> tuple[Backend, str | None]:
+    """The back end of the first kernel with nothing against it, and what was against the best."""
+    against = None
+    for kernel in job.kernels:
+        if not unavailable(kernel.backend, place.platform):
+            arguments = job, place, *operands
+            reason = kernel.refusal(*arguments) or kernel.drawback(*arguments)
+            if not reason:
+                break
+            against = against or reason
+    return kernel.backend, against
+
+
+def _refuse(job: Job, backend: Backend, reason: str) -> NoReturn:
+    reasons = "; ".join(reason.splitlines())
+    raise UnsupportedError(
+        f"{job.name}: implementation {backend!r} cannot run: {reasons}. "
+        "Pass implementation=None or 'xla'."
+    )
 
 
 def choose(
-    job: Job, implementation: Backend | None, platform: str | None, operands: Sequence[Any]
-) -> Backend:
-    """The back end for one job. A named implementation is taken or refused, never replaced.
-
-    No GPU kernel is a default, because none has been timed on hardware.
-    """
-
-    def obstacle(backend: Backend) -> str | None:
-        return unavailable(backend, platform) or job.refusal(backend, *operands)
-
+    job: Job, implementation: Backend | None, place: Place, operands: Sequence[Any]
+) -> Route:
+    """The route of one job. A named implementation is taken or refused, never replaced."""
     if implementation is None:
-        native = not obstacle("native") and job.gains_from_native(*operands)
-        backend: Backend = "native" if native else "xla"
-    elif reason := obstacle(implementation):
-        raise UnsupportedError(
-            f"{job.name}: implementation {implementation!r} cannot run: {reason}. "
-            "Pass implementation=None or 'xla'."
-        )
+        backend, against = _default(job, place, operands)
+    elif reason := _obstacle(job, implementation, place, operands):
+        _refuse(job, implementation, reason)
     else:
-        backend = implementation
+        backend, against = implementation, None
 
-    if watching := _watch.get():
-        routes, steering = watching
-        eligible = (backend,) if implementation else tuple(b for b in BACKENDS if not obstacle(b))
-        specs = tuple(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in operands)
-        route = Route(job, specs, eligible, backend)
-        if steering:
-            backend = steering(route) or backend
-        if route not in routes:
-            routes.append(replace(route, backend=backend))
-    return backend
+    specs = tuple(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in operands)
+    route = Route(job, specs, (backend,), backend, obstacles=against)
+    if not (watching := _watch.get()):
+        return route
+    routes, steering = watching
+    if implementation is None:
+        route.eligible = tuple(b for b in BACKENDS if not _obstacle(job, b, place, operands))
+    if steering and (steered := steering(route) or backend) != backend:
+        route.backend, route.obstacles = steered, None
+    if route not in routes:
+        routes.append(route)
+    return route

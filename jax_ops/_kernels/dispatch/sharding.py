@@ -17,11 +17,9 @@ from jax.experimental.xla_metadata import set_xla_metadata
 from jax.interpreters import mlir
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from jax_ops._kernels import compat
+from jax_ops._kernels import compat, x64
 from jax_ops._kernels.dispatch import routing
 from jax_ops._kernels.dispatch.job import Backend, Job, Place
-from jax_ops._kernels.jobs.quantization import Quantization
-from jax_ops._kernels.jobs.reduction import Reduction
 
 # For each array axis, the mesh axes that split it.
 _Layout = list[tuple[Hashable, ...]]
@@ -48,13 +46,13 @@ def lower(
     # custom_partitioning finds the shards of an automatic mesh, if the whole mesh is automatic.
     if automatic and (mesh.explicit_axes or inside_shard_map or not context.device_assignment):
         platform = None
-    backend = routing.choose(job, implementation, platform, operands)
-    if automatic and backend == "xla":
+    route = routing.choose(job, implementation, Place(platform), operands)
+    if automatic and route.backend == "xla":
         platform = None
 
     def per_shard(across: tuple[Hashable, ...], *shards: Array) -> list[Array]:
-        with _64_bit_mode([*operands, *results]):
-            return job.run(backend, Place(platform, across), *shards)
+        with x64.mode_for([*operands, *results]):
+            return route.run(Place(platform, across), *shards)
 
     if mesh.explicit_axes:
         function = _on_explicit_mesh(per_shard, job, mesh, operands, results)
@@ -64,14 +62,8 @@ def lower(
         function = functools.partial(per_shard, ())
         if automatic and platform:
             function = _on_automatic_mesh(per_shard, job, operands, results)
-    with _64_bit_mode([*operands, *results]):
+    with x64.mode_for([*operands, *results]):
         return mlir.lower_fun(lambda *args: function(*args), multiple_results=True)(ctx, *values)
-
-
-def _64_bit_mode(avals: Sequence[Any]) -> contextlib.AbstractContextManager[Any]:
-    """A function traced in 64-bit mode may be lowered after the mode was left."""
-    needed = any(aval.dtype.itemsize == 8 for aval in avals)
-    return jax.enable_x64(True) if needed else contextlib.nullcontext()
 
 
 def _plain(avals: Sequence[Any]) -> list[ShapedArray]:
@@ -133,8 +125,8 @@ def _on_automatic_mesh(
     def partition(_mesh: Any, sharded: Sequence[Any], _results: Any) -> tuple[Any, ...]:
         mesh, layout = _fitting_mesh(sharded, shape)
         uneven = [a for a in reduced if shape[a] % math.prod(mesh.shape[n] for n in layout[a])]
-        if uneven and not isinstance(job, Reduction | Quantization):
-            # A row program may hold a sum, which would count the padding.
+        if uneven and not job.ignores_repeats:
+            # A sum would count the padding.
             layout, uneven = [() if a in uneven else names for a, names in enumerate(layout)], []
 
         def shardings(arrays: Sequence[Any]) -> tuple[NamedSharding, ...]:
@@ -142,7 +134,7 @@ def _on_automatic_mesh(
 
         def run(*shards: Array) -> tuple[Array, ...]:
             if uneven:
-                with _64_bit_mode(operands):
+                with x64.mode_for(operands):
                     shards = tuple(_fill_padding(x, shape, layout, job) for x in shards)
             return tuple(per_shard(_across(layout, job), *shards))
 

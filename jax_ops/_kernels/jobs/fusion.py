@@ -3,68 +3,94 @@
 import dataclasses
 import functools
 from collections.abc import Sequence
-from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.core import ShapedArray
 
-from jax_ops._kernels.cpu import blocks
-from jax_ops._kernels.dispatch.job import Backend, Place
-from jax_ops._kernels.jobs.replay import replay
+from jax_ops._kernels import x64
+from jax_ops._kernels.cpu import blocks, library
+from jax_ops._kernels.dispatch.job import Kernel, Place, traced_types, untimed
 from jax_ops._kernels.rows.program import RowProgram, elementary
+from jax_ops._kernels.rows.replay import replay
+
+_SPLIT_ROW = "each row is split over devices, which must exchange values between its steps"
+
+
+def _step_by_step(job: "Fusion", place: Place, *operands: Array) -> list[Array]:
+    return replay(job.program, place, *operands)
+
+
+def _in_blocks(job: "Fusion", place: Place, *operands: Array) -> list[Array]:
+    return blocks.map_blocks(functools.partial(replay, job.program, place), *operands)
+
+
+def _pallas_refusal(job: "Fusion", place: Place, *operands: Array) -> str | None:
+    from jax_ops._kernels.pallas.rows import kernel  # importing Pallas is slow
+
+    with x64.mode_for(job.program.values):
+        return _SPLIT_ROW if place.across else kernel.refusal(job.elementary, *operands)
+
+
+def _with_pallas(job: "Fusion", _place: Place, *operands: Array) -> list[Array]:
+    from jax_ops._kernels.pallas.rows import kernel
+
+    with x64.mode_for(job.program.values):
+        return kernel.run(job.elementary, *operands)
+
+
+def _whole_rows(_job: "Fusion", place: Place, *_: Array) -> str | None:
+    return None if place.across else "the rows are whole"
 
 
 @dataclasses.dataclass(frozen=True)
 class Fusion:
-    """Run a row program: as one kernel on GPU, and natively as a loop over blocks of rows."""
+    """Run a row program."""
 
     program: RowProgram
 
     name = "fuse"
+    composite = True
+    ignores_repeats = False
+    kernels = (
+        Kernel(
+            "native",
+            "xla",
+            _in_blocks,
+            lambda _, place, *__: _SPLIT_ROW if place.across else library.problem(),
+            lambda job, _, *operands: None if blocks.pays(job.program, *operands) else "slower",
+        ),
+        Kernel("native", "xla", _step_by_step, _whole_rows),
+        Kernel("pallas", "pallas", _with_pallas, _pallas_refusal, untimed),
+        Kernel("pallas", "xla", _step_by_step, _whole_rows),
+        Kernel("xla", "xla", _step_by_step),
+    )
+
+    @functools.cached_property
+    def elementary(self) -> RowProgram:
+        return elementary(self.program)
 
     def reduced_axes(self, ndim: int) -> tuple[int, ...]:
         return (ndim - 1,) if self.program.reduces else ()
 
-    def typed_results(self, *operands: Array) -> list[Array]:
-        whole = functools.reduce(jnp.logical_or, (x != x for x in operands))
-        per_row = whole.any(-1, keepdims=True)
-        return [
-            (whole if value in self.program.wide else per_row).astype(value.dtype)
-            for value in self.program.outputs
-        ]
+    def over_rows(self, ndim: int) -> "Fusion":
+        return self
 
-    def unfused(self, *operands: Array) -> list[Array]:
-        """The results step by step, for an enclosing `fuse` to read."""
+    def definition(self, *operands: Array) -> list[Array]:
         return replay(self.program, Place(None), *operands)
 
-    def refusal(self, backend: Backend, *operands: Any) -> str | None:
-        if backend != "pallas":
-            return None
-        from jax_ops._kernels.pallas.rows import kernel as pallas  # importing Pallas is slow
+    def result_types(self, *operands: ShapedArray) -> list[ShapedArray]:
+        """One kernel computes all results, so each is sharded as all the operands together."""
 
-        with self._in_traced_mode():
-            return pallas.refusal(elementary(self.program), *operands)
+        def of_all(*operands: Array) -> list[Array]:
+            whole = functools.reduce(jnp.logical_or, (x != x for x in operands))
+            per_row = whole.any(-1, keepdims=True)
+            return [
+                (whole if value in self.program.wide else per_row).astype(value.dtype)
+                for value in self.program.outputs
+            ]
 
-    def gains_from_native(self, *operands: Any) -> bool:
-        return blocks.pays(self.program, *operands)
-
-    def run(self, backend: Backend, place: Place, *operands: Array) -> list[Array]:
-        with self._in_traced_mode():
-            # A row that is split over devices needs collectives between its steps.
-            if backend == "xla" or place.across:
-                return replay(self.program, place, *operands)
-            if backend == "native":
-                return blocks.map_blocks(functools.partial(replay, self.program, place), *operands)
-            from jax_ops._kernels.pallas.rows import kernel as pallas
-
-            return pallas.run(elementary(self.program), *operands)
-
-    def _in_traced_mode(self) -> Any:
-        """A program with 64-bit steps between 32-bit ends may be lowered outside 64-bit mode."""
-        values = (value for step in self.program.steps for value in step.results)
-        wide = any(value.dtype.name.endswith(("int64", "float64")) for value in values)
-        return jax.enable_x64(wide or jax.enable_x64.value)
+        return traced_types(of_all, *operands)
 
     def batched(
         self, operands: Sequence[Array], axes: Sequence[int | None]
@@ -75,8 +101,3 @@ class Fusion:
         at = min(at, largest.ndim - 2)
         moved = [jnp.expand_dims(x, at) if a is None else jnp.moveaxis(x, a, at) for x, a in pairs]
         return self, moved, at
-
-    def tangents(
-        self, operands: Sequence[Array], tangents: Sequence[Array], results: Sequence[Array]
-    ) -> list[Array]:
-        raise AssertionError("fuse differentiates the user's function, never its row program")

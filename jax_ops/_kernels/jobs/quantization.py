@@ -1,21 +1,27 @@
 """The job behind `dynamic_quantize`."""
 
 import dataclasses
+import functools
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
 import jax
 import numpy as np
 from jax import Array
+from jax.core import ShapedArray
 
 from jax_ops._errors import UnsupportedError
 from jax_ops._kernels.cpu import calls as native
-from jax_ops._kernels.dispatch.job import Backend, Place, shift_axes
+from jax_ops._kernels.cpu import library
+from jax_ops._kernels.dispatch.job import Backend, Kernel, Place, shift_axes, traced_types, untimed
+from jax_ops._kernels.dispatch.routing import Route
 from jax_ops._kernels.jobs.collapse import collapse, kept_shape
 from jax_ops._kernels.jobs.reduction import Reduction
-from jax_ops._kernels.rows.program import trace_rows
+from jax_ops._kernels.rows.program import RowProgram, trace_rows
 from jax_ops._kernels.xla import quantize as xla
 from jax_ops._kernels.xla.reduce import plain
+
+_TWO_PASSES = "two passes serve these slices better than one"
 
 
 def refuse_gradient(operator: str) -> NoReturn:
@@ -25,6 +31,57 @@ def refuse_gradient(operator: str) -> NoReturn:
         "everywhere. Use fake_quantize for a straight-through gradient, or apply "
         "jax.lax.stop_gradient to the input."
     )
+
+
+def _as_matrix(job: "Quantization", place: Place, x: Array) -> jax.ShapeDtypeStruct | None:
+    """The type of `x` as a matrix, if the slices are whole rows of one that is not empty."""
+    rows, width, *rest = collapse(x.shape, job.axes)
+    fits = rest == [1] and x.size and not place.across
+    return jax.ShapeDtypeStruct((rows, width), x.dtype) if fits else None
+
+
+def _from_matrix(job: "Quantization", x: Array, results: list[Array]) -> list[Array]:
+    codes, *parameters = results
+    shape = kept_shape(x.shape, job.axes)
+    return [codes.reshape(x.shape), *(p.reshape(shape) for p in parameters)]
+
+
+def _native_refusal(job: "Quantization", place: Place, x: Array) -> str | None:
+    matrix = _as_matrix(job, place, x)
+    return library.problem() or (None if matrix and native.quantizes_rows(matrix) else _TWO_PASSES)
+
+
+def _natively(job: "Quantization", _place: Place, x: Array) -> list[Array]:
+    matrix = x.reshape(collapse(x.shape, job.axes)[:2])
+    return _from_matrix(job, x, native.quantize_rows(matrix, job.asymmetric, job.dtype))
+
+
+def _program(job: "Quantization", matrix: Any) -> RowProgram:
+    return trace_rows(job.over_rows(2).definition, jax.ShapeDtypeStruct(matrix.shape, matrix.dtype))
+
+
+def _pallas_refusal(job: "Quantization", place: Place, x: Array) -> str | None:
+    from jax_ops._kernels.pallas.rows import kernel  # importing Pallas is slow
+
+    matrix = _as_matrix(job, place, x)
+    # One block serves a row, where the split reduction fills the chip.
+    if not matrix or (matrix.shape[0] < 128 and matrix.shape[1] > 2**16):
+        return _TWO_PASSES
+    return kernel.refusal(_program(job, matrix), matrix)
+
+
+def _with_pallas(job: "Quantization", _place: Place, x: Array) -> list[Array]:
+    from jax_ops._kernels.pallas.rows import kernel
+
+    matrix = x.reshape(collapse(x.shape, job.axes)[:2])
+    return _from_matrix(job, x, kernel.run(_program(job, matrix), matrix))
+
+
+def _in_two_passes(backend: Backend, job: "Quantization", place: Place, x: Array) -> list[Array]:
+    """`backend` finds the statistics, and XLA makes the codes."""
+    reductions = (Reduction(kind, job.axes) for kind in xla.statistics(job.asymmetric))
+    stats = [Route(reduction, (), (backend,), backend).run(place, x)[0] for reduction in reductions]
+    return xla.dynamic_quantize(x, stats, job.dtype)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,50 +96,40 @@ class Quantization:
     dtype: np.dtype
 
     name = "dynamic_quantize"
+    composite = False
+    ignores_repeats = True
+    kernels = (
+        # It beats XLA at every size, from a single row of 768 on.
+        Kernel("native", "native", _natively, _native_refusal),
+        Kernel(
+            "native",
+            "native reduction, then xla",
+            functools.partial(_in_two_passes, "native"),
+            lambda *_: library.problem(),
+        ),
+        Kernel("pallas", "pallas", _with_pallas, _pallas_refusal, untimed),
+        Kernel(
+            "pallas",
+            "pallas reduction, then xla",
+            functools.partial(_in_two_passes, "pallas"),
+            drawback=untimed,
+        ),
+        Kernel("xla", "xla", functools.partial(_in_two_passes, "xla")),
+    )
 
     def reduced_axes(self, ndim: int) -> tuple[int, ...]:
         return self.axes
 
-    def typed_results(self, *operands: Array) -> list[Array]:
+    def over_rows(self, ndim: int) -> "Quantization":
+        return dataclasses.replace(self, axes=(ndim - 1,))
+
+    def definition(self, *operands: Array) -> list[Array]:
         (x,) = operands
         stats = [plain(x, kind, self.axes) for kind in xla.statistics(self.asymmetric)]
         return xla.dynamic_quantize(x, stats, self.dtype)
 
-    def refusal(self, backend: Backend, *operands: Any) -> str | None:
-        return None
-
-    def gains_from_native(self, *operands: Any) -> bool:
-        return True  # at every size, from a single row of 768 on
-
-    def run(self, backend: Backend, place: Place, *operands: Array) -> list[Array]:
-        (x,) = operands
-        rows, width, *rest = collapse(x.shape, self.axes)
-        if backend != "xla" and rest == [1] and x.size and not place.across:
-            results = self._in_one_pass(backend, x.reshape(rows, width))
-            if results is not None:
-                codes, *parameters = results
-                shape = kept_shape(x.shape, self.axes)
-                return [codes.reshape(x.shape), *(p.reshape(shape) for p in parameters)]
-        stats = [
-            Reduction(kind, self.axes).run(backend, place, x)[0]
-            for kind in xla.statistics(self.asymmetric)
-        ]
-        return xla.dynamic_quantize(x, stats, self.dtype)
-
-    def _in_one_pass(self, backend: Backend, x: Array) -> list[Array] | None:
-        """Quantise the rows of a matrix, or None where two passes serve better."""
-        if backend == "native":
-            if not native.quantizes_rows(x):
-                return None
-            return native.quantize_rows(x, self.asymmetric, self.dtype)
-        if x.shape[0] < 128 and x.shape[1] > 2**16:
-            return None  # one block serves a row, where the split reduction fills the chip
-
-        from jax_ops._kernels.pallas.rows import kernel as pallas  # importing Pallas is slow
-
-        by_row = dataclasses.replace(self, axes=(1,))
-        program = trace_rows(by_row.typed_results, jax.ShapeDtypeStruct(x.shape, x.dtype))
-        return None if pallas.refusal(program, x) else pallas.run(program, x)
+    def result_types(self, *operands: ShapedArray) -> list[ShapedArray]:
+        return traced_types(self.definition, *operands)
 
     def batched(
         self, operands: Sequence[Array], axes: Sequence[Any]

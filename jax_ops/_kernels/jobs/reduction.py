@@ -7,12 +7,51 @@ from typing import Any
 
 import jax
 from jax import Array
+from jax.core import ShapedArray
 
 from jax_ops._kernels.cpu import calls as native
-from jax_ops._kernels.dispatch.job import Backend, Place, shift_axes
+from jax_ops._kernels.cpu import library
+from jax_ops._kernels.dispatch.job import Kernel, Place, shift_axes, traced_types, untimed
 from jax_ops._kernels.jobs.collapse import reduce_in_steps
-from jax_ops._kernels.pallas.reduce import tiling as reduce_tiling
+from jax_ops._kernels.pallas.reduce import tiling
 from jax_ops._kernels.xla import reduce as xla
+
+
+def _with_xla(job: "Reduction", place: Place, x: Array) -> list[Array]:
+    # XLA:GPU's own max keeps NaN within one device.
+    define = xla.plain if place.platform == "cuda" else xla.keeping_nan
+    return [xla.across_shards(define(x, job.kind, job.axes), job.kind, place.across)]
+
+
+def _in_steps(job: "Reduction", place: Place, x: Array, kernel: Any, runs: int) -> list[Array]:
+    if x.size == 0:
+        return _with_xla(job, place, x)
+    partial = reduce_in_steps(x, job.axes, functools.partial(kernel, kind=job.kind), runs)
+    return [xla.across_shards(partial, job.kind, place.across)]
+
+
+def _natively(job: "Reduction", place: Place, x: Array) -> list[Array]:
+    return _in_steps(job, place, x, native.reduce, runs=2)
+
+
+def _with_pallas(job: "Reduction", place: Place, x: Array) -> list[Array]:
+    from jax_ops._kernels.pallas.reduce import kernel  # importing Pallas is slow
+
+    return _in_steps(job, place, x, kernel.reduce, runs=1)
+
+
+def _pallas_refusal(job: "Reduction", _place: Place, x: Array) -> str | None:
+    if x.size == 0:
+        return None
+    reasons = []
+
+    def step(x: Array) -> Array:
+        reasons.append(tiling.refusal(x.shape))
+        return x.max(1)
+
+    steps = functools.partial(reduce_in_steps, axes=job.axes, step=step)
+    jax.eval_shape(steps, jax.ShapeDtypeStruct(x.shape, bool))
+    return next(filter(None, reasons), None)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -22,6 +61,15 @@ class Reduction:
     kind: xla.Kind
     axes: tuple[int, ...]
 
+    composite = False
+    ignores_repeats = True
+    kernels = (
+        # It beats XLA at every size, from a single row of 768 on.
+        Kernel("native", "native", _natively, lambda *_: library.problem()),
+        Kernel("pallas", "pallas", _with_pallas, _pallas_refusal, untimed),
+        Kernel("xla", "xla", _with_xla),
+    )
+
     @property
     def name(self) -> str:
         return f"reduce_{self.kind}"
@@ -29,41 +77,14 @@ class Reduction:
     def reduced_axes(self, ndim: int) -> tuple[int, ...]:
         return self.axes
 
-    def typed_results(self, *operands: Array) -> list[Array]:
+    def over_rows(self, ndim: int) -> "Reduction":
+        return Reduction(self.kind, (ndim - 1,))
+
+    def definition(self, *operands: Array) -> list[Array]:
         return [xla.plain(operands[0], self.kind, self.axes)]
 
-    def refusal(self, backend: Backend, *operands: Any) -> str | None:
-        (x,) = operands
-        if backend != "pallas" or x.size == 0:
-            return None
-        reasons = []
-
-        def step(x: Array) -> Array:
-            reasons.append(reduce_tiling.refusal(x.shape))
-            return x.max(1)
-
-        steps = functools.partial(reduce_in_steps, axes=self.axes, step=step)
-        jax.eval_shape(steps, jax.ShapeDtypeStruct(x.shape, bool))
-        return next(filter(None, reasons), None)
-
-    def gains_from_native(self, *operands: Any) -> bool:
-        return True  # at every size, from a single row of 768 on
-
-    def run(self, backend: Backend, place: Place, *operands: Array) -> list[Array]:
-        (x,) = operands
-        if backend == "xla" or x.size == 0:
-            # XLA:GPU's own max keeps NaN within one device.
-            define = xla.plain if place.platform == "cuda" else xla.keeping_nan
-            partial = define(x, self.kind, self.axes)
-        elif backend == "native":
-            step = functools.partial(native.reduce, kind=self.kind)
-            partial = reduce_in_steps(x, self.axes, step, runs=2)
-        else:
-            from jax_ops._kernels.pallas.reduce import kernel as pallas  # importing Pallas is slow
-
-            step = functools.partial(pallas.reduce, kind=self.kind)
-            partial = reduce_in_steps(x, self.axes, step)
-        return [xla.across_shards(partial, self.kind, place.across)]
+    def result_types(self, *operands: ShapedArray) -> list[ShapedArray]:
+        return traced_types(self.definition, *operands)
 
     def batched(
         self, operands: Sequence[Array], axes: Sequence[Any]

@@ -17,6 +17,7 @@ import numpy as np
 from jax_ops._kernels.dispatch.job import Backend
 from jax_ops._kernels.rows.program import (
     RESHAPES,
+    JobStep,
     RowProgram,
     Step,
     Value,
@@ -106,10 +107,6 @@ def _lengths(axes: Iterable[_Axis]) -> list[int]:
     return [value.shape[i] for value, i in axes]
 
 
-def _name(step: Step) -> str:
-    return step.params["job"].name if "job" in step.params else step.primitive.name
-
-
 def _open_jobs(
     steps: Sequence[Step], outputs: Sequence[Value], implementation: Backend | None
 ) -> tuple[list[Step], list[Value]]:
@@ -117,15 +114,16 @@ def _open_jobs(
     opened: list[Step] = []
     same: dict[Value, Value] = {}
     for step in (step.reading(same) for step in steps):
-        job = step.params.get("job")
-        if job and (own := step.params["implementation"]) not in (None, implementation):
-            raise Inexpressible(f"a {job.name} that asks for implementation {own!r}")
-        if job is None or (job.name != "fuse" and step.reduced_axes):
+        if not isinstance(step, JobStep):
             opened.append(step)
             continue
-        definition = job.unfused if job.name == "fuse" else job.typed_results
+        if (own := step.implementation) not in (None, implementation):
+            raise Inexpressible(f"a {step.name} that asks for implementation {own!r}")
+        if step.reduced_axes and not step.job.composite:
+            opened.append(step)
+            continue
         specs = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in step.operands]
-        inner, results = flatten(jax.make_jaxpr(definition)(*specs), step.operands)
+        inner, results = flatten(jax.make_jaxpr(step.job.definition)(*specs), step.operands)
         opened += inner
         same.update(zip(step.results, results, strict=True))
     return opened, [same.get(value, value) for value in outputs]
@@ -133,7 +131,7 @@ def _open_jobs(
 
 def _link(step: Step, axes: _Axes) -> None:
     """Join the axes of a step's operands to those of its results."""
-    name = step.primitive.name
+    name = step.name
     if name not in _ELEMENTWISE and name not in RESHAPES and not step.reduces:
         raise Inexpressible(f"{name}, which is neither element-wise nor a reduction of rows")
     if any(0 in value.shape for value in (*step.operands, *step.results)):
@@ -194,7 +192,7 @@ def _find_frame(steps: Sequence[Step], axes: _Axes) -> list[_Axis]:
     for step in steps:
         reduced = axes.classes((step.operands[0], i) for i in step.reduced_axes)
         if reduced and reduced != frame[-1:]:
-            raise Inexpressible(f"{_name(step)} over other axes than the last one alone")
+            raise Inexpressible(f"{step.name} over other axes than the last one alone")
     return frame
 
 
@@ -219,7 +217,7 @@ def read(jaxpr: Any, arguments: Sequence[Any], implementation: Backend | None) -
     for step in steps:
         along = set().union(*(varies.get(value, ()) for value in step.operands))
         if step.reduced_axes and frame[-1] not in along:
-            raise Inexpressible(f"{_name(step)} of a value that is constant along the row")
+            raise Inexpressible(f"{step.name} of a value that is constant along the row")
         varies.update({value: along.intersection(axes.of(value)) for value in step.results})
         if not step.rearranges or step.operands[0] in computed:
             computed.update(step.results)

@@ -5,15 +5,19 @@ number. Reshapes and broadcasts are gone, so the steps can be replayed on one ro
 on a block of rows, or on a shard.
 """
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Self
 
 import jax
 import numpy as np
 from jax.extend.core import Literal, Primitive
 
-from jax_ops._kernels import compat
+from jax_ops._kernels import compat, x64
+from jax_ops._kernels.dispatch.job import Backend, Job
+from jax_ops._kernels.dispatch.primitive import kernel_p
+from jax_ops._kernels.rows.reducers import REDUCERS
 
 # Primitives that call one jaxpr and mean nothing else once gradients are out of the picture.
 _CALLS = {"jit", "closed_call", "custom_jvp_call", "custom_vjp_call", "remat2", "checkpoint"}
@@ -22,7 +26,6 @@ RESHAPES = {
     *("broadcast_in_dim", "reshape", "squeeze", "copy", "stop_gradient", "name"),
     *("pvary", "reshard"),
 }
-ROW_REDUCTIONS = {"reduce_max", "reduce_min", "reduce_sum", "reduce_or", "reduce_and"}
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,10 +36,16 @@ class Value:
     shape: tuple[int, ...]
     constant: Any = None
 
+    @property
+    def number(self) -> np.ndarray:
+        """A constant in its own dtype. JAX leaves some as Python numbers."""
+        with np.errstate(over="ignore"):
+            return np.asarray(self.constant).astype(self.dtype)
+
 
 @dataclass(frozen=True, eq=False)
 class Step:
-    """An element-wise primitive, one of `ROW_REDUCTIONS`, or a kernel job over the row."""
+    """An element-wise primitive, or one of `REDUCERS`."""
 
     primitive: Primitive
     params: Mapping[str, Any]
@@ -44,26 +53,55 @@ class Step:
     results: tuple[Value, ...]
 
     @property
+    def name(self) -> str:
+        return self.primitive.name
+
+    @property
+    def result(self) -> Value:
+        (result,) = self.results
+        return result
+
+    @property
     def reduces(self) -> bool:
-        return self.primitive.name in ROW_REDUCTIONS or "job" in self.params
+        return self.name in REDUCERS
+
+    @property
+    def axes(self) -> Sequence[int]:
+        return self.params["axes"] if self.reduces else ()
 
     @property
     def reduced_axes(self) -> list[int]:
         """The axes longer than 1 that the step reduces, while its operand is the traced one."""
-        if not self.reduces:
-            return []
-        shape, job = self.operands[0].shape, self.params.get("job")
-        axes = job.reduced_axes(len(shape)) if job else self.params["axes"]
-        return [axis for axis in sorted(axes) if shape[axis] != 1]
+        return [axis for axis in sorted(self.axes) if self.operands[0].shape[axis] != 1]
 
     @property
     def rearranges(self) -> bool:
         """Whether the traced step computes nothing, as a sum over an axis of length 1."""
-        return self.primitive.name in RESHAPES or (self.reduces and not self.reduced_axes)
+        return self.name in RESHAPES or (self.reduces and not self.reduced_axes)
 
-    def reading(self, same: Mapping[Value, Value]) -> "Step":
+    def reading(self, same: Mapping[Value, Value]) -> Self:
         """The step with each operand that is in `same` replaced by the value it stands for."""
         return replace(self, operands=tuple(same.get(x, x) for x in self.operands))
+
+
+@dataclass(frozen=True, eq=False)
+class JobStep(Step):
+    """One of our operators that has kernels of its own."""
+
+    job: Job
+    implementation: Backend | None
+
+    @property
+    def name(self) -> str:
+        return self.job.name
+
+    @property
+    def reduces(self) -> bool:
+        return True
+
+    @property
+    def axes(self) -> Sequence[int]:
+        return self.job.reduced_axes(len(self.operands[0].shape))
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -79,9 +117,15 @@ class RowProgram:
     outputs: tuple[Value, ...]
     wide: frozenset[Value]
 
-    @property
+    @functools.cached_property
     def reduces(self) -> bool:
         return any(step.reduces for step in self.steps)
+
+    @functools.cached_property
+    def values(self) -> list[Value]:
+        """Inputs, constants and the results of steps."""
+        used = (value for step in self.steps for value in (*step.operands, *step.results))
+        return list(dict.fromkeys((*self.inputs, *used, *self.outputs)))
 
     def result_shapes(self, *operands: Any) -> list[tuple[int, ...]]:
         *leading, width = np.broadcast_shapes(*(x.shape for x in operands))
@@ -109,7 +153,8 @@ def flatten(jaxpr: Any, arguments: Sequence[Value]) -> tuple[list[Step], list[Va
             steps += inner
         else:
             results = [value_of(var.aval) for var in equation.outvars]
-            steps.append(Step(equation.primitive, params, operands, tuple(results)))
+            fields = equation.primitive, params, operands, tuple(results)
+            steps.append(JobStep(*fields, **params) if fields[0] is kernel_p else Step(*fields))
         values.update(zip(equation.outvars, results, strict=True))
     return steps, [read(atom) for atom in jaxpr.outvars]
 
@@ -159,16 +204,17 @@ def elementary(program: RowProgram) -> RowProgram:
     """`program` with each kernel job replaced by the `lax` primitives of its plain definition."""
     steps: list[Step] = []
     same: dict[Value, Value] = {}
-    wide = program.wide
+    wide = set(program.wide)
     for step in (step.reading(same) for step in program.steps):
-        if "job" not in step.params:
+        if not isinstance(step, JobStep):
             steps.append(step)
             continue
         (x,) = step.operands
-        definition = replace(step.params["job"], axes=(1,)).typed_results
-        inner = trace_rows(definition, jax.ShapeDtypeStruct((2, 2), x.dtype))
+        with x64.mode_for([x]):
+            definition = step.job.over_rows(2).definition
+            inner = trace_rows(definition, jax.ShapeDtypeStruct((2, 2), x.dtype))
         steps += [part.reading({inner.inputs[0]: x}) for part in inner.steps]
         same.update(zip(step.results, inner.outputs, strict=True))
         wide |= inner.wide
     outputs = tuple(same.get(value, value) for value in program.outputs)
-    return RowProgram(program.inputs, tuple(live_steps(steps, outputs)), outputs, wide)
+    return RowProgram(program.inputs, tuple(live_steps(steps, outputs)), outputs, frozenset(wide))

@@ -22,7 +22,7 @@ class Sweep:
     outputs: list[int]
 
 
-def wide_values(program: RowProgram, wide_inputs: Iterable[Value]) -> set[Value]:
+def _following(program: RowProgram, wide_inputs: Iterable[Value]) -> set[Value]:
     """These inputs, and what follows from them without a reduction."""
     wide = set(wide_inputs)
     for step in program.steps:
@@ -35,7 +35,7 @@ def _rounds(program: RowProgram) -> dict[Value, int]:
     """How many reductions, one after another, each value waits for."""
     rounds: dict[Value, int] = defaultdict(int)
     for step in program.steps:
-        rounds[step.results[0]] = max(rounds[x] for x in step.operands) + step.reduces
+        rounds[step.result] = max(rounds[x] for x in step.operands) + step.reduces
     return rounds
 
 
@@ -64,17 +64,17 @@ def worth_keeping(program: RowProgram, wide: set[Value], streamed: Sequence[Valu
     themselves if those are smaller. A gain that every row shares is read again, from the cache.
     """
     rounds = _rounds(program)
-    fresh = wide_values(program, streamed)
-    producers = {step.results[0]: step for step in program.steps}
+    fresh = _following(program, streamed)
+    producers = {step.result: step for step in program.steps}
 
     def before_widening(value: Value) -> Value:
         step = producers.get(value)
-        if step is None or step.primitive.name != "convert_element_type":
+        if step is None or step.name != "convert_element_type":
             return value
         (source,) = step.operands
         return before_widening(source) if source.dtype.itemsize < value.dtype.itemsize else value
 
-    later = [s for s in program.steps if s.results[0] in wide and rounds[s.results[0]]]
+    later = [s for s in program.steps if s.result in wide and rounds[s.result]]
     used = [x for step in later for x in step.operands if x in fresh and not rounds[x]]
     latest = list(dict.fromkeys(map(before_widening, used)))
     inputs = [x for x in _needs(program, latest, wide, ())[0] if x in streamed]
@@ -88,8 +88,8 @@ def schedule(
     rounds = _rounds(program)
     sweeps = []
     for n in range(max(rounds[value] for value in program.outputs) + 1):
-        ready = [step for step in program.steps if rounds[step.results[0]] == n]
-        prologue = [s for s in ready if not s.reduces and s.results[0] not in wide]
+        ready = [step for step in program.steps if rounds[step.result] == n]
+        prologue = [s for s in ready if not s.reduces and s.result not in wide]
         reductions = [s for s in program.steps if s.reduces and rounds[s.operands[0]] == n]
         outputs = [i for i in wide_outputs if rounds[program.outputs[i]] == n]
         targets = [*(s.operands[0] for s in reductions), *(program.outputs[i] for i in outputs)]

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jax_ops._kernels.xla.quantize import CODE_RANGES
+from jax_ops._kernels.formats import FORMATS
 from jax_ops._kernels.xla.rounding import rounded
 
 
@@ -164,7 +164,7 @@ def _split(operand: Coded) -> tuple[Array, Any, Any]:
     values, _, offset = operand
     if offset is None:
         return values, None, None
-    low, high = CODE_RANGES[values.dtype]
+    low, high = FORMATS[values.dtype].low, FORMATS[values.dtype].high
     nearest = jnp.clip(jnp.round(lax.stop_gradient(offset)), low, high)
     if values.dtype == jnp.uint8:
         values = lax.bitcast_convert_type(values ^ np.uint8(128), jnp.int8)

@@ -9,16 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jax_ops._kernels.formats import FORMATS
 from jax_ops._kernels.xla.reduce import Kind
 from jax_ops._kernels.xla.rounding import convert, divide, rounded
 
-# The finite range of each code type.
-CODE_RANGES = {
-    np.dtype(jnp.int8): (-128.0, 127.0),
-    np.dtype(jnp.uint8): (0.0, 255.0),
-    np.dtype(jnp.float8_e4m3fn): (-448.0, 448.0),
-    np.dtype(jnp.float8_e5m2): (-57344.0, 57344.0),
-}
 # Below this spread a row counts as zero, which keeps every multiplier and scale a normal float32.
 _SMALLEST_SPREAD = 2.0**-100
 
@@ -27,7 +21,7 @@ def _code(value: Array, dtype: np.dtype) -> Array:
     """Round to nearest even and saturate. Unclipped, 465 becomes NaN in float8_e4m3fn."""
     if jnp.issubdtype(dtype, jnp.integer):
         value = _round(value)
-    return jnp.clip(value, *CODE_RANGES[dtype]).astype(dtype)
+    return jnp.clip(value, FORMATS[dtype].low, FORMATS[dtype].high).astype(dtype)
 
 
 def _round(value: Array) -> Array:
@@ -61,7 +55,7 @@ def statistics(asymmetric: bool) -> tuple[Kind, ...]:
 
 def dynamic_quantize(x: Array, stats: Sequence[Array], dtype: np.dtype) -> list[Array]:
     """Codes, scale and (if asymmetric) offset, from the `statistics` of each row of `x`."""
-    top = CODE_RANGES[dtype][1]
+    top = FORMATS[dtype].high
     if len(stats) == 1:
         usable, multiplier, scale = _scaling(_f32(stats[0]), top)
         return [_code(jnp.where(usable, _f32(x) * multiplier, 0.0), dtype), scale]

@@ -14,6 +14,7 @@ from jax import lax
 
 import jax_ops as ops
 from jax_ops._kernels.rows import frame, program
+from jax_ops._kernels.rows.reducers import REDUCERS
 from jax_ops._ops.elementwise import TABLE
 from tests.support import oracle
 from tests.support.arrays import DTYPES, assert_same, sample
@@ -209,7 +210,7 @@ def test_these_tests_reach_every_step_that_the_kernel_accepts():
         arrays = [np.ones((2, 2), dtype) for dtype in dtypes]
         reading = frame.read(jax.make_jaxpr(function)(*arrays), arrays, None)
         reached |= {step.primitive.name for step in program.elementary(reading.program).steps}
-    assert {*row_steps.ELEMENTWISE, *row_steps.REDUCTIONS} - reached == set()
+    assert {*row_steps.ELEMENTWISE, *REDUCERS} - reached == set()
 
 
 @pytest.mark.parametrize(

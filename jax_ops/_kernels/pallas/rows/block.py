@@ -12,7 +12,9 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax_ops._kernels import compat
 from jax_ops._kernels.pallas.rows import steps as row_steps
 from jax_ops._kernels.pallas.rows.tiles import Piece, Tiling
+from jax_ops._kernels.rows.bounds import UNBOUNDED, bounds
 from jax_ops._kernels.rows.program import RowProgram, Step, Value
+from jax_ops._kernels.rows.reducers import REDUCERS
 from jax_ops._kernels.rows.sweeps import Sweep
 
 AXIS = "block"
@@ -81,7 +83,7 @@ class _Block:
         self.outputs = refs[count:end]
         self.shared = dict(zip(plan.kept, refs[end:], strict=False))
         self.registers: dict[int, _Values] = {}
-        self.bounds = row_steps.bounds(plan.program)
+        self.bounds = bounds(plan.program)
         self.guarded = row_steps.guarded_products(plan.program)
         self.per_row: _Values = {}
 
@@ -125,7 +127,7 @@ class _Block:
         for piece in self.tiling.rest:
             partials = self._visit(sweep, piece, partials)
         for step, partial in zip(sweep.reductions, partials, strict=True):
-            self.per_row[step.results[0]] = row_steps.finish(step, partial)
+            self.per_row[step.result] = row_steps.finish(step, partial)
 
     def _visit(self, sweep: Sweep, piece: Piece, partials: Sequence[Any]) -> list[Array]:
         """Do a sweep's work on one piece, and give the partial results of its reductions."""
@@ -145,7 +147,7 @@ class _Block:
         folded = []
         for step, partial in zip(sweep.reductions, partials, strict=True):
             x = self._read(step.operands[0], values, piece)
-            if piece.overlap and step.primitive.name == "reduce_sum":
+            if piece.overlap and not REDUCERS[step.name].ignores_repeats:
                 x = self._without_overlap(row_steps.widen(x), piece)
             folded.append(row_steps.fold(step, x, partial, self.tiling.lanes * piece.vector))
         return folded
@@ -157,7 +159,7 @@ class _Block:
     def _evaluate(self, steps: Sequence[Step], values: _Values, piece: Piece | None) -> None:
         for step in steps:
             operands = [self._read(value, values, piece) for value in step.operands]
-            within = self.bounds.get(step.operands[0], row_steps.UNBOUNDED)
+            within = self.bounds.get(step.operands[0], UNBOUNDED)
             (result,) = step.results
             x = self._laid_out(row_steps.evaluate(step, operands, within), piece)
             values[result] = lax.optimization_barrier(x) if result in self.guarded else x

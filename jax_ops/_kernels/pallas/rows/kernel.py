@@ -10,13 +10,13 @@ from jax import Array
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.extend.backend import get_default_device
 
-from jax_ops._kernels.pallas.rows import block as row_block
+from jax_ops._kernels.pallas.rows import block, tiles
 from jax_ops._kernels.pallas.rows import steps as row_steps
-from jax_ops._kernels.pallas.rows import tiles as row_tiles
 from jax_ops._kernels.pallas.rows.block import Plan
 from jax_ops._kernels.pallas.rows.tiles import INDEX_LIMIT, THREADS, WARP
-from jax_ops._kernels.rows import sweeps as row_sweeps
+from jax_ops._kernels.rows import sweeps
 from jax_ops._kernels.rows.program import RowProgram
+from jax_ops._kernels.rows.shapes import Extent, extents, merge_axes
 
 # What a thread loads before it computes: enough to hide the latency of memory, and far from
 # spilling. A map has no row to hold, and does better with more blocks.
@@ -57,17 +57,17 @@ def run(program: RowProgram, *operands: Array) -> list[Array]:
     plan = plan_for(program, operands)
     tiling = plan.tiling
     kernel = plgpu.kernel(
-        functools.partial(row_block.body, plan),
+        functools.partial(block.body, plan),
         out_type=[
-            jax.ShapeDtypeStruct(shape, row_block.stored_dtype(dtype))
+            jax.ShapeDtypeStruct(shape, block.stored_dtype(dtype))
             for shape, dtype in zip(plan.output_shapes, dtypes, strict=True)
         ],
         scratch_types=[
-            plgpu.SMEM((tiling.rows, tiling.columns), row_block.stored_dtype(value.dtype))
+            plgpu.SMEM((tiling.rows, tiling.columns), block.stored_dtype(value.dtype))
             for value in (plan.kept if tiling.spans > 1 else ())
         ],
         grid=(math.prod(plan.grid),),
-        grid_names=(row_block.AXIS,),
+        grid_names=(block.AXIS,),
         kernel_name="jax_ops_rows" if program.reduces else "jax_ops_map",
         compiler_params=plgpu.CompilerParams(
             lowering_semantics=plgpu.LoweringSemantics.Lane,
@@ -77,7 +77,7 @@ def run(program: RowProgram, *operands: Array) -> list[Array]:
     )
     results = kernel(
         *(
-            x.reshape(shape).astype(row_block.stored_dtype(x.dtype))
+            x.reshape(shape).astype(block.stored_dtype(x.dtype))
             for x, shape in zip(operands, plan.input_shapes, strict=True)
         )
     )
@@ -88,39 +88,39 @@ def plan_for(program: RowProgram, operands: Any) -> Plan:
     """How blocks and threads share the work of a program on such operands."""
     count = len(operands)
     shapes = [*(x.shape for x in operands), *program.result_shapes(*operands)]
-    merged = row_tiles.merge_axes(shapes, keep_last=program.reduces)
+    merged = merge_axes(shapes, program.reduces, INDEX_LIMIT)
     *outer, rows, width = np.broadcast_shapes(*merged)
     is_wide = [shape[-1] == width for shape in merged]
 
     inputs = {x: math.prod(merged[i]) for i, x in enumerate(program.inputs) if is_wide[i]}
     streamed = [x for x, size in inputs.items() if size == max(inputs.values())]
     outputs = [i for i in range(len(program.outputs)) if is_wide[count + i]]
-    wide = row_sweeps.wide_values(program, inputs)
-    kept = row_sweeps.worth_keeping(program, wide, streamed)
+    wide = {value for value, extent in extents(program, merged).items() if Extent.COLUMN in extent}
+    kept = sweeps.worth_keeping(program, wide, streamed)
 
     # 128-bit loads of the widest input, unless a thread would then store more than a sector.
     sizes = [x.dtype.itemsize for x in streamed]
     vector = 16 // max([1, *sizes, *(program.outputs[i].dtype.itemsize // 2 for i in outputs)])
     working = max(row_steps.working_dtype(value.dtype).itemsize for value in wide)
-    held = max(row_sweeps.bytes_per_column(inputs), working * max(len(kept), 1))
+    held = max(sweeps.bytes_per_column(inputs), working * max(len(kept), 1))
     if width % 2:
         held = max(held, 4 * len(inputs))  # unpacked, each element takes a register
-    per_thread = row_tiles.floor_power_of_two(_BYTES_PER_THREAD // held)
+    per_thread = tiles.floor_power_of_two(_BYTES_PER_THREAD // held)
     per_thread = min(per_thread, _ELEMENTS_PER_THREAD[program.reduces])
     if program.reduces and width > THREADS * per_thread:
         per_thread //= 2  # at least two spans, so that the row goes to shared memory
     per_thread = max(per_thread, THREADS // WARP)  # what a warp cannot hold must fill a block
     vector = min(vector, per_thread)
     ragged_end = not program.reduces and math.prod((*outer, rows)) == 1
-    tiling = row_tiles.tile(rows, width, vector, per_thread, ragged_end)
+    tiling = tiles.tile(rows, width, vector, per_thread, ragged_end)
 
-    if tiling.columns * row_sweeps.bytes_per_column(kept) > _SHARED_BYTES:
+    if tiling.columns * sweeps.bytes_per_column(kept) > _SHARED_BYTES:
         kept = []
     arrays = [shape if w else shape[:-1] for shape, w in zip(merged, is_wide, strict=True)]
     return Plan(
         program,
         tiling,
-        row_sweeps.schedule(program, wide, outputs, kept),
+        sweeps.schedule(program, wide, outputs, kept),
         kept,
         (*outer, rows, width),
         arrays[:count],

@@ -5,14 +5,15 @@ step widens its operands to 32 bits and narrows its result.
 """
 
 import functools
-import math
 from collections.abc import Callable, Sequence
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jax_ops._kernels.rows.bounds import UNBOUNDED, Bounds
 from jax_ops._kernels.rows.program import RowProgram, Step, Value
+from jax_ops._kernels.rows.reducers import REDUCERS
 
 FLOAT8S = ("float8_e4m3fn", "float8_e5m2")
 _KINDS = {
@@ -21,9 +22,6 @@ _KINDS = {
     **dict.fromkeys(("uint8", "uint16", "uint32", "uint64"), "u"),
     **dict.fromkeys((*FLOAT8S, "float16", "bfloat16", "float32", "float64"), "f"),
 }
-# The lowest and highest number that a value can hold. It may also be NaN.
-Bounds = tuple[float, float]
-UNBOUNDED = (-math.inf, math.inf)
 
 
 def _like(x: Array, number: float) -> np.ndarray:
@@ -80,20 +78,12 @@ ELEMENTWISE: dict[str, tuple[str, Callable[..., Array] | None]] = {
     "shift_right_logical": ("u", functools.partial(_shift, lax.shift_right_logical)),
     "shift_right_arithmetic": ("i", functools.partial(_shift, lax.shift_right_arithmetic)),
 }
-# For each reduction, the kinds that it takes, how two partial results combine, and its last step.
-REDUCTIONS: dict[str, tuple[str, Callable[..., Array], Callable[..., Array]]] = {
-    "reduce_max": ("biuf", lax.max, lax.reduce_max),
-    "reduce_min": ("biuf", lax.min, lax.reduce_min),
-    "reduce_sum": ("iuf", lax.add, lax.reduce_sum),
-    "reduce_or": ("b", lax.max, lax.reduce_max),
-    "reduce_and": ("b", lax.min, lax.reduce_min),
-}
 
 
 def obstacle(step: Step) -> str | None:
     """What keeps a step out of the kernel, or None."""
-    name, dtype = step.primitive.name, step.operands[-1].dtype
-    kinds, *_ = ELEMENTWISE.get(name) or REDUCTIONS.get(name) or ("",)
+    name, dtype = step.name, step.operands[-1].dtype
+    kinds, _ = ("biuf", None) if step.reduces else ELEMENTWISE.get(name, ("", None))
     if not kinds:
         return name
     for value in (*step.operands, *step.results):
@@ -109,47 +99,22 @@ def obstacle(step: Step) -> str | None:
     return None
 
 
-def bounds(program: RowProgram) -> dict[Value, Bounds]:
-    """What clipping to constants proves, so that the cast that follows need not clip again."""
-    known = dict.fromkeys(program.inputs, UNBOUNDED)
-    for step in program.steps:
-        name, (result,) = step.primitive.name, step.results
-        ranges = [
-            known.get(x) or (UNBOUNDED if x.constant is None else (float(_number(x)),) * 2)
-            for x in step.operands
-        ]
-        if name in ("max", "min"):
-            pick = max if name == "max" else min
-            lows, highs = zip(*ranges, strict=True)
-            known[result] = pick(lows), pick(highs)
-        elif name == "convert_element_type" and result.dtype == np.float32:
-            with np.errstate(over="ignore"):
-                low, high = np.array(ranges[0], np.float32).tolist()
-            known[result] = low, high
-    return known
-
-
 def guarded_products(program: RowProgram) -> set[Value]:
     """The float32 products that pass through a select, which is how `rounded` hides them.
 
     They need a barrier too. LLVM moves the sum of `add(mul(x, y), 1.0)` into the select, and then
     fuses it with the product.
     """
-    products = {step.results[0] for step in program.steps if step.primitive.name == "mul"}
-    selects = (step for step in program.steps if step.primitive.name == "select_n")
-    guarded = (step.results[0] for step in selects if products.intersection(step.operands))
+    products = {step.result for step in program.steps if step.name == "mul"}
+    selects = (step for step in program.steps if step.name == "select_n")
+    guarded = (step.result for step in selects if products.intersection(step.operands))
     return {value for value in guarded if value.dtype == np.float32}
-
-
-def _number(value: Value) -> np.ndarray:
-    with np.errstate(over="ignore"):
-        return np.asarray(value.constant).astype(value.dtype)
 
 
 def constant(value: Value) -> np.ndarray:
     """A constant in a type that `convert` takes back. Mosaic cannot write the uint64 2**63."""
     dtype = np.int64 if value.dtype == np.uint64 else working_dtype(value.dtype)
-    return _number(value).astype(dtype)
+    return value.number.astype(dtype)
 
 
 def working_dtype(dtype: np.dtype) -> np.dtype:
@@ -211,7 +176,7 @@ def _to_float8(x: Array, dtype: np.dtype, within: Bounds) -> Array:
 
 def evaluate(step: Step, operands: Sequence[Array], within: Bounds) -> Array:
     """The result of an element-wise step on operands of one shape. `within` bounds the first."""
-    name, dtype = step.primitive.name, step.results[0].dtype
+    name, dtype = step.name, step.result.dtype
     if name == "convert_element_type":
         return convert(operands[0], dtype, within)
     on_bits = name in ("and", "or", "xor", "not") and dtype == np.bool_
@@ -230,13 +195,13 @@ def _is_packed(x: Array) -> bool:
 
 def fold(step: Step, x: Array, partial: Array | None, columns: int) -> Array:
     """Combine `partial` with every run of `columns` columns of `x`, within each thread."""
-    name = step.primitive.name
-    x = x if _is_packed(x) and name != "reduce_sum" else widen(x)
+    reducer = REDUCERS[step.name]
+    x = x if _is_packed(x) and reducer.ignores_repeats else widen(x)
     runs = [lax.slice(x, (0, i), (len(x), i + columns)) for i in range(0, x.shape[1], columns)]
-    return functools.reduce(REDUCTIONS[name][1], runs if partial is None else [partial, *runs])
+    return functools.reduce(reducer.combine.bind, runs if partial is None else [partial, *runs])
 
 
 def finish(step: Step, partial: Array) -> Array:
     """The result of a reduction for each row, from what `fold` left in each thread."""
-    total = REDUCTIONS[step.primitive.name][2](widen(partial), (1,))
-    return convert(total, step.results[0].dtype)
+    total = REDUCERS[step.name].finish(widen(partial), (1,))
+    return convert(total, step.result.dtype)

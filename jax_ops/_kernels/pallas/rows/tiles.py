@@ -1,11 +1,9 @@
 """How the 128 threads of a block cover rows. Mosaic has no masked access, so ends overlap."""
 
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 from jax.experimental.mosaic.gpu import TiledLayout
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
@@ -15,26 +13,6 @@ THREADS = 128
 INDEX_LIMIT = 2**31
 # A warp moves whole 32-byte sectors, even of 8-bit codes, when it covers this much of each row.
 _SHORTEST_RUN = 32
-
-
-def merge_axes(shapes: Sequence[tuple[int, ...]], keep_last: bool) -> list[tuple[int, ...]]:
-    """The shapes with as few axes as their broadcasting and `INDEX_LIMIT` allow, at least two."""
-    full = np.broadcast_shapes(*shapes)
-    groups: list[list[int]] = []
-    previous = None
-    for axis, length in enumerate(full):
-        alone = keep_last and axis == len(full) - 1
-        if length == 1 and not alone:
-            continue
-        present = [shape[axis] > 1 for shape in shapes]
-        joins = present == previous and not alone
-        if joins and length * math.prod(full[i] for i in groups[-1]) < INDEX_LIMIT:
-            groups[-1].append(axis)
-        else:
-            groups.append([axis])
-        previous = present
-    groups = [[], [], *groups][-max(2, len(groups)) :]
-    return [tuple(math.prod(shape[i] for i in group) for group in groups) for shape in shapes]
 
 
 @dataclass(frozen=True)
