@@ -34,9 +34,7 @@ def _status(backend: Backend) -> str:
         if reason := library.problem():
             return f"missing: {reason}"
         sets = library.instruction_sets()
-        return (
-            f"available, using {library.forced_instruction_set() or sets[0]} of {', '.join(sets)}"
-        )
+        return f"available, using {library.instruction_set()} of {', '.join(sets)}"
     if backend == "pallas":
         return "available by name and to autotune=True; not a default"
     return "available"

@@ -9,6 +9,7 @@ import jax
 from jax import ShapeDtypeStruct
 
 from jax_ops._executor import arrays, executable
+from jax_ops._executor.alone import fused_if_alone
 from jax_ops._executor.trace import trace
 from jax_ops._kernels import x64
 from jax_ops._products.target import target
@@ -61,7 +62,7 @@ def prepare(function: Callable[..., tuple[jax.Array, ...]], key: Key, wide: bool
 def _compiled(function: Any, key: Key, wide: bool, mesh: Any, _device: Any) -> Prepared:
     specs = tuple(ShapeDtypeStruct(shape, dtype, sharding=where) for shape, dtype, where in key)
     with x64.mode(wide), target(None):
-        traced = trace("phase 1", function, specs)
+        traced = fused_if_alone(trace("phase 1", function, specs))
     reuses = mesh.empty and all(len(x.sharding.device_set) == 1 for x in specs if x.sharding)
     built = executable.reusing(traced) if reuses else executable.allocating(traced)
     shardings = built.compiled.output_shardings

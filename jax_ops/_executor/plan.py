@@ -9,6 +9,7 @@ import jax
 from jax.tree_util import keystr, tree_leaves
 
 from jax_ops._executor import executable, summary, tuning
+from jax_ops._executor.alone import fused_if_alone
 from jax_ops._executor.signature import Signature
 from jax_ops._executor.trace import Trace, trace
 from jax_ops._kernels import x64
@@ -28,7 +29,7 @@ def plan(
     """
     autotune = arguments.as_flag("plan", "autotune", autotune)
     with target.target(target.current() if product is None else product):
-        traced = trace("plan", fn, args)
+        traced = fused_if_alone(trace("plan", fn, args))
     if autotune:
         return Plan(traced, *tuning.tune(traced, args))
     return Plan(traced, executable.allocating(traced), ())

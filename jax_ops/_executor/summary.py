@@ -1,7 +1,7 @@
 """What a plan prints."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -9,7 +9,9 @@ import jax
 from jax_ops._executor.trace import Trace
 from jax_ops._executor.tuning import Trial
 from jax_ops._kernels.dispatch.routing import Route
+from jax_ops._kernels.jobs.fusion import STEPWISE
 from jax_ops._products.call import describe
+from jax_ops._products.record import Record
 
 
 def describe_plan(
@@ -32,15 +34,43 @@ def describe_plan(
     return "\n".join(lines)
 
 
-def _operators(trace: Trace, routes: Sequence[Route]) -> list[tuple[str, str]]:
-    """The operators that XLA fuses as it likes, then those for which a back end was chosen."""
+def _operators(trace: Trace, routes: Sequence[Route]) -> Iterator[tuple[str, str]]:
+    """The calls and fused functions in order, then the other jobs that got a back end."""
+    yield from _entries(trace.record, routes, None)
+    for route in routes:
+        if not route.job.composite:
+            yield f"{route.operator}({describe(route.operands)})", route.ran
+
+
+def _entries(
+    record: Record, routes: Sequence[Route], around: Route | None
+) -> Iterator[tuple[str, str]]:
+    """What a function called. `around` is the route of the job that it has become a part of."""
     routed = {route.operator for route in routes}
-    in_kernel = any(route.operator == "fuse" and route.backend == "pallas" for route in routes)
-    plain = "xla, or pallas inside fuse" if in_kernel else "xla"
-    return [
-        *((str(call), plain) for call in trace.calls if call.operator not in routed),
-        *((f"{route.operator}({describe(route.operands)})", route.backend) for route in routes),
-    ]
+    in_kernel = around is not None and around.ran != STEPWISE
+    for entry in record.entries:
+        if isinstance(entry, Record):
+            yield from _chain(entry, routes, around)
+        elif in_kernel or entry.operator not in routed:
+            yield str(entry), "in that kernel" if in_kernel else "xla"
+
+
+def _chain(
+    chain: Record, routes: Sequence[Route], around: Route | None
+) -> Iterator[tuple[str, str]]:
+    """What ran for a fused function, with its obstacles and its calls indented below."""
+    own = [route for route in routes if route.job in chain.jobs]
+    outcomes = [(route.ran, tuple((route.obstacles or "").splitlines())) for route in own]
+    if not own and around:
+        outcomes.append(("part of that chain", ()))
+    elif chain.obstacles:
+        outcomes.append(("xla", tuple(dict.fromkeys(chain.obstacles))))
+    for ran, obstacles in dict.fromkeys(outcomes or [("nothing uses its results", ())]):
+        yield chain.title, ran
+        yield from ((f"  obstacle: {obstacle}", "") for obstacle in obstacles)
+    yield from (
+        (f"  {left}", right) for left, right in _entries(chain, routes, next(iter(own), around))
+    )
 
 
 def _typed(spec: Any) -> str:
@@ -58,5 +88,5 @@ def _bytes(count: int) -> str:
 
 def _columns(rows: Iterable[tuple[str, str]]) -> list[str]:
     rows = list(rows)
-    width = max((len(left) for left, _ in rows), default=0)
-    return [f"{left:{width}}  {right}" for left, right in rows]
+    width = max((len(left) for left, right in rows if right), default=0)
+    return [f"{left:{width}}  {right}".rstrip() for left, right in rows]

@@ -16,6 +16,7 @@ from jax_ops._kernels import compat, x64
 from jax_ops._products import target
 from jax_ops._products.call import Call
 from jax_ops._products.product import Product
+from jax_ops._products.record import Record
 from jax_ops._products.report import PortabilityReport
 
 
@@ -29,9 +30,13 @@ class Trace:
     outputs: Any
     jaxpr: Any
     constants: list[Any]
-    calls: tuple[Call, ...]
+    record: Record
     product: Product | None
     wide: bool
+
+    @property
+    def calls(self) -> tuple[Call, ...]:
+        return tuple(dict.fromkeys(self.record.calls()))
 
     def evaluate(self, *args: Any) -> Any:
         results = jax.core.eval_jaxpr(self.jaxpr, self.constants, *jax.tree.leaves(args))
@@ -64,7 +69,7 @@ def _trace(caller: str, fn: Callable[..., Any], args: tuple[Any, ...], wide: boo
     def transient(*args: Any) -> Any:
         return fn(*args)
 
-    with x64.mode(wide), target.recording() as calls:
+    with x64.mode(wide), target.recording() as record:
         inputs = _specs(caller, args)  # Python numbers are as wide as the mode.
         closed, shapes = jax.make_jaxpr(transient, return_shape=True)(*inputs)
     jaxpr, constants = compat.open_jaxpr(closed)
@@ -75,7 +80,7 @@ def _trace(caller: str, fn: Callable[..., Any], args: tuple[Any, ...], wide: boo
         outputs=jax.tree.map(lambda x: ShapeDtypeStruct(x.shape, x.dtype), shapes),
         jaxpr=jaxpr,
         constants=constants,
-        calls=tuple(calls),
+        record=record,
         product=target.current(),
         wide=wide or x64.needed_for(closed.out_avals),
     )

@@ -49,7 +49,7 @@ def tune(trace: Trace, args: tuple[Any, ...]) -> tuple[Executable, tuple[Trial, 
     with x64.mode(trace.wide):
         data = _data(trace, args)
         reference = jax.block_until_ready(best.compiled(*data))
-        # A change can bring new routes with it: those inside a `fuse` that runs in blocks.
+        # A change can bring new routes with it: those inside a `fuse` that runs step by step.
         while untried := [
             (route, backend)
             for route in best.routes

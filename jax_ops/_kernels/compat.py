@@ -3,18 +3,22 @@
 from typing import Any
 
 import jax
+from jax._src.core import trace_state_clean
 from jax._src.dispatch import prim_requires_devices_during_lowering
 from jax._src.interpreters.partial_eval import trace_to_jaxpr
 from jax.extend.core import Primitive
 
 HAS_MOSAIC_GPU = jax.__version_info__ >= (0, 11, 2)
-# On jax 0.10.2 a loop over blocks of rows takes two to eight times as long as the whole array.
-HAS_FAST_CPU_LOOPS = jax.__version_info__ >= (0, 11, 2)
 
 
 def show_devices_to_lowering(primitive: Primitive) -> None:
     """Let the primitive's lowering rule call `custom_partitioning`, which needs real devices."""
     prim_requires_devices_during_lowering.add(primitive)
+
+
+def runs_at_once() -> bool:
+    """Whether a jitted function that is called now is compiled and run, under no transformation."""
+    return trace_state_clean() and not jax.config.jax_disable_jit  # type: ignore[attr-defined]
 
 
 def forget_traces(modules: tuple[str, ...]) -> None:

@@ -1,14 +1,12 @@
-"""The element-wise operators. They are plain `jnp`, so XLA fuses them with their neighbours.
+"""The element-wise operators. Under jit they are `jnp`, which XLA fuses with its neighbours.
 
 Each definition at the end is a row of `TABLE`, which also feeds the ATB operations and the tests.
 """
 
-import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Protocol, TypeVar
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -16,7 +14,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jax_ops._errors import ShapeError
 from jax_ops._kernels.xla.rounding import convert, divide, rounded, working_dtype
-from jax_ops._ops import arguments, scalars
+from jax_ops._ops import alone, arguments, scalars
 from jax_ops._ops.arguments import FLOAT8S, FLOATS, NUMBERS, ORDERED
 from jax_ops._products.target import admit
 
@@ -58,7 +56,7 @@ def _named(function: _Function, name: str, doc: str) -> _Function:
     return function
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
+@alone.jit(0, 1)
 def _compute(formula: Callable[..., Array], dtype: np.dtype, *operands: Array) -> Array:
     """Apply `formula` in the working dtype and round its result once."""
     rank = max(x.ndim for x in operands)
@@ -109,7 +107,7 @@ def _binary(
     return _row(2, dtypes)(_named(function, name, doc))
 
 
-_convert = jax.jit(convert, static_argnums=1)
+_convert = alone.jit(1)(convert)
 
 
 @_row(1, ORDERED + FLOAT8S)

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, ParamSpec, TypeVar, overload
 
 import jax
@@ -17,39 +17,71 @@ from jax_ops._kernels.dispatch.job import Backend
 from jax_ops._kernels.jobs.fusion import Fusion
 from jax_ops._kernels.rows import frame
 from jax_ops._ops import arguments
+from jax_ops._ops.static import Static
+from jax_ops._products import target
+from jax_ops._products.call import describe
+from jax_ops._products.record import Record
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
 _SHARDED_APART = "arrays that are sharded in different ways"
 
 
-@overload
-def fuse(fn: Callable[_P, _R], *, implementation: str | None = None) -> Callable[_P, _R]: ...
+_Numbers = int | Iterable[int] | None
+_Names = str | Iterable[str] | None
+
+
 @overload
 def fuse(
-    *, implementation: str | None = None
+    fn: Callable[_P, _R],
+    *,
+    implementation: str | None = None,
+    static_argnums: _Numbers = (),
+    static_argnames: _Names = (),
+) -> Callable[_P, _R]: ...
+@overload
+def fuse(
+    *,
+    implementation: str | None = None,
+    static_argnums: _Numbers = (),
+    static_argnames: _Names = (),
 ) -> Callable[[Callable[_P, _R]], Callable[_P, _R]]: ...
-def fuse(fn: Any = None, *, implementation: str | None = None) -> Any:
-    """Compile `fn` so that it makes as few passes over memory as its back end can. A decorator.
+def fuse(
+    fn: Any = None,
+    *,
+    implementation: str | None = None,
+    static_argnums: _Numbers = (),
+    static_argnames: _Names = (),
+) -> Any:
+    """Compile `fn` to one kernel, which makes one pass over memory. Also a decorator.
 
     `fn` may use element-wise operators (ours or `jnp`'s), max, min, sum and mean over the last
     axis, and the quantisation operators. Its inputs broadcast, and its results are any pytree.
-    With `implementation="pallas"` it becomes one GPU kernel, or raises and names what the kernel
-    cannot express. With None, any function works. The gradient is that of `fn`.
+    With `implementation=None` any function works, and printing a `plan` shows what ran. A named
+    back end raises and names what it cannot express. Static arguments are as in `jax.jit`.
+    The gradient is that of `fn`.
     """
     backend = arguments.as_implementation("fuse", implementation)
     if fn is None:
-        return functools.partial(fuse, implementation=backend)
+        statics = {"static_argnums": static_argnums, "static_argnames": static_argnames}
+        return functools.partial(fuse, implementation=backend, **statics)
     if not callable(fn):
         raise ArgumentError(f"fuse: fn must be a function, but got {type(fn).__name__}.")
+    static = Static.of("fuse", fn, static_argnums, static_argnames)
 
-    @jax.jit
+    @functools.partial(jax.jit, static_argnums=static.numbers, static_argnames=static.names)
     def fused(*args: Any, **kwargs: Any) -> Any:
-        return fn(*args, **kwargs) if backend == "xla" else _trace(fn, backend, args, kwargs)
+        arrays = [x for x in jax.tree.leaves((args, kwargs)) if isinstance(x, Array)]
+        name = getattr(fn, "__name__", type(fn).__name__)
+        with target.chain(f"fuse({describe(arrays)}) of {name}") as record:
+            if backend != "xla":
+                return _trace(lambda: fn(*args, **kwargs), backend, record)
+            record.obstacles.append("implementation is 'xla'")
+            return fn(*args, **kwargs)
 
     @functools.wraps(fn, updated=())
     def call(*args: Any, **kwargs: Any) -> Any:
-        args, kwargs = jax.tree.map(_as_argument, (args, kwargs))
+        args, kwargs = static.map_others(_as_argument, args, kwargs)
         return fused(*args, **kwargs)
 
     return call
@@ -64,20 +96,21 @@ def _as_argument(leaf: Any) -> Any:
     return leaf
 
 
-def _trace(fn: Callable[..., Any], backend: Backend | None, args: Any, kwargs: Any) -> Any:
-    traced, results = jax.make_jaxpr(lambda a, k: fn(*a, **k), return_shape=True)(args, kwargs)
+def _trace(call: Callable[[], Any], backend: Backend | None, record: Record) -> Any:
+    traced, results = jax.make_jaxpr(call, return_shape=True)()
     jaxpr, captured = compat.open_jaxpr(traced)
 
-    # Captured arrays become operands, because they may be tracers that are being differentiated.
+    # The arguments count as captured. All are operands, as any may be being differentiated.
     def plain(*operands: Array) -> list[Array]:
-        return jax.core.eval_jaxpr(jaxpr, operands[: len(captured)], *operands[len(captured) :])
+        return jax.core.eval_jaxpr(jaxpr, operands)
 
     @jax.custom_jvp
     def run(*operands: Array) -> list[Array]:
-        return _as_one_job(plain, backend, operands)
+        return _as_one_job(plain, backend, operands, record)
 
     @functools.partial(run.defjvp, symbolic_zeros=True)
     def _(operands: Sequence[Array], tangents: Sequence[Any]) -> tuple[Any, Any]:
+        record.obstacles.append("its derivative, for which there is no kernel")
         # Only what is really differentiated is perturbed: a quantised side input must not raise.
         moving = [i for i, t in enumerate(tangents) if not isinstance(t, SymbolicZero)]
 
@@ -90,24 +123,29 @@ def _trace(fn: Callable[..., Any], backend: Backend | None, args: Any, kwargs: A
         # The derivative needs the plain values, so a kernel would compute them a second time.
         return outputs if backend is None else run(*operands), out_tangents
 
-    operands = [*captured, *jax.tree.leaves((args, kwargs))]
-    outputs = plain(*operands) if jaxpr.effects and backend is None else run(*operands)
+    # A `custom_jvp` takes no side effects.
+    outputs = _as_one_job(plain, backend, captured, record) if jaxpr.effects else run(*captured)
     return jax.tree.unflatten(jax.tree.structure(results), outputs)
 
 
 def _as_one_job(
-    plain: Callable[..., list[Array]], backend: Backend | None, operands: Sequence[Array]
+    plain: Callable[..., list[Array]],
+    backend: Backend | None,
+    operands: Sequence[Array],
+    record: Record,
 ) -> list[Array]:
     traced = jax.make_jaxpr(plain)(*operands)
     try:
-        results = _job_results(traced, backend, operands)
-    except frame.Inexpressible as obstacle:
+        job, results = _job_results(traced, backend, operands)
+    except frame.Inexpressible as obstacles:
         if backend is None:
+            record.obstacles += obstacles.args
             return plain(*operands)
         raise UnsupportedError(
-            f"fuse: implementation {backend!r} cannot express {obstacle}. "
+            f"fuse: implementation {backend!r} cannot express {'; '.join(obstacles.args)}. "
             "Move it out of the function, or pass implementation=None."
         ) from None
+    record.jobs.append(job)
     count = len(traced.out_avals)
     if len(results) < count:
         # XLA computes the results that are not the job's; the rest of this call is dead code.
@@ -117,21 +155,20 @@ def _as_one_job(
 
 def _job_results(
     traced: Any, backend: Backend | None, operands: Sequence[Array]
-) -> dict[int, Array]:
-    """By position, the results of one job that can stand in for those of a jaxpr."""
+) -> tuple[Fusion, dict[int, Array]]:
+    """One job, and by position those of its results that can stand in for a jaxpr's."""
     types = traced.out_avals
-    if traced.effects:
-        raise frame.Inexpressible("side effects")
     with _shardings_must_agree():
         reading = frame.read(traced, operands, backend)
-        arrays = primitive.bind(Fusion(reading.program), backend, *reading.operands)
+        job = Fusion(reading.program)
+        arrays = primitive.bind(job, backend, *reading.operands)
         pairs = zip(reading.positions, arrays, strict=True)
         results = {i: _shaped_like(types[i], x) for i, x in pairs}
     # On a mesh, a job's results all vary over the axes of all its operands.
     results = {i: x for i, x in results.items() if jax.typeof(x) == types[i]}
     if not results:
         raise frame.Inexpressible(_SHARDED_APART)
-    return results
+    return job, results
 
 
 @contextlib.contextmanager

@@ -17,7 +17,7 @@ from jax_ops._kernels.dispatch.sharding import mesh_axes
 from jax_ops._kernels.formats import FORMATS
 from jax_ops._kernels.jobs.quantization import Quantization, refuse_gradient
 from jax_ops._kernels.xla import quantize as xla
-from jax_ops._ops import arguments, scalars
+from jax_ops._ops import alone, arguments, scalars
 from jax_ops._ops.arguments import FLOAT8S, FLOATS, INTEGERS, NUMBERS, Axes
 from jax_ops._ops.quantized_array import QuantizedArray
 from jax_ops._products.target import admit
@@ -73,7 +73,7 @@ def _parameters(operator: str, x: Any, scale: Any, offset: Any) -> tuple[Any, An
     return scale, None if offset is None else parameter("offset", offset, NUMBERS)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 4))
+@alone.jit(0, 4)
 def _statically(formula: Any, x: Array, scale: Array, offset: Any, dtype: np.dtype) -> Array:
     parameters = jax.tree.map(lambda p: arguments.with_rank(p, x.ndim), (scale, offset))
     return formula(x, *parameters, dtype)

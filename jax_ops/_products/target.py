@@ -10,18 +10,12 @@ import numpy as np
 from jax_ops._products import check
 from jax_ops._products.call import Call, Operand
 from jax_ops._products.product import Product
+from jax_ops._products.record import Record
 
 # Both are part of JAX's cache keys, so a function that was traced under other values is traced
 # again, and its calls are seen.
 _product = jax.make_user_context(None)
 _record = jax.make_user_context(None)
-
-
-class _Record:
-    """The distinct calls of one trace, in order. Hashed by identity, so it is never a cache hit."""
-
-    def __init__(self) -> None:
-        self.calls: dict[Call, None] = {}
 
 
 @contextlib.contextmanager
@@ -39,11 +33,21 @@ def current() -> Product | None:
 
 
 @contextlib.contextmanager
-def recording() -> Iterator[dict[Call, None]]:
-    """Collect the distinct operator calls that are traced inside."""
-    record = _Record()
+def recording() -> Iterator[Record]:
+    """Collect what is traced inside. A record is hashed by identity, so no cache hides a call."""
+    record = Record()
     with _record(record):
-        yield record.calls
+        yield record
+
+
+@contextlib.contextmanager
+def chain(title: str) -> Iterator[Record]:
+    """The record of a fused function, as part of the active one if there is any."""
+    record, outer = Record(title), _record.value
+    if outer is not None:
+        outer.entries[record] = None
+    with _record(outer and record):
+        yield record
 
 
 @contextlib.contextmanager
@@ -65,6 +69,6 @@ def admit(operator: str, *operands: Any, literal: bool = False, **options: Any) 
         literal,
     )
     if record is not None:
-        record.calls[call] = None
+        record.entries[call] = None
     if product is not None:
         check.require(call, product)

@@ -11,7 +11,8 @@ from jax.core import Tracer
 
 from jax_ops._errors import ArgumentError, DTypeError
 from jax_ops._kernels import x64
-from jax_ops._ops import arguments
+from jax_ops._ops import alone, arguments
+from jax_ops._ops.fuse import fuse
 from jax_ops._ops.elementwise import TABLE, cast, muls
 from jax_ops._ops.quantize import dequantize, dynamic_quantize, quantize
 from jax_ops._products import check, target
@@ -66,7 +67,9 @@ class Elewise:
             with target.target(self.product):
                 target.admit(self.operator, *inputs, literal=True, **self._options(inputs))
             with target.unobserved(), x64.mode(x64.needed_for(inputs) or widens(self, inputs)):
-                return _TRANSLATIONS.get(self.operator, _plain)(self, *inputs)
+                has_kernel = self.operator == "dynamic_quantize"
+                fused = not has_kernel and alone.runs_alone(inputs)
+                return (_translate_as_one if fused else _translate)(self, *inputs)
 
     def _options(self, inputs: Sequence[Any]) -> dict[str, Any]:
         if self.operator == "cast":
@@ -110,6 +113,13 @@ _TRANSLATIONS: dict[str, Callable[..., tuple[Array, ...]]] = {
     "dequantize": lambda _, *inputs: (dequantize(*inputs),),
     "dynamic_quantize": _dynamic_quant,
 }
+
+
+def _translate(op: Elewise, *inputs: Array) -> tuple[Array, ...]:
+    return _TRANSLATIONS.get(op.operator, _plain)(op, *inputs)
+
+
+_translate_as_one = fuse(_translate, static_argnums=0)
 
 
 def from_param(param: ElewiseParam, product: Product) -> Elewise:

@@ -5,6 +5,7 @@ import functools
 import importlib.resources
 import itertools
 import os
+from typing import Any
 
 import jax
 
@@ -26,7 +27,21 @@ def _load() -> ctypes.CDLL | str:
     library.jax_ops_instruction_set.restype = ctypes.c_char_p
     for target in _TARGETS:
         jax.ffi.register_ffi_target(target, jax.ffi.pycapsule(library[target]), platform="cpu")
+    _register_rows(library)
     return library
+
+
+def _register_rows(library: ctypes.CDLL) -> None:
+    """Generated kernels are loaded when XLA builds an executable, and are its state."""
+    state: Any = {}
+    for key in ("type_id", "type_info"):
+        address = library[f"jax_ops_rows_{key}"]
+        address.restype = ctypes.c_void_p
+        state[key] = jax.ffi.pycapsule(ctypes.c_void_p(address()))
+    jax.ffi.register_ffi_type("jax_ops_rows", state, platform="cpu")
+    stages = {"instantiate": library.jax_ops_load_rows, "execute": library.jax_ops_rows}
+    handlers = {stage: jax.ffi.pycapsule(handler) for stage, handler in stages.items()}
+    jax.ffi.register_ffi_target("jax_ops_rows", handlers, platform="cpu")
 
 
 def problem() -> str | None:
@@ -52,3 +67,8 @@ def forced_instruction_set() -> str:
             f"JAX_OPS_ISA is {name!r}, but this machine runs {', '.join(instruction_sets())}."
         )
     return name
+
+
+def instruction_set() -> str:
+    """The set that the next kernel is compiled for."""
+    return forced_instruction_set() or instruction_sets()[0]

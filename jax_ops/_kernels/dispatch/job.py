@@ -16,11 +16,13 @@ class Place:
     """Where a job runs.
 
     `platform` is None when the job sees whole arrays that XLA will still partition, or an unknown
-    platform. `across` names the mesh axes over which the reduced axes are split.
+    platform. `across` names the mesh axes over which the reduced axes are split. An `exported`
+    job is lowered for `jax.export`, and may run on another machine.
     """
 
     platform: str | None
     across: tuple[Hashable, ...] = ()
+    exported: bool = False
 
 
 def _no_reason(*_: Any) -> None:

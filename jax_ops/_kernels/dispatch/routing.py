@@ -104,14 +104,15 @@ def _obstacle(job: Job, backend: Backend, place: Place, operands: Sequence[Any])
 
 def _default(job: Job, place: Place, operands: Sequence[Any]) -> tuple[Backend, str | None]:
     """The back end of the first kernel with nothing against it, and what was against the best."""
-    against = None
+    against = None if place.platform else "no kernel serves this platform or this mesh"
     for kernel in job.kernels:
         if not unavailable(kernel.backend, place.platform):
-            arguments = job, place, *operands
-            reason = kernel.refusal(*arguments) or kernel.drawback(*arguments)
-            if not reason:
+            reasons = [kernel.drawback(job, place, *operands)]
+            if not any(reasons) or _watch.get():  # a refusal may be slow to find
+                reasons.insert(0, kernel.refusal(job, place, *operands))
+            if not any(reasons):
                 break
-            against = against or reason
+            against = against or "\n".join(filter(None, reasons))
     return kernel.backend, against
 
 

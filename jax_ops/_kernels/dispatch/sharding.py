@@ -46,13 +46,14 @@ def lower(
     # custom_partitioning finds the shards of an automatic mesh, if the whole mesh is automatic.
     if automatic and (mesh.explicit_axes or inside_shard_map or not context.device_assignment):
         platform = None
-    route = routing.choose(job, implementation, Place(platform), operands)
+    exported = ctx.module_context.lowering_parameters.for_export
+    route = routing.choose(job, implementation, Place(platform, (), exported), operands)
     if automatic and route.backend == "xla":
         platform = None
 
     def per_shard(across: tuple[Hashable, ...], *shards: Array) -> list[Array]:
         with x64.mode_for([*operands, *results]):
-            return route.run(Place(platform, across), *shards)
+            return route.run(Place(platform, across, exported), *shards)
 
     if mesh.explicit_axes:
         function = _on_explicit_mesh(per_shard, job, mesh, operands, results)

@@ -9,11 +9,14 @@ from jax import Array
 from jax.core import ShapedArray
 
 from jax_ops._kernels import x64
-from jax_ops._kernels.cpu import blocks, library
+from jax_ops._kernels.cpu import library
+from jax_ops._kernels.cpu import rows as native
 from jax_ops._kernels.dispatch.job import Kernel, Place, traced_types, untimed
 from jax_ops._kernels.rows.program import RowProgram, elementary
 from jax_ops._kernels.rows.replay import replay
+from jax_ops._kernels.rows.simplify import without_guards
 
+STEPWISE = "xla, step by step"
 _SPLIT_ROW = "each row is split over devices, which must exchange values between its steps"
 
 
@@ -21,8 +24,18 @@ def _step_by_step(job: "Fusion", place: Place, *operands: Array) -> list[Array]:
     return replay(job.program, place, *operands)
 
 
-def _in_blocks(job: "Fusion", place: Place, *operands: Array) -> list[Array]:
-    return blocks.map_blocks(functools.partial(replay, job.program, place), *operands)
+def _native_refusal(job: "Fusion", place: Place, *_: Array) -> str | None:
+    if place.exported:
+        return "an exported function holds no machine code"
+    return _SPLIT_ROW if place.across else native.refusal(job.simplified)
+
+
+def _native_drawback(job: "Fusion", _place: Place, *operands: Array) -> str | None:
+    return native.drawback(job.simplified, *operands)
+
+
+def _natively(job: "Fusion", _place: Place, *operands: Array) -> list[Array]:
+    return native.run(job.simplified, *operands)
 
 
 def _pallas_refusal(job: "Fusion", place: Place, *operands: Array) -> str | None:
@@ -54,21 +67,24 @@ class Fusion:
     ignores_repeats = False
     kernels = (
         Kernel(
-            "native",
-            "xla",
-            _in_blocks,
-            lambda _, place, *__: _SPLIT_ROW if place.across else library.problem(),
-            lambda job, _, *operands: None if blocks.pays(job.program, *operands) else "slower",
+            "native", "native, one generated kernel", _natively, _native_refusal, _native_drawback
         ),
-        Kernel("native", "xla", _step_by_step, _whole_rows),
-        Kernel("pallas", "pallas", _with_pallas, _pallas_refusal, untimed),
-        Kernel("pallas", "xla", _step_by_step, _whole_rows),
-        Kernel("xla", "xla", _step_by_step),
+        Kernel("pallas", "pallas, one kernel", _with_pallas, _pallas_refusal, untimed),
+        # What a back end that was asked for by name does with the chains that its kernel refuses.
+        Kernel(
+            "native", STEPWISE, _step_by_step, lambda *_: library.problem(), lambda *_: STEPWISE
+        ),
+        Kernel("pallas", STEPWISE, _step_by_step, _whole_rows, lambda *_: STEPWISE),
+        Kernel("xla", STEPWISE, _step_by_step),
     )
 
     @functools.cached_property
     def elementary(self) -> RowProgram:
         return elementary(self.program)
+
+    @functools.cached_property
+    def simplified(self) -> RowProgram:
+        return without_guards(self.elementary)
 
     def reduced_axes(self, ndim: int) -> tuple[int, ...]:
         return (ndim - 1,) if self.program.reduces else ()

@@ -17,6 +17,7 @@ from jax.extend.core import Literal, Primitive
 from jax_ops._kernels import compat, x64
 from jax_ops._kernels.dispatch.job import Backend, Job
 from jax_ops._kernels.dispatch.primitive import kernel_p
+from jax_ops._kernels.rows import source
 from jax_ops._kernels.rows.reducers import REDUCERS
 
 # Primitives that call one jaxpr and mean nothing else once gradients are out of the picture.
@@ -45,12 +46,13 @@ class Value:
 
 @dataclass(frozen=True, eq=False)
 class Step:
-    """An element-wise primitive, or one of `REDUCERS`."""
+    """An element-wise primitive, or one of `REDUCERS`. `source` is the stack that traced it."""
 
     primitive: Primitive
     params: Mapping[str, Any]
     operands: tuple[Value, ...]
     results: tuple[Value, ...]
+    source: Any
 
     @property
     def name(self) -> str:
@@ -78,6 +80,10 @@ class Step:
     def rearranges(self) -> bool:
         """Whether the traced step computes nothing, as a sum over an axis of length 1."""
         return self.name in RESHAPES or (self.reduces and not self.reduced_axes)
+
+    def at_source(self, text: str) -> str:
+        """`text`, followed by the line of the user's code that this step comes from."""
+        return source.at(text, self.source)
 
     def reading(self, same: Mapping[Value, Value]) -> Self:
         """The step with each operand that is in `same` replaced by the value it stands for."""
@@ -127,6 +133,11 @@ class RowProgram:
         used = (value for step in self.steps for value in (*step.operands, *step.results))
         return list(dict.fromkeys((*self.inputs, *used, *self.outputs)))
 
+    @functools.cached_property
+    def positions(self) -> dict[Value, int]:
+        """For each value that a step makes, the number of that step."""
+        return {value: i for i, step in enumerate(self.steps) for value in step.results}
+
     def result_shapes(self, *operands: Any) -> list[tuple[int, ...]]:
         *leading, width = np.broadcast_shapes(*(x.shape for x in operands))
         return [(*leading, width if value in self.wide else 1) for value in self.outputs]
@@ -135,9 +146,15 @@ class RowProgram:
         return f"RowProgram({len(self.steps)} steps)"
 
 
-def flatten(jaxpr: Any, arguments: Sequence[Value]) -> tuple[list[Step], list[Value]]:
-    """The steps and outputs of a jaxpr applied to `arguments`, with nested calls inlined."""
+def flatten(
+    jaxpr: Any, arguments: Sequence[Value], caller: Any = None
+) -> tuple[list[Step], list[Value]]:
+    """The steps and outputs of a jaxpr applied to `arguments`, with nested calls inlined.
+
+    A library function is traced once for all its callers, so its steps get the stack of `caller`.
+    """
     jaxpr, constants = compat.open_jaxpr(jaxpr)
+    inherited = None if source.is_users(jaxpr.debug_info.func_filename) else caller
     values = dict(zip(jaxpr.invars, arguments, strict=True))
     for var, constant in zip(jaxpr.constvars, constants, strict=True):
         values[var] = value_of(var.aval, constant)
@@ -148,12 +165,13 @@ def flatten(jaxpr: Any, arguments: Sequence[Value]) -> tuple[list[Step], list[Va
     steps: list[Step] = []
     for equation in jaxpr.eqns:
         operands, params = tuple(map(read, equation.invars)), equation.params
+        stack = inherited or equation.source_info.traceback
         if equation.primitive.name in _CALLS:
-            inner, results = flatten(params.get("jaxpr") or params["call_jaxpr"], operands)
+            inner, results = flatten(params.get("jaxpr") or params["call_jaxpr"], operands, stack)
             steps += inner
         else:
             results = [value_of(var.aval) for var in equation.outvars]
-            fields = equation.primitive, params, operands, tuple(results)
+            fields = equation.primitive, params, operands, tuple(results), stack
             steps.append(JobStep(*fields, **params) if fields[0] is kernel_p else Step(*fields))
         values.update(zip(equation.outvars, results, strict=True))
     return steps, [read(atom) for atom in jaxpr.outvars]

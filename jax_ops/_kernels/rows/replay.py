@@ -39,7 +39,7 @@ def _reduce(step: Step, place: Place, operands: list[Array]) -> list[Array]:
     (x,) = operands
     if isinstance(step, JobStep):
         job = step.job.over_rows(x.ndim)
-        if place == Place(None):
+        if place.platform is None and not place.across:
             # These are whole arrays: the job's own lowering finds its platform and its shards.
             return primitive.bind(job, step.implementation, x)
         return routing.choose(job, step.implementation, place, [x]).run(place, x)

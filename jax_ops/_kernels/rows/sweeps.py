@@ -1,37 +1,30 @@
 """The order of work in a row kernel: one sweep along the row for each round of reductions."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 
 from jax_ops._kernels.rows.program import RowProgram, Step, Value
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Sweep:
     """One pass along the row.
 
     `prologue` computes the values that are single numbers and have just become known. The sweep
-    itself runs `steps` on the wide values that it `reads`, for its `reductions` and `outputs`.
+    itself runs `steps` on the wide values that it `reads`, for its `reductions`, its `outputs` and
+    the values that it `keeps` for later sweeps.
     """
 
-    prologue: list[Step]
-    reads: list[Value]
-    steps: list[Step]
-    reductions: list[Step]
-    outputs: list[int]
+    prologue: list[Step] = field(default_factory=list)
+    reads: list[Value] = field(default_factory=list)
+    steps: list[Step] = field(default_factory=list)
+    reductions: list[Step] = field(default_factory=list)
+    outputs: list[int] = field(default_factory=list)
+    keeps: list[Value] = field(default_factory=list)
 
 
-def _following(program: RowProgram, wide_inputs: Iterable[Value]) -> set[Value]:
-    """These inputs, and what follows from them without a reduction."""
-    wide = set(wide_inputs)
-    for step in program.steps:
-        if not step.reduces and not wide.isdisjoint(step.operands):
-            wide.update(step.results)
-    return wide
-
-
-def _rounds(program: RowProgram) -> dict[Value, int]:
+def rounds_of(program: RowProgram) -> dict[Value, int]:
     """How many reductions, one after another, each value waits for."""
     rounds: dict[Value, int] = defaultdict(int)
     for step in program.steps:
@@ -40,17 +33,25 @@ def _rounds(program: RowProgram) -> dict[Value, int]:
 
 
 def _needs(
-    program: RowProgram, targets: Iterable[Value], wide: Collection[Value], given: Collection[Value]
+    program: RowProgram,
+    targets: Iterable[Value],
+    wide: Collection[Value],
+    given: Callable[[Value], bool] = lambda _: False,
 ) -> tuple[list[Value], list[Step]]:
     """The wide inputs and `given` values that `targets` come from, and the steps between."""
-    needed, steps = dict.fromkeys(targets), []
-    for step in reversed(program.steps):
-        (result,) = step.results
-        if result in needed and result in wide and result not in given:
-            del needed[result]
-            needed.update(dict.fromkeys(step.operands))
-            steps.append(step)
-    return [value for value in needed if value in wide], steps[::-1]
+    reads, positions, seen = [], [], set()
+    pending = list(targets)
+    while pending:
+        value = pending.pop()
+        if value in seen or value not in wide:
+            continue
+        seen.add(value)
+        if value in program.positions and not given(value):
+            positions.append(program.positions[value])
+            pending += program.steps[positions[-1]].operands
+        else:
+            reads.append(value)
+    return reads, [program.steps[position] for position in sorted(positions)]
 
 
 def bytes_per_column(values: Iterable[Value]) -> int:
@@ -63,12 +64,13 @@ def worth_keeping(program: RowProgram, wide: set[Value], streamed: Sequence[Valu
     Either the last values before any reduction is used, such as a residual sum, or the inputs
     themselves if those are smaller. A gain that every row shares is read again, from the cache.
     """
-    rounds = _rounds(program)
-    fresh = _following(program, streamed)
-    producers = {step.result: step for step in program.steps}
+    rounds, fresh = rounds_of(program), set(streamed)
+    for step in program.steps:
+        if not step.reduces and not fresh.isdisjoint(step.operands):
+            fresh.add(step.result)
 
     def before_widening(value: Value) -> Value:
-        step = producers.get(value)
+        step = program.steps[program.positions[value]] if value in program.positions else None
         if step is None or step.name != "convert_element_type":
             return value
         (source,) = step.operands
@@ -77,23 +79,50 @@ def worth_keeping(program: RowProgram, wide: set[Value], streamed: Sequence[Valu
     later = [s for s in program.steps if s.result in wide and rounds[s.result]]
     used = [x for step in later for x in step.operands if x in fresh and not rounds[x]]
     latest = list(dict.fromkeys(map(before_widening, used)))
-    inputs = [x for x in _needs(program, latest, wide, ())[0] if x in streamed]
+    inputs = [x for x in _needs(program, latest, wide)[0] if x in streamed]
     return min(latest, inputs, key=bytes_per_column)
 
 
+def needed_again(
+    program: RowProgram, wide: set[Value], wide_outputs: Collection[int]
+) -> dict[Value, int]:
+    """What to keep so that no step runs twice, and the first sweep that needs each such value."""
+    rounds = rounds_of(program)
+    needed_in: dict[Value, set[int]] = defaultdict(set)
+    for value in (program.outputs[i] for i in wide_outputs):
+        needed_in[value].add(rounds[value])
+    kept = {}
+    for step in reversed(program.steps):
+        sweeps = needed_in[step.result]
+        if step.reduces:
+            needed_in[step.operands[0]].add(rounds[step.operands[0]])
+        elif step.result in wide:
+            for value in step.operands:
+                needed_in[value].add(min(sweeps))
+            if len(sweeps) > 1:
+                kept[step.result] = min(sweeps)
+    return kept
+
+
 def schedule(
-    program: RowProgram, wide: set[Value], wide_outputs: Collection[int], kept: Sequence[Value]
+    program: RowProgram, wide: set[Value], wide_outputs: Collection[int], kept: Mapping[Value, int]
 ) -> list[Sweep]:
-    """The sweeps of a program. The first also computes `kept`, and the others read it."""
-    rounds = _rounds(program)
-    sweeps = []
-    for n in range(max(rounds[value] for value in program.outputs) + 1):
-        ready = [step for step in program.steps if rounds[step.result] == n]
-        prologue = [s for s in ready if not s.reduces and s.result not in wide]
-        reductions = [s for s in program.steps if s.reduces and rounds[s.operands[0]] == n]
-        outputs = [i for i in wide_outputs if rounds[program.outputs[i]] == n]
-        targets = [*(s.operands[0] for s in reductions), *(program.outputs[i] for i in outputs)]
-        given, extra = (kept, ()) if n else ((), kept)
-        reads, steps = _needs(program, [*targets, *extra], wide, given)
-        sweeps.append(Sweep(prologue, reads, steps, reductions, outputs))
+    """The sweeps of a program. `kept` numbers the sweep that leaves each value for later ones."""
+    rounds = rounds_of(program)
+    sweeps = [Sweep() for _ in range(max(rounds[value] for value in program.outputs) + 1)]
+    for step in program.steps:
+        if step.reduces:
+            sweeps[rounds[step.operands[0]]].reductions.append(step)
+        elif step.result not in wide:
+            sweeps[rounds[step.result]].prologue.append(step)
+    for i in wide_outputs:
+        sweeps[rounds[program.outputs[i]]].outputs.append(i)
+    for value, n in kept.items():
+        sweeps[n].keeps.append(value)
+    earlier: set[Value] = set()
+    for sweep in sweeps:
+        reduced = (step.operands[0] for step in sweep.reductions)
+        targets = [*reduced, *(program.outputs[i] for i in sweep.outputs), *sweep.keeps]
+        sweep.reads[:], sweep.steps[:] = _needs(program, targets, wide, earlier.__contains__)
+        earlier.update(sweep.keeps)
     return sweeps

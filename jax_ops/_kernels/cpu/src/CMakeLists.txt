@@ -12,7 +12,7 @@ set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 add_compile_options(-ffp-contract=off -Wall -Wextra -Wno-psabi)
 find_package(Threads REQUIRED)
 
-add_library(kernels STATIC isa.cc parallel.cc quantize.cc reduce.cc)
+add_library(kernels STATIC isa.cc library.cc parallel.cc quantize.cc reduce.cc rows.cc)
 target_include_directories(kernels PUBLIC .)
 target_link_libraries(kernels PUBLIC Threads::Threads)
 

@@ -5,6 +5,7 @@
 #include <string_view>
 
 #include "kernels.h"
+#include "rows.h"
 #include "xla/ffi/api/ffi.h"
 
 namespace jax_ops {
@@ -30,14 +31,6 @@ std::optional<Type> FindType(DataType dtype) {
               {DataType::S32, {Format::kSigned, 4}}, {DataType::U32, {Format::kUnsigned, 4}},
               {DataType::S64, {Format::kSigned, 8}}, {DataType::U64, {Format::kUnsigned, 8}},
               {DataType::PRED, {Format::kUnsigned, 1}}});
-}
-
-// The empty name stands for the best set.
-const InstructionSet* FindInstructionSet(std::string_view name) {
-  for (const InstructionSet* set = AvailableInstructionSets(); set->name; ++set) {
-    if (name.empty() || name == set->name) return set;
-  }
-  return nullptr;
 }
 
 // Whether the buffer is flat and as long as the product of `lengths`.
@@ -123,6 +116,44 @@ ffi::Error QuantizeHandler(ffi::ThreadPool threads, ffi::AnyBuffer x,
   return ffi::Error::Success();
 }
 
+// XLA makes one of these for each call in an executable, and destroys it with the executable.
+struct LoadedRows : RowKernel {
+  static inline ffi::TypeId id = {};
+  static inline const ffi::TypeInfo info = ffi::MakeTypeInfo<LoadedRows>();
+};
+
+ffi::ErrorOr<std::unique_ptr<LoadedRows>> LoadRows(std::string_view image) {
+  auto kernel = std::make_unique<LoadedRows>();
+  if (const char* reason = kernel->Load(image)) return ffi::Unexpected(Refuse(reason));
+  return kernel;
+}
+
+ffi::Error RowsHandler(ffi::ThreadPool threads, LoadedRows* kernel, ffi::RemainingArgs inputs,
+                       ffi::RemainingRets results) {
+  const auto& expected = kernel->buffers();
+  if (inputs.size() != kernel->inputs() || inputs.size() + results.size() != expected.size()) {
+    return Refuse("the kernel was made for another number of inputs or results");
+  }
+  std::vector<char*> data(expected.size());
+  for (size_t i = 0; i < data.size(); ++i) {
+    std::optional<ffi::AnyBuffer> buffer;
+    if (i < inputs.size()) {
+      if (auto input = inputs.get<ffi::AnyBuffer>(i)) buffer = *input;
+    } else if (auto result = results.get<ffi::AnyBuffer>(i - inputs.size())) {
+      buffer = **result;
+    }
+    if (!buffer || static_cast<int64_t>(buffer->element_type()) != expected[i].type) {
+      return Refuse("a buffer has another dtype than the kernel was made for");
+    }
+    if (!Holds(*buffer, {expected[i].elements})) {
+      return Refuse("each buffer must be flat and as long as the kernel was made for");
+    }
+    data[i] = Data(*buffer);
+  }
+  const char* reason = kernel->Run(Share(threads), data.data());
+  return reason ? Refuse(reason) : ffi::Error::Success();
+}
+
 }  // namespace
 }  // namespace jax_ops
 
@@ -145,6 +176,19 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(jax_ops_quantize_rows, jax_ops::QuantizeHandler,
                                   .RemainingRets()
                                   .Attr<xla::ffi::Span<const int64_t>>("shape")
                                   .Attr<std::string_view>("isa"));
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(jax_ops_load_rows, jax_ops::LoadRows,
+                              xla::ffi::Ffi::BindInstantiate().Attr<std::string_view>("kernel"));
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(jax_ops_rows, jax_ops::RowsHandler,
+                              xla::ffi::Ffi::Bind()
+                                  .Ctx<xla::ffi::ThreadPool>()
+                                  .Ctx<xla::ffi::State<jax_ops::LoadedRows>>()
+                                  .RemainingArgs()
+                                  .RemainingRets());
+
+extern "C" void* jax_ops_rows_type_id() { return &jax_ops::LoadedRows::id; }
+extern "C" const void* jax_ops_rows_type_info() { return &jax_ops::LoadedRows::info; }
 
 // The name of the index-th available instruction set. Counting up from 0, null ends the list.
 extern "C" const char* jax_ops_instruction_set(int index) {

@@ -1,6 +1,8 @@
 // The threaded operators. They allocate no array, and trust their arguments: ffi.cc checks them.
 #pragma once
 
+#include <string_view>
+
 #include "isa.h"
 #include "parallel.h"
 
@@ -14,6 +16,9 @@ struct Reduction {
   char* out;
   int64_t outer, planes, middle, rows, inner;
 };
+
+// The available set of this name, or null. The empty name stands for the best.
+const InstructionSet* FindInstructionSet(std::string_view name);
 
 void Reduce(const InstructionSet& isa, const Pool& pool, const Reduction& reduction);
 void Quantize(const InstructionSet& isa, const Pool& pool, const Rows& matrix);

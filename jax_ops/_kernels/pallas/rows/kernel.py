@@ -28,15 +28,15 @@ _SHARED_BYTES = 96 * 1024
 
 def refusal(program: RowProgram, *operands: Any) -> str | None:
     """Why the kernel cannot run an elementary program on such operands, or None."""
-    for step in program.steps:
-        if obstacle := row_steps.obstacle(step):
-            return f"the GPU kernel cannot express {obstacle}"
+    found = (step.at_source(why) for step in program.steps if (why := row_steps.obstacle(step)))
+    if obstacles := dict.fromkeys(found):
+        return "\n".join(f"the GPU kernel cannot express {obstacle}" for obstacle in obstacles)
     values = (value for step in program.steps for value in (*step.operands, *step.results))
     if any(value.dtype.name in row_steps.FLOAT8S for value in values) and not _has_float8():
         return "fp8 needs a GPU of compute capability 8.9 or newer"
     shape = np.broadcast_shapes(*(x.shape for x in operands))
     if 0 in shape:
-        return None
+        return "the GPU kernel reduces no empty row" if program.reduces and not shape[-1] else None
     if max(shape) >= INDEX_LIMIT or math.prod(plan_for(program, operands).grid) >= INDEX_LIMIT:
         return f"the GPU kernel counts each axis and its blocks in 32 bits, too few for {shape}"
     return None
@@ -120,7 +120,7 @@ def plan_for(program: RowProgram, operands: Any) -> Plan:
     return Plan(
         program,
         tiling,
-        sweeps.schedule(program, wide, outputs, kept),
+        sweeps.schedule(program, wide, outputs, dict.fromkeys(kept, 0)),
         kept,
         (*outer, rows, width),
         arrays[:count],

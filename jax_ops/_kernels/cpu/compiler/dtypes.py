@@ -1,0 +1,190 @@
+"""How each real dtype is held in registers and in memory, and converted to the others.
+
+In registers a float of under 32 bits is a float32 with the same value, and an integer of under 8
+bits is a byte. Every conversion gives what XLA's gives.
+"""
+
+import functools
+import math
+from dataclasses import dataclass
+
+import jax.numpy as jnp
+import numpy as np
+
+from jax_ops._kernels.cpu.compiler.ir import BOOL, Vector
+from jax_ops._kernels.rows.bounds import UNBOUNDED, Bounds
+
+F32, WORD = np.dtype(np.float32), np.dtype(np.int32)
+
+
+@functools.cache
+def is_real(dtype: np.dtype) -> bool:
+    return any(jnp.issubdtype(dtype, kind) for kind in (jnp.floating, jnp.integer, jnp.bool_))
+
+
+@functools.cache
+def is_float(dtype: np.dtype) -> bool:
+    return jnp.issubdtype(dtype, jnp.floating)
+
+
+@functools.cache
+def bit_width(dtype: np.dtype) -> int:
+    return 8 if dtype == BOOL else (jnp.finfo if is_float(dtype) else jnp.iinfo)(dtype).bits
+
+
+@functools.cache
+def in_registers(dtype: np.dtype) -> np.dtype:
+    if is_float(dtype):
+        return dtype if dtype.itemsize >= 4 else F32
+    if bit_width(dtype) < 8:
+        return np.dtype(np.int8 if jnp.iinfo(dtype).min else np.uint8)
+    return dtype
+
+
+def in_memory(dtype: np.dtype) -> np.dtype:
+    """The dtype of a kernel's buffer. XLA packs those of under 8 bits, and so converts them."""
+    return in_registers(dtype) if bit_width(dtype) < 8 else dtype
+
+
+def raw(dtype: np.dtype) -> np.dtype:
+    """The type in which elements of a buffer are loaded and stored."""
+    exact = in_registers(dtype) == dtype != BOOL
+    return dtype if exact else np.dtype(f"uint{8 * dtype.itemsize}")
+
+
+@dataclass(frozen=True)
+class _Minifloat:
+    """A float of 16 bits or fewer. The last three fields are codes."""
+
+    mantissa: int
+    lowest_exponent: int
+    sign: int
+    largest: int
+    overflow: int  # infinity, NaN or the largest number
+    nan: int
+
+    @property
+    def dropped(self) -> int:
+        return 23 - self.mantissa
+
+    @property
+    def rebias(self) -> int:
+        return (126 + self.lowest_exponent) << 23
+
+
+@functools.cache
+def _minifloat(dtype: np.dtype) -> _Minifloat:
+    info = jnp.finfo(dtype)
+    codes = np.array([info.max, math.inf, math.nan], F32).astype(dtype).view(f"u{dtype.itemsize}")
+    return _Minifloat(info.nmant, info.minexp, 1 << (info.bits - 1), *codes.tolist())
+
+
+def _encode_minifloat(x: Vector, dtype: np.dtype) -> Vector:
+    form = _minifloat(dtype)
+    size = abs(x).bits
+    to_even = ((size >> form.dropped) & 1) + ((1 << (form.dropped - 1)) - 1 - form.rebias)
+    normal = (size + to_even).apply("shift_right_logical", form.dropped)
+    # In a sum with this, the last bit of a float32 is worth the smallest subnormal code.
+    shifter = x.like(2.0 ** (form.lowest_exponent + form.dropped))
+    subnormal = (abs(x) + shifter).bits - shifter.bits
+    code = (abs(x) < 2.0**form.lowest_exponent).select(subnormal, normal)
+    code = code.apply("min", form.overflow)
+    if form.nan != form.overflow:
+        code = x.is_nan.select(form.nan, code)
+    signed = code | ((x.bits >> (32 - bit_width(dtype))) & form.sign)
+    # Where the code of -0 means NaN, there is only one zero.
+    return code.equals(0).select(0, signed) if form.overflow == form.sign else signed
+
+
+def _decode_minifloat(code: Vector, dtype: np.dtype) -> Vector:
+    form = _minifloat(dtype)
+    size = code & (form.sign - 1)
+    normal = ((size << form.dropped) + form.rebias).view(F32)
+    subnormal = size.astype(F32) * 2.0 ** (form.lowest_exponent - form.mantissa)
+    x = (size < (1 << form.mantissa)).select(subnormal, normal)
+    if form.overflow == form.sign:
+        x = code.equals(form.sign).select(math.nan, x)
+    elif form.overflow != form.largest:
+        x = (size > form.largest).select(math.nan, x)
+        if form.overflow != form.nan:
+            x = size.equals(form.overflow).select(math.inf, x)
+    return x.times_sign_of((code << (32 - bit_width(dtype))).view(F32))
+
+
+class Converter:
+    """The conversions of one kernel. `has_float16` says that the processor converts that type."""
+
+    def __init__(self, has_float16: bool) -> None:
+        self._has_float16 = has_float16
+        # The code that each float32 was made from, which spares a store a second rounding.
+        self._codes: dict[tuple[str, np.dtype], Vector] = {}
+
+    def _encode(self, x: Vector, dtype: np.dtype) -> Vector:
+        """The nearest code to a float32, in the low bits of an integer."""
+        if code := self._codes.get((x.name, dtype)):
+            return code
+        if dtype == np.float16 and self._has_float16:
+            return x.astype(dtype).view(np.uint16)
+        if dtype == jnp.bfloat16:
+            bits = x.view(np.uint32)
+            return x.is_nan.select(0x7FC00000, bits + ((bits >> 16) & 1) + 0x7FFF) >> 16
+        if dtype == jnp.float8_e8m0fnu:
+            return (x > 0).select(((x.bits + (1 << 22)) >> 23).apply("min", 255), 255)
+        return _encode_minifloat(x, dtype)
+
+    def _decode(self, code: Vector, dtype: np.dtype) -> Vector:
+        if dtype == np.float16 and self._has_float16:
+            x = code.astype(np.uint16).view(dtype).astype(F32)
+        elif dtype == jnp.bfloat16:
+            x = (code.astype(WORD) << 16).view(F32)
+        elif dtype == jnp.float8_e8m0fnu:
+            x = code.equals(255).select(math.nan, (code.astype(WORD) << 23).view(F32))
+        else:
+            x = _decode_minifloat(code.astype(WORD), dtype)
+        self._codes[x.name, dtype] = code
+        return x
+
+    def from_bits(self, bits: Vector, dtype: np.dtype) -> Vector:
+        """The value of `dtype` with these bits."""
+        held = in_registers(dtype)
+        if held == dtype:
+            return bits.astype(BOOL) if dtype == BOOL else bits.view(dtype)
+        return self._decode(bits, dtype) if held == F32 else self.narrow(bits.view(held), dtype)
+
+    def to_bits(self, x: Vector, dtype: np.dtype) -> Vector:
+        """A value of `dtype` as its `raw` type."""
+        if x.dtype == F32 != dtype:
+            return self._encode(x, dtype).astype(raw(dtype))
+        x = x.astype(raw(dtype))
+        return x & ((1 << bit_width(dtype)) - 1) if bit_width(dtype) < 8 else x
+
+    def narrow(self, x: Vector, dtype: np.dtype) -> Vector:
+        """Round or wrap the result of a step to the dtype that its register stands for."""
+        if x.dtype == dtype:
+            return x
+        if x.dtype == F32:
+            return self._decode(self._encode(x, dtype), dtype)
+        spare = 8 - bit_width(dtype)
+        return (x << spare) >> spare
+
+    def convert(self, x: Vector, dtype: np.dtype, within: Bounds = UNBOUNDED) -> Vector:
+        """`x` as `dtype`, given that it lies `within` these bounds."""
+        if x.dtype.kind == "f" and not is_float(dtype) and dtype != BOOL:
+            return _to_integer(x, dtype, within)
+        if x.dtype.itemsize < 4 and is_float(dtype):
+            x = x.astype(WORD)
+        return self.narrow(x.astype(in_registers(dtype)), dtype)
+
+
+def _to_integer(x: Vector, dtype: np.dtype, within: Bounds) -> Vector:
+    """Truncate and saturate, with 0 for NaN. LLVM's own such conversion goes lane by lane."""
+    limits = jnp.iinfo(dtype)
+    low, high = int(limits.min), int(limits.max)
+    beyond = x.dtype.type(high + 1)
+    highest = np.nextafter(beyond, x.dtype.type(0))
+    clipped = x if within[0] >= low else x.at_least(low)
+    clipped = clipped if within[1] <= highest else clipped.at_most(float(highest))
+    whole = x.is_nan.select(0, clipped).astype(dtype if dtype.itemsize >= 4 else WORD)
+    if int(highest) != high:  # no float32 lies between 2**31 - 128 and 2**31
+        whole = (x >= float(beyond)).select(high, whole)
+    return whole.astype(in_registers(dtype))

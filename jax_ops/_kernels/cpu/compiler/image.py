@@ -1,0 +1,61 @@
+"""A kernel as one string of bytes: its signature, its stages and its machine code."""
+
+import functools
+import math
+import struct
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import jax
+import numpy as np
+
+from jax_ops._kernels.cpu.compiler import dtypes, linker, loops, targets
+from jax_ops._kernels.cpu.compiler.layout import lay_out
+from jax_ops._kernels.cpu.compiler.targets import Target
+from jax_ops._kernels.rows.program import RowProgram
+
+# `src/rows.cc` reads what this file writes. Change the last character in both with the format.
+_MAGIC = b"jaxrows1"
+# XLA's numbers for element types, from its FFI's `c_api.h`.
+_XLA_TYPES = {
+    **{"bool": 1, "int8": 2, "int16": 3, "int32": 4, "int64": 5},
+    **{"uint8": 6, "uint16": 7, "uint32": 8, "uint64": 9},
+    **{"float16": 10, "float32": 11, "float64": 12, "bfloat16": 16},
+    **{"float8_e5m2": 19, "float8_e4m3fn": 20, "float8_e4m3b11fnuz": 23, "float8_e5m2fnuz": 24},
+    **{"float8_e4m3fnuz": 25, "float8_e4m3": 28, "float8_e3m4": 29, "float8_e8m0fnu": 33},
+}
+
+
+class Image(NamedTuple):
+    """A kernel, and the flat buffers that it takes. A workspace may follow the results."""
+
+    content: bytes
+    inputs: list[jax.ShapeDtypeStruct]
+    results: list[jax.ShapeDtypeStruct]
+
+
+# A plan lowers twice, and a model has one chain in every layer.
+@functools.lru_cache(32)
+def _machine_code(module: str, target: Target) -> bytes:
+    return linker.link(targets.object_code(module, target))
+
+
+def build(program: RowProgram, shapes: Sequence[tuple[int, ...]], target: Target) -> Image:
+    """Compile an elementary program for inputs and outputs of these shapes."""
+    layout = lay_out(program, shapes, target.register_bytes)
+    module, stages = loops.write(layout, target)
+    code = _machine_code(module, target)
+    buffers = [
+        jax.ShapeDtypeStruct((math.prod(shape),), dtypes.in_memory(value.dtype))
+        for value, shape in zip((*program.inputs, *program.outputs), shapes, strict=True)
+    ]
+    if layout.split and layout.size:
+        buffers.append(jax.ShapeDtypeStruct((layout.size,), np.uint8))
+    count = len(program.inputs)
+    scratch = 0 if layout.split else layout.size
+    numbers = [count, len(buffers) - count, len(stages), scratch, len(code)]
+    numbers += (n for x in buffers for n in (_XLA_TYPES[x.dtype.name], x.dtype.itemsize, x.size))
+    numbers += (n for stage in stages for n in stage)
+    names = _MAGIC, target.architecture.encode(), target.instruction_set.encode()
+    header = struct.pack(f"<8s8s8s{len(numbers)}q", *names, *numbers)
+    return Image(header + code, buffers[:count], buffers[count:])

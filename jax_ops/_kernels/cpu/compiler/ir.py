@@ -1,0 +1,267 @@
+"""Writing one LLVM function as text, which is several times faster than `llvmlite.ir`."""
+
+import contextlib
+import itertools
+import struct
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import numpy as np
+
+from jax_ops._kernels.rows.lanes import Lanes
+
+BOOL, INDEX = np.dtype(np.bool_), np.dtype(np.uint64)
+# For floats, signed integers, and unsigned ones and bool. A dot marks an intrinsic.
+_INSTRUCTIONS = {
+    "add": ("fadd", "add", "add"),
+    "sub": ("fsub", "sub", "sub"),
+    "mul": ("fmul", "mul", "mul"),
+    "div": ("fdiv", "sdiv", "udiv"),
+    "rem": ("", "srem", "urem"),
+    "max": (".maximum", ".smax", ".umax"),
+    "min": (".minimum", ".smin", ".umin"),
+    "eq": ("fcmp oeq", "icmp eq", "icmp eq"),
+    "ne": ("fcmp une", "icmp ne", "icmp ne"),
+    **{
+        name: (f"fcmp o{name}", f"icmp s{name}", f"icmp u{name}")
+        for name in ("lt", "le", "gt", "ge")
+    },
+    **{name: (name,) * 3 for name in ("and", "or", "xor")},
+    "shift_left": ("shl",) * 3,
+    "shift_right_logical": ("lshr",) * 3,
+    "shift_right_arithmetic": ("ashr",) * 3,
+    **{name: (f".{name}",) * 3 for name in ("sqrt", "floor", "ceil", "trunc", "roundeven", "fabs")},
+}
+_FLOATS = {2: "half", 4: "float", 8: "double"}
+
+
+def _element_type(dtype: np.dtype) -> str:
+    if dtype.kind == "f":
+        return _FLOATS[dtype.itemsize]
+    return "i1" if dtype == BOOL else f"i{8 * dtype.itemsize}"
+
+
+def _literal(number: Any, dtype: np.dtype) -> str:
+    if dtype.kind != "f":
+        return str(int(number))
+    with np.errstate(over="ignore"):
+        return "0x" + struct.pack(">d", dtype.type(number)).hex()
+
+
+class Function:
+    """The body of a function, and the declarations that it needs."""
+
+    def __init__(self) -> None:
+        self.lines: list[str] = []
+        self.declarations: dict[str, None] = {}
+        self._numbers = itertools.count()
+        self._block = "entry"
+
+    def value(self, instruction: str) -> str:
+        """Append an instruction, and give the name of its result."""
+        name = f"%v{next(self._numbers)}"
+        self.lines.append(f"{name} = {instruction}")
+        return name
+
+    def constant(self, number: Any, dtype: Any, count: int | None = None) -> "Vector":
+        dtype = np.dtype(dtype)
+        literal = _literal(number, dtype)
+        text = literal if count is None else f"splat ({_element_type(dtype)} {literal})"
+        return Vector(self, dtype, count, text)
+
+    def index(self, x: "Vector | int") -> "Vector":
+        return x if isinstance(x, Vector) else self.constant(x, INDEX)
+
+    def address(self, base: str, offset: "Vector | int") -> str:
+        """`base` plus a number of bytes. It may lie outside any buffer."""
+        return self.value(f"getelementptr i8, ptr {base}, {self.index(offset)}")
+
+    def load(self, address: str, dtype: np.dtype, count: int) -> "Vector":
+        """Read exactly `count` elements, at any alignment."""
+        vector = Vector(self, dtype, count, "")
+        return vector.of(f"load {vector.type}, ptr {address}, align 1")
+
+    def store(self, address: str, x: "Vector") -> None:
+        self.lines.append(f"store {x}, ptr {address}, align 1")
+
+    def stream(self, address: str, x: "Vector", alignment: int) -> None:
+        """Store without reading the cache line first."""
+        self.lines.append(f"store {x}, ptr {address}, align {alignment}, !nontemporal !{{i32 1}}")
+
+    def prefetch(self, address: str, locality: int) -> None:
+        self.declarations["declare void @llvm.prefetch.p0(ptr, i32, i32, i32)"] = None
+        self.lines.append(
+            f"call void @llvm.prefetch.p0(ptr {address}, i32 0, i32 {locality}, i32 1)"
+        )
+
+    def _labels(self, count: int) -> list[str]:
+        return [f"b{next(self._numbers)}" for _ in range(count)]
+
+    def _start(self, label: str, branch: str) -> None:
+        self.lines += [branch, f"{label}:"]
+        self._block = label
+
+    def loop(
+        self,
+        begin: "Vector | int",
+        end: "Vector | int",
+        step: int,
+        body: Callable[..., Sequence["Vector"] | None],
+        carried: Sequence["Vector"] = (),
+    ) -> list["Vector"]:
+        """Run `carried = body(index, *carried)` over a range that is not empty."""
+        if isinstance(begin, int) and isinstance(end, int) and end - begin <= step:
+            return list(body(self.index(begin), *carried) or ())
+        before, (top, after) = self._block, self._labels(2)
+        self._start(top, f"br label %{top}")
+        initial, at = [self.index(begin), *carried], len(self.lines)
+        index, *current = phis = [x.of("") for x in initial]
+        results = list(body(index, *current) or ())
+        following = index + step
+        for i, (phi, first, later) in enumerate(
+            zip(phis, initial, [following, *results], strict=True)
+        ):
+            sources = f"[{first.name}, %{before}], [{later.name}, %{self._block}]"
+            self.lines[at + i] += f"phi {phi.type} {sources}"
+        self._start(after, f"br {following < self.index(end)}, label %{top}, label %{after}")
+        return results
+
+    @contextlib.contextmanager
+    def when(self, condition: "Vector", rare: bool = False) -> Iterator[None]:
+        inside, after = self._labels(2)
+        weights = ', !prof !{!"branch_weights", i32 1, i32 2000}' if rare else ""
+        self._start(inside, f"br {condition}, label %{inside}, label %{after}{weights}")
+        yield
+        self._start(after, f"br label %{after}")
+
+    def changed_when(
+        self,
+        condition: "Vector",
+        values: Sequence["Vector"],
+        change: Callable[[], Sequence["Vector"]],
+        rare: bool = False,
+    ) -> list["Vector"]:
+        """`change()` if the condition holds, and else `values`."""
+        before = self._block
+        with self.when(condition, rare):
+            changed, inside = change(), self._block
+        return [
+            old.of(f"phi {old.type} [{old.name}, %{before}], [{new.name}, %{inside}]")
+            for old, new in zip(values, changed, strict=True)
+        ]
+
+
+@dataclass(eq=False)
+class Vector(Lanes):
+    """An LLVM value: `count` numbers, or for None a scalar. It prints as an operand."""
+
+    code: Function
+    dtype: np.dtype
+    count: int | None
+    name: str
+
+    @property
+    def type(self) -> str:
+        element = _element_type(self.dtype)
+        return element if self.count is None else f"<{self.count} x {element}>"
+
+    def __str__(self) -> str:
+        return f"{self.type} {self.name}"
+
+    def of(self, instruction: str, dtype: np.dtype | None = None) -> Self:
+        """The result of an instruction that has as many lanes."""
+        dtype = self.dtype if dtype is None else dtype
+        return type(self)(self.code, dtype, self.count, self.code.value(instruction))
+
+    def like(self, number: Any, dtype: Any = None) -> Any:
+        return self.code.constant(number, self.dtype if dtype is None else dtype, self.count)
+
+    def _beside(self, other: Any) -> Self:
+        return other if isinstance(other, Vector) else self.like(other)  # type: ignore[return-value]
+
+    def intrinsic(self, name: str, *others: Any) -> Self:
+        operands = [self, *map(self._beside, others)]
+        kind = f"{'f' if self.dtype.kind == 'f' else 'i'}{8 * self.dtype.itemsize}"
+        callee = f"{self.type} @llvm.{name}.{'' if self.count is None else f'v{self.count}'}{kind}"
+        self.code.declarations[f"declare {callee}({', '.join(x.type for x in operands)})"] = None
+        return self.of(f"call {callee}({', '.join(map(str, operands))})")
+
+    def apply(self, name: str, *others: Any) -> Self:
+        kind = self.dtype.kind
+        if name == "neg":
+            return self.of(f"fneg {self}") if kind == "f" else 0 - self
+        if name == "abs":
+            return (
+                self.apply("fabs")
+                if kind == "f"
+                else self.apply("max", -self)
+                if kind == "i"
+                else self
+            )
+        if name == "not":
+            return self ^ -1
+        if name in ("max", "min") and kind == "b":
+            name = "or" if name == "max" else "and"
+        instruction = _INSTRUCTIONS[name]["fiu".find(kind)]
+        if instruction.startswith("."):
+            return self.intrinsic(instruction[1:], *others)
+        (other,) = map(self._beside, others)
+        return self.of(
+            f"{instruction} {self}, {other.name}", BOOL if "cmp" in instruction else None
+        )
+
+    def multiply_add(self, factor: Any, term: Any) -> Self:
+        return self.intrinsic("fmuladd", factor, term)
+
+    def select(self, yes: Any, no: Any) -> "Vector":
+        model = yes if isinstance(yes, Vector) else no
+        return model.of(f"select {self}, {model._beside(yes)}, {model._beside(no)}")
+
+    def astype(self, dtype: Any) -> Self:
+        dtype = np.dtype(dtype)
+        if dtype == self.dtype:
+            return self
+        if dtype == BOOL:
+            return self.apply("ne", 0)
+        signed, wider = self.dtype.kind == "i", dtype.itemsize > self.dtype.itemsize
+        if self.dtype.kind == "f" and dtype.kind == "f":
+            instruction = "fpext" if wider else "fptrunc"
+        elif self.dtype.kind == "f":
+            instruction = "fptosi" if dtype.kind == "i" else "fptoui"
+        elif dtype.kind == "f":
+            instruction = "sitofp" if signed else "uitofp"
+        elif wider or self.dtype == BOOL:
+            instruction = "sext" if signed else "zext"
+        elif dtype.itemsize == self.dtype.itemsize:
+            return replace(self, dtype=dtype)
+        else:
+            instruction = "trunc"
+        return self.of(f"{instruction} {self} to {replace(self, dtype=dtype).type}", dtype)
+
+    def view(self, dtype: Any) -> Self:
+        result = replace(self, dtype=np.dtype(dtype))
+        return result if result.type == self.type else result.of(f"bitcast {self} to {result.type}")
+
+    def shuffle(self, lanes: Sequence[int], other: Any = 0) -> Self:
+        """The numbered lanes of `self` followed by `other`."""
+        if list(lanes) == list(range(self.count or 0)):
+            return self
+        mask = f"<{len(lanes)} x i32> <{', '.join(f'i32 {lane}' for lane in lanes)}>"
+        shuffled = f"shufflevector {self}, {self._beside(other)}, {mask}"
+        return replace(self, count=len(lanes)).of(shuffled)
+
+    def resized(self, count: int, filling: Any = 0) -> Self:
+        """The first `count` lanes, with `filling` in any new ones."""
+        return self.shuffle([min(lane, self.count or 0) for lane in range(count)], filling)
+
+    def any(self) -> "Vector":
+        """Whether any lane is true, as a scalar."""
+        mask = self.code.value(f"bitcast {self} to i{self.count}")
+        return Vector(self.code, BOOL, None, self.code.value(f"icmp ne i{self.count} {mask}, 0"))
+
+    def __floordiv__(self, other: int) -> Self:
+        return self.apply("div", other)
+
+    def __mod__(self, other: int) -> Self:
+        return self.apply("rem", other)

@@ -1,0 +1,197 @@
+"""The steps of a row program as LLVM vectors, with the results that XLA defines."""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jax_ops._kernels.cpu.compiler import dtypes
+from jax_ops._kernels.cpu.compiler.dtypes import F32, Converter
+from jax_ops._kernels.cpu.compiler.ir import BOOL, Vector
+from jax_ops._kernels.rows import maths
+from jax_ops._kernels.rows.bounds import Bounds
+from jax_ops._kernels.rows.program import Step
+from jax_ops._kernels.rows.reducers import REDUCERS
+
+# The functions of `src/library.cc`, in its order. They take one float64 at a time.
+_LIBRARY = (
+    *("sin", "cos", "tan", "asin", "acos", "atan", "atan2"),
+    *("cbrt", "pow", "rem", "erf", "erfc", "erf_inv"),
+)
+MOST_LANES = 64
+LIBRARY_ARGUMENTS = [f"%{name} = alloca <{MOST_LANES} x double>, align 8" for name in "xy"]
+
+
+def _from_library(name: str, *operands: Vector) -> Vector:
+    x = operands[0]
+    for slot, operand in zip(("%x", "%y"), operands, strict=False):
+        x.code.store(slot, operand.astype(np.float64))
+    x.code.lines.append(
+        f"call void %library(i64 {_LIBRARY.index(name)}, ptr %x, ptr %y, i64 {x.count})"
+    )
+    return x.code.load("%x", np.dtype(np.float64), x.count or 1).astype(x.dtype)
+
+
+def _sine(name: str, half_turns: float, x: Vector) -> Vector:
+    """Huge arguments need hundreds of bits of pi, which the C library has."""
+    near, huge = maths.sine(x, half_turns), abs(x) > maths.SINE_LIMIT
+    return x.code.changed_when(
+        huge.any(), [near], lambda: [huge.select(_from_library(name, x), near)], rare=True
+    )[0]
+
+
+_FLOAT32: dict[str, Callable[..., Vector]] = {
+    "sin": functools.partial(_sine, "sin", 0),
+    "cos": functools.partial(_sine, "cos", 0.5),
+    "pow": maths.power,
+    "erf": maths.erf,
+    "erfc": maths.erfc,
+}
+
+
+def calls_library(step: Step) -> bool:
+    """Whether the step is computed one element at a time."""
+    held = dtypes.in_registers(step.result.dtype)
+    return (
+        step.name in _LIBRARY and held.kind == "f" and not (held == F32 and step.name in _FLOAT32)
+    )
+
+
+def _integer_pow(x: Vector, y: int) -> Vector:
+    if y < 0:
+        return 1 / _integer_pow(x, -y)
+    if y < 2:
+        return x if y else x.like(1)
+    squared = _integer_pow(x * x, y // 2)
+    return squared * x if y % 2 else squared
+
+
+def _divide(name: str, x: Vector, y: Vector) -> Vector:
+    """The processor traps on 1 / 0 and -128 / -1, where XLA gives -1 and -128."""
+    if x.dtype.kind == "f":
+        return x / y
+    traps = y.equals(0)
+    if x.dtype.kind == "i":
+        traps |= x.equals(np.iinfo(x.dtype).min) & y.equals(-1)
+    return y.equals(0).select(-1 if name == "div" else x, x.apply(name, traps.select(1, y)))
+
+
+def _sign(x: Vector) -> Vector:
+    return (x > 0).select(1, (x < 0).select(-1, x))
+
+
+def _round(x: Vector, rounding_method: lax.RoundingMethod) -> Vector:
+    if rounding_method == lax.RoundingMethod.TO_NEAREST_EVEN:
+        return x.apply("roundeven")
+    whole = abs(x).apply("trunc")
+    return (abs(x) - whole >= 0.5).select(whole + 1, whole).times_sign_of(x)
+
+
+def _select(which: Vector, *cases: Vector) -> Vector:
+    result = cases[0]
+    for number, case in enumerate(cases[1:], 1):
+        result = (which if which.dtype == BOOL else which >= number).select(case, result)
+    return result
+
+
+def _shift(name: str, x: Vector, count: Vector, bits: int) -> Vector:
+    """LLVM leaves a count beyond the width undefined, where XLA shifts every bit out."""
+    spare, count = 8 * x.dtype.itemsize - bits, count.view(f"u{x.dtype.itemsize}")
+    if spare and name != "shift_left":
+        x = (x << spare).apply(name, spare)
+    shifted = x.apply(name, count.apply("min", bits - 1))
+    return shifted if name == "shift_right_arithmetic" else (count < bits).select(shifted, 0)
+
+
+_DIRECT = (
+    *("add", "sub", "mul", "neg", "abs", "max", "min", "sqrt", "floor", "ceil"),
+    *("eq", "ne", "lt", "le", "gt", "ge", "and", "or", "xor", "not"),
+)
+_SHIFTS = ("shift_left", "shift_right_logical", "shift_right_arithmetic")
+_MATHS = ("exp", "exp2", "expm1", "log", "log2", "log1p", "logistic", "tanh", "sinh", "cosh")
+# Each takes the operands, and then the parameters of the primitive that `_PARAMETERS` names.
+_FORMULAS: dict[str, Callable[..., Vector]] = {
+    **{name: lambda x, *others, name=name: x.apply(name, *others) for name in _DIRECT},
+    **{name: getattr(maths, name) for name in _MATHS},
+    **{name: functools.partial(_divide, name) for name in ("div", "rem")},
+    "add_any": lambda x, y: x | y if x.dtype == BOOL else x + y,
+    "square": lambda x: x * x,
+    "one_minus_square": lambda x: (x + 1) * (1 - x),
+    "rsqrt": lambda x: 1 / x.apply("sqrt"),
+    "integer_pow": _integer_pow,
+    "sign": _sign,
+    "clamp": lambda low, x, high: x.apply("max", low).apply("min", high),
+    "round": _round,
+    "is_finite": lambda x: abs(x) < math.inf,
+    "select_n": _select,
+}
+_PARAMETERS = ("y", "rounding_method")
+
+
+def obstacle(step: Step) -> str | None:
+    """What keeps a step out of the kernel, or None."""
+    for value in (*step.operands, *step.results):
+        if not dtypes.is_real(value.dtype):
+            return f"{step.name} of {value.dtype}"
+    return None
+
+
+def evaluate(
+    step: Step, operands: Sequence[Vector], converter: Converter, within: Bounds
+) -> Vector:
+    """The result of an element-wise step. `within` bounds the first operand."""
+    name, dtype, x = step.name, step.result.dtype, operands[0]
+    if name == "convert_element_type":
+        return converter.convert(x, dtype, within)
+    if name == "bitcast_convert_type":
+        return converter.from_bits(converter.to_bits(x, step.operands[0].dtype), dtype)
+    if step.params.get("out_dtype") is not None:
+        operands = [converter.convert(operand, dtype) for operand in operands]
+    if calls_library(step):
+        result = _from_library(name, *operands)
+    elif name in _SHIFTS:
+        result = _shift(name, x, operands[1], dtypes.bit_width(dtype))
+    else:
+        parameters = [step.params[key] for key in _PARAMETERS if key in step.params]
+        result = (_FLOAT32.get(name) or _FORMULAS[name])(*operands, *parameters)
+    picks = name in ("select_n", "max", "min", "clamp")
+    return result if picks else converter.narrow(result, dtype)
+
+
+class Accumulator:
+    """The partial results of one reduction. `of_magnitudes` says that no element has a sign."""
+
+    def __init__(self, step: Step, of_magnitudes: bool) -> None:
+        self.step, self._of_magnitudes = step, of_magnitudes
+        reducer, dtype = REDUCERS[step.name], step.result.dtype
+        self._combine = reducer.combine.name
+        self.dtype = np.dtype(np.uint8) if dtype == BOOL else dtypes.in_registers(dtype)
+        self.is_ordered = self._combine == "add" and self.dtype.kind == "f"
+        # Float sums of whole segments are added up in float64.
+        self.total_dtype = np.dtype(np.float64) if self.is_ordered else self.dtype
+        self.identity = reducer.identity
+        if self.dtype.kind != "f":
+            limits = (0, 1) if dtype == BOOL else (jnp.iinfo(dtype).min, jnp.iinfo(dtype).max)
+            self.identity = min(max(self.identity, limits[0]), limits[1])
+
+    def combine(self, partial: Vector, x: Vector) -> Vector:
+        if self._combine == "add" or x.dtype.kind != "f":
+            return partial.apply(self._combine, x)
+        if self._of_magnitudes and self._combine == "max":
+            return partial.bits.apply("max", x.bits).view(x.dtype)  # NaN has the largest bits
+        # Unlike `lax.max`, this does not order the zeros, and takes two instructions for five.
+        extreme = partial.at_least(x) if self._combine == "max" else partial.at_most(x)
+        return x.is_nan.select(x, extreme)
+
+    def finish(self, partials: Sequence[Vector]) -> Vector:
+        """One lane from many, by halves. Rotating the lanes or the list changes no bit."""
+        while len(partials) > 1:
+            half = len(partials) // 2
+            partials = list(map(self.combine, partials[:half], partials[half:]))
+        (x,) = partials
+        while half := (x.count or 0) // 2:
+            x = self.combine(x.shuffle(range(half)), x.shuffle(range(half, 2 * half)))
+        return x

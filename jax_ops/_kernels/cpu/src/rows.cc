@@ -1,0 +1,94 @@
+#include "rows.h"
+
+#include <sys/mman.h>
+
+#include <atomic>
+#include <cstdlib>
+#include <cstring>
+
+#include "kernels.h"
+
+namespace jax_ops {
+namespace {
+
+#if defined(__x86_64__)
+constexpr std::string_view kArchitecture = "x86_64";
+#elif defined(__aarch64__)
+constexpr std::string_view kArchitecture = "aarch64";
+#else
+constexpr std::string_view kArchitecture = "other";
+#endif
+constexpr int64_t kCacheLine = 64;
+
+struct Header {
+  char magic[8], architecture[8], instruction_set[8];
+  uint64_t inputs, results, stages, scratch_bytes, code_bytes;
+};
+
+std::string_view Name(const char (&padded)[8]) { return {padded, strnlen(padded, 8)}; }
+
+// Moves `count` records from the front of `image`, if it holds so many.
+template <class Record>
+bool Take(std::string_view& image, uint64_t count, std::vector<Record>& records) {
+  if (count == 0 || count > image.size() / sizeof(Record)) return false;
+  records.resize(count);
+  std::memcpy(records.data(), image.data(), count * sizeof(Record));
+  image.remove_prefix(count * sizeof(Record));
+  return true;
+}
+
+}  // namespace
+
+const char* RowKernel::Load(std::string_view image) {
+  std::vector<Header> headers;
+  if (!Take(image, 1, headers) || Name(headers[0].magic) != "jaxrows1") {
+    return "the kernel was not made by this version of jax_ops";
+  }
+  const Header& header = headers[0];
+  const std::string_view isa = Name(header.instruction_set);
+  if (Name(header.architecture) != kArchitecture || isa.empty() || !FindInstructionSet(isa)) {
+    return "this processor does not run the kernel's instruction set";
+  }
+  if (!Take(image, header.inputs + header.results, buffers_) || header.inputs > buffers_.size() ||
+      !Take(image, header.stages, stages_) || image.size() != header.code_bytes) {
+    return "the kernel is not as long as its header says";
+  }
+  inputs_ = header.inputs;
+  scratch_bytes_ = header.scratch_bytes;
+
+  const size_t bytes = image.size();
+  void* code = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  if (code == MAP_FAILED) return "there is no memory for the kernel's code";
+  code_.reset(code, [bytes](void* code) { munmap(code, bytes); });
+  std::memcpy(code, image.data(), bytes);
+  __builtin___clear_cache(static_cast<char*>(code), static_cast<char*>(code) + bytes);
+  if (mprotect(code, bytes, PROT_READ | PROT_EXEC)) return "this process may not run new code";
+  return nullptr;
+}
+
+const char* RowKernel::Run(const Pool& pool, char* const* data) const {
+  int64_t written = 0;
+  bool aligned = true;
+  for (size_t i = inputs_; i < buffers_.size(); ++i) {
+    const int64_t bytes = buffers_[i].elements * buffers_[i].element_bytes;
+    AdviseHugePages(data[i], bytes);
+    written += bytes;
+    aligned &= reinterpret_cast<uintptr_t>(data[i]) % kCacheLine == 0;
+  }
+  const bool past_cache = aligned && written >= kCachedBytes;
+
+  const auto entry = reinterpret_cast<Entry*>(code_.get());
+  std::atomic<bool> starved{false};
+  for (size_t stage = 0; stage < stages_.size() && !starved; ++stage) {
+    const auto [units, work] = stages_[stage];
+    pool.ForRanges(units, pool.Tasks(work), [&](int64_t begin, int64_t end) {
+      void* scratch = std::aligned_alloc(kCacheLine, scratch_bytes_ + kCacheLine);
+      if (!scratch) return starved.store(true);
+      entry(data, static_cast<char*>(scratch), stage, begin, end, ApplyFunction, past_cache);
+      std::free(scratch);
+    });
+  }
+  return starved ? "there is no memory for the rows that the kernel keeps" : nullptr;
+}
+
+}  // namespace jax_ops

@@ -1,0 +1,40 @@
+"""An element-wise operator that has no neighbours for XLA to fuse it with is a chain of one."""
+
+import functools
+import math
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import jax
+from jax import Array
+
+from jax_ops._kernels import compat
+from jax_ops._ops.fuse import fuse
+
+# For fewer elements a kernel would not repay the time that it takes to make.
+_FEWEST_ELEMENTS = 2**16
+
+
+def worth_a_kernel(arrays: Iterable[Any]) -> bool:
+    return any(math.prod(x.shape) >= _FEWEST_ELEMENTS for x in arrays)
+
+
+def runs_alone(args: Iterable[Any]) -> bool:
+    """Whether a call with these arguments runs at once, on arrays that are worth a kernel."""
+    return compat.runs_at_once() and worth_a_kernel(x for x in args if hasattr(x, "size"))
+
+
+def jit(*static_argnums: int) -> Callable[[Callable[..., Array]], Callable[..., Array]]:
+    """`jax.jit`, but `fuse` for a call that `runs_alone`."""
+
+    def decorate(function: Callable[..., Array]) -> Callable[..., Array]:
+        plain = jax.jit(function, static_argnums=static_argnums)
+        fused = fuse(function, static_argnums=static_argnums)
+
+        @functools.wraps(function)
+        def call(*args: Any) -> Array:
+            return (fused if runs_alone(args) else plain)(*args)
+
+        return call
+
+    return decorate
