@@ -24,7 +24,7 @@ test: $(VENV)/has-test
 	$(PYTEST) $(ARGS)
 
 test-slow: $(VENV)/has-test
-	$(PYTEST) -m slow $(ARGS)
+	$(PYTEST) -m 'slow and not arm' $(ARGS)
 
 lint: $(VENV)/has-lint
 	$(RUN) ruff check .
@@ -40,7 +40,7 @@ bench: $(VENV)/has-$(PEERS)
 gpt2: $(VENV)/has-gpt2
 	$(VENV)/bin/python benchmarks/gpt2.py $(ARGS)
 
-# These two run the C++ kernels without JAX. `arm` needs g++-aarch64-linux-gnu and qemu-user.
+# These two run the CPU kernels outside XLA. `arm` needs g++-aarch64-linux-gnu and qemu-user.
 CHECK := cmake -S jax_ops/_kernels/cpu/src -DJAX_OPS_FFI=OFF \
 	-DJAX_OPS_CHECK="$(CURDIR)/tests/kernels/cpu/check.cc"
 
@@ -49,12 +49,13 @@ sanitize:
 	cmake --build build/$@ --parallel 4
 	build/$@/check 1000
 
-arm:
+arm: $(VENV)/has-test
 	$(CHECK) -B build/$@ -DCMAKE_BUILD_TYPE=Release -DCMAKE_SYSTEM_NAME=Linux \
 		-DCMAKE_SYSTEM_PROCESSOR=aarch64 -DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++ \
 		-DCMAKE_EXE_LINKER_FLAGS=-static
 	cmake --build build/$@ --parallel 4
 	qemu-aarch64 build/$@/check 200
+	$(PYTEST) -m 'arm and not slow' tests/kernels/cpu
 
 $(VENV)/pyvenv.cfg:
 	$(PYTHON) -m venv $(VENV)

@@ -57,6 +57,17 @@ class Lanes(ABC):
         sign = other.bits & -(1 << (8 * self.dtype.itemsize - 1))
         return (self.bits ^ sign).view(self.dtype)
 
+    def scaled(self, exponent: Self) -> Self:
+        """`self * 2^exponent`, for a whole number of up to twice the largest exponent.
+
+        It takes two factors, as 2^128 is no float32 but 0.8 times that is.
+        """
+        info = np.finfo(self.dtype)
+        twice_biased = (exponent + (1.5 * 2.0**info.nmant + 2 * (info.maxexp - 1))).bits
+        half = twice_biased >> 1
+        first, second = ((n << info.nmant).view(self.dtype) for n in (half, twice_biased - half))
+        return self * first * second
+
     def __add__(self, other: Self | float) -> Self:
         return self.apply("add", other)
 

@@ -87,54 +87,49 @@ def _polynomial(x: L, coefficients: Sequence[float]) -> L:
     return total
 
 
-def _split_exponent(x: L, offset: int) -> tuple[L, L]:
-    """`n + offset` in the low bits of an integer, and the small `r` of `x = n ln(2) + r`."""
+def _nearest(x: L, factor: float, halvings: int = 0) -> tuple[L, L]:
+    """The whole number `n` nearest to `x * factor`, and `2^(n - halvings)` if that is normal."""
     precision = _precision(x)
-    shifted = x.multiply_add(1 / math.log(2), precision.shifter + offset)
-    n, (high, low) = shifted - (precision.shifter + offset), precision.ln2
-    return shifted.bits, n.multiply_add(-low, n.multiply_add(-high, x))
+    shifter = precision.shifter + precision.bias - halvings
+    shifted = x.multiply_add(factor, shifter)
+    return shifted - shifter, (shifted.bits << precision.mantissa).view(x.dtype)
 
 
-def _power_of_two(biased: L, like: L) -> L:
-    return (biased << _precision(like).mantissa).view(like.dtype)
+def _remainder(x: L, n: L) -> L:
+    """`x - n ln(2)`."""
+    high, low = _precision(x).ln2
+    return n.multiply_add(-low, n.multiply_add(-high, x))
 
 
-def _scaled_exp(r: L, twice_biased: L) -> L:
-    """`exp(r) 2^n`. It takes two factors, as 2^128 is no float32 but 0.8 times that is."""
-    half = twice_biased >> 1
-    near_one = _polynomial(r, (1, 1, *_precision(r).exp))
-    return near_one * _power_of_two(half, r) * _power_of_two(twice_biased - half, r)
+def _small_exp(r: L) -> L:
+    return _polynomial(r, (1, 1, *_precision(r).exp))
 
 
-def exp(x: L, doublings: int = 0) -> L:
-    """`e^x 2^doublings`."""
-    precision = _precision(x)
-    x = x.at_least(-precision.beyond).at_most(precision.beyond)
-    n, r = _split_exponent(x, 2 * precision.bias + doublings)
-    return _scaled_exp(r, n)
+def exp(x: L, halvings: int = 0) -> L:
+    """`e^x / 2^halvings`."""
+    x = x.at_least(-_precision(x).beyond).at_most(_precision(x).beyond)
+    n, _ = _nearest(x, 1 / math.log(2))
+    return _small_exp(_remainder(x, n)).scaled(n - halvings if halvings else n)
 
 
 def exp2(x: L) -> L:
-    precision = _precision(x)
-    x = x.at_least(-precision.bias - 2).at_most(precision.bias + 2)
-    shifter = precision.shifter + 2 * precision.bias
-    shifted = x + shifter
-    return _scaled_exp((x - (shifted - shifter)) * math.log(2), shifted.bits)
+    x = x.at_least(-_precision(x).bias - 2).at_most(_precision(x).bias + 2)
+    n, _ = _nearest(x, 1)
+    return _small_exp((x - n) * math.log(2)).scaled(n)
 
 
-def _expm1(x: L, doublings: int = 0) -> L:
-    """`(e^x - 1) 2^doublings`, where the power of two in that is a normal number."""
-    precision = _precision(x)
-    n, r = _split_exponent(x, precision.bias + doublings)
-    small = _polynomial(r, precision.exp).multiply_add(r * r, r)
-    scale = _power_of_two(n, x)
-    return small.multiply_add(scale, scale - 2.0**doublings)
+def _expm1(x: L, halvings: int = 0) -> L:
+    """`(e^x - 1) / 2^halvings`, where the power of two in that is a normal number."""
+    n, scale = _nearest(x, 1 / math.log(2), halvings)
+    r = _remainder(x, n)
+    small = _polynomial(r, _precision(x).exp).multiply_add(r * r, r)
+    return small.multiply_add(scale, scale - 0.5**halvings)
 
 
 def expm1(x: L) -> L:
     precision = _precision(x)
     clipped = x.at_least(-precision.negligible).at_most((precision.bias + 1.25) * math.log(2))
-    return (abs(x) < 2.0**-60).select(x, _expm1(clipped, -1) * 2)
+    return (abs(x) < 2.0**-60).select(x, _expm1(clipped, 1) * 2)
 
 
 def logistic(x: L) -> L:
@@ -142,18 +137,18 @@ def logistic(x: L) -> L:
 
 
 def tanh(x: L) -> L:
-    grown = _expm1((abs(x) * 2).at_most(_precision(x).negligible))
+    grown = _expm1((x.apply("abs") * 2).at_most(_precision(x).negligible))
     return (grown / (grown + 2)).times_sign_of(x)
 
 
 def sinh(x: L) -> L:
     size, grown = abs(x), _expm1(abs(x))
     near_zero = (grown + grown / (grown + 1)) * 0.5
-    return (size < _precision(x).negligible).select(near_zero, exp(size, -1)).times_sign_of(x)
+    return (size < _precision(x).negligible).select(near_zero, exp(size, 1)).times_sign_of(x)
 
 
 def cosh(x: L) -> L:
-    half = exp(abs(x), -1)
+    half = exp(x.apply("abs"), 1)
     return half + 0.25 / half
 
 
@@ -192,7 +187,7 @@ def log1p(x: L) -> L:
 def power(x: L, y: L) -> L:
     """`x^y` for a float32 `x`, with the special cases of C's `pow`."""
     base, y = x.astype(np.float64), y.astype(np.float64)
-    size = exp(y * log(abs(base)))
+    size = exp(y * log(base.apply("abs")))
     size = (y.equals(0) | base.equals(1) | (base.equals(-1) & ~y.is_nan)).select(1, size)
     whole = y.apply("floor").equals(y)
     odd = whole & ~(y * 0.5).apply("floor").equals(y * 0.5)
@@ -204,9 +199,9 @@ def erf(x: L) -> L:
     """For float32."""
     size = abs(x).at_most(4)
     near_zero = _polynomial(size * size, _ERF).multiply_add(size, size)
-    n, r = _split_exponent(_polynomial(size - 1, _LOG_ERFC), _precision(x).bias)
-    tail = _polynomial(r, (1, 1, *_precision(x).exp))
-    far = tail.multiply_add(-_power_of_two(n, x), 1)
+    logarithm = _polynomial(size - 1, _LOG_ERFC)
+    n, scale = _nearest(logarithm, 1 / math.log(2))
+    far = _small_exp(_remainder(logarithm, n)).multiply_add(-scale, 1)
     return (size < 1).select(near_zero, far).times_sign_of(x)
 
 
@@ -215,12 +210,10 @@ def erfc(x: L) -> L:
     size = abs(x).at_most(10.1)
     high = (size.bits & -(1 << 12)).view(x.dtype)
     low = (high - size) * (high + size)
-    shifter = _precision(x).shifter + 2 * _precision(x).bias
-    shifted = (size * size).multiply_add(-1 / math.log(2), shifter)
-    n, (ln2_high, ln2_low) = shifted - shifter, _precision(x).ln2
+    (n, _), (ln2_high, ln2_low) = _nearest(size * size, -1 / math.log(2)), _precision(x).ln2
     r = n.multiply_add(-ln2_high, -(high * high)) + n.multiply_add(-ln2_low, low)
     slow_part = _polynomial((size - 2) / (size + 2), _ERFC) / (size + 2)
-    tail = _scaled_exp(r, shifted.bits) * slow_part
+    tail = _small_exp(r).scaled(n) * slow_part
     return (x < 0).select(2 - tail, tail)
 
 

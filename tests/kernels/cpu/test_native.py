@@ -5,7 +5,6 @@ import numpy as np
 import pytest
 
 import jax_ops as ops
-from jax_ops._kernels.cpu import library
 from tests.support import oracle
 from tests.support.arrays import DTYPES, FLOATS, SCHEMES, assert_same, mode_for, sample
 
@@ -15,18 +14,6 @@ pytestmark = pytest.mark.usefixtures("native")
 PATTERNS = [((9, 1076), 1), ((301, 16), 1), ((70, 333), 0), ((999, 3), 0), ((4, 5, 6, 70), (0, 2))]
 # Large enough to be shared between threads.
 THREADED = [((515, 1031), 1), ((515, 1031), 0), ((515, 1031), None), ((40, 16, 9, 99), (0, 2))]
-
-
-@pytest.fixture(scope="module", params=["avx512", "avx2", "baseline"])
-def instruction_set(request):
-    if request.param not in library.instruction_sets():
-        pytest.skip(f"this processor does not run {request.param}")
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("JAX_OPS_ISA", request.param)
-        jax.clear_caches()  # the variable is read while lowering
-        assert f'isa = "{request.param}"' in jax.jit(reduced).lower(np.ones(8, np.int8)).as_text()
-        yield
-    jax.clear_caches()
 
 
 def reduced(x, axis=None, kind="max"):
@@ -79,6 +66,12 @@ def test_large_arrays_take_the_kernels_and_need_no_temporary(function, axis):
     compiled = jax.jit(lambda x: function(x, axis)).lower(x).compile()
     assert 'custom_call_target="jax_ops_' in compiled.as_text()
     assert compiled.memory_analysis().temp_size_in_bytes < 2 * x.size / 100
+
+
+def test_the_named_instruction_set_is_the_one_called(instruction_set):
+    assert f'isa = "{instruction_set}"' in jax.jit(reduced).lower(np.ones(8, np.int8)).as_text()
+    fused = jax.jit(ops.fuse(lambda x: x + 1, implementation="native"))
+    assert instruction_set in fused.lower(np.ones(8, np.int8)).as_text()
 
 
 def test_an_unknown_instruction_set_is_refused(monkeypatch):

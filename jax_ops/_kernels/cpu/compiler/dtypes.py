@@ -81,14 +81,15 @@ def _minifloat(dtype: np.dtype) -> _Minifloat:
 
 def _encode_minifloat(x: Vector, dtype: np.dtype) -> Vector:
     form = _minifloat(dtype)
-    size = abs(x).bits
-    to_even = ((size >> form.dropped) & 1) + ((1 << (form.dropped - 1)) - 1 - form.rebias)
-    normal = (size + to_even).apply("shift_right_logical", form.dropped)
-    # In a sum with this, the last bit of a float32 is worth the smallest subnormal code.
-    shifter = x.like(2.0 ** (form.lowest_exponent + form.dropped))
-    subnormal = (abs(x) + shifter).bits - shifter.bits
-    code = (abs(x) < 2.0**form.lowest_exponent).select(subnormal, normal)
-    code = code.apply("min", form.overflow)
+    size = abs(x).bits.apply("min", (form.overflow << form.dropped) + form.rebias)
+    exponent = (size & 0x7F800000).apply("max", form.rebias + (1 << 23))
+    # In a sum with this, the last bit of a float32 is the last bit of the code. Its own low bits
+    # take the bias off the exponent.
+    mask = 2 * form.sign - 1
+    shifter = exponent + (
+        (form.dropped << 23) + (-((form.rebias + (1 << 23)) >> form.dropped) & mask)
+    )
+    code = ((size.view(F32) + shifter.view(F32)).bits + (exponent >> form.dropped)) & mask
     if form.nan != form.overflow:
         code = x.is_nan.select(form.nan, code)
     signed = code | ((x.bits >> (32 - bit_width(dtype))) & form.sign)
@@ -153,6 +154,8 @@ class Converter:
 
     def to_bits(self, x: Vector, dtype: np.dtype) -> Vector:
         """A value of `dtype` as its `raw` type."""
+        if dtype == jnp.bfloat16 and (x.name, dtype) not in self._codes:
+            return (x.view(np.uint32) >> 16).astype(np.uint16)
         if x.dtype == F32 != dtype:
             return self._encode(x, dtype).astype(raw(dtype))
         x = x.astype(raw(dtype))

@@ -9,6 +9,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from jax_ops._kernels.cpu.compiler.targets import Target
 from jax_ops._kernels.rows.lanes import Lanes
 
 BOOL, INDEX = np.dtype(np.bool_), np.dtype(np.uint64)
@@ -52,7 +53,8 @@ def _literal(number: Any, dtype: np.dtype) -> str:
 class Function:
     """The body of a function, and the declarations that it needs."""
 
-    def __init__(self) -> None:
+    def __init__(self, target: Target) -> None:
+        self.target = target
         self.lines: list[str] = []
         self.declarations: dict[str, None] = {}
         self._numbers = itertools.count()
@@ -89,11 +91,16 @@ class Function:
         """Store without reading the cache line first."""
         self.lines.append(f"store {x}, ptr {address}, align {alignment}, !nontemporal !{{i32 1}}")
 
-    def prefetch(self, address: str, locality: int) -> None:
+    def fence(self) -> None:
+        """Let other threads see what was streamed. On Arm the handler's own atomics do that."""
+        if self.target.architecture == "x86_64":
+            self.declarations["declare void @llvm.x86.sse.sfence()"] = None
+            self.lines.append("call void @llvm.x86.sse.sfence()")
+
+    def prefetch(self, address: str) -> None:
+        """Fetch a line into the second-level cache."""
         self.declarations["declare void @llvm.prefetch.p0(ptr, i32, i32, i32)"] = None
-        self.lines.append(
-            f"call void @llvm.prefetch.p0(ptr {address}, i32 0, i32 {locality}, i32 1)"
-        )
+        self.lines.append(f"call void @llvm.prefetch.p0(ptr {address}, i32 0, i32 2, i32 1)")
 
     def _labels(self, count: int) -> list[str]:
         return [f"b{next(self._numbers)}" for _ in range(count)]
@@ -213,6 +220,19 @@ class Vector(Lanes):
 
     def multiply_add(self, factor: Any, term: Any) -> Self:
         return self.intrinsic("fmuladd", factor, term)
+
+    def scaled(self, exponent: Self) -> Self:
+        """AVX-512 has one instruction for this, which LLVM offers only on whole registers."""
+        lanes, count = 64 // self.dtype.itemsize, self.count or 0
+        if self.code.target.instruction_set != "avx512" or count < lanes:
+            return super().scaled(exponent)
+        if count > lanes:
+            halves = range(count // 2), range(count // 2, count)
+            low, high = (self.shuffle(half).scaled(exponent.shuffle(half)) for half in halves)
+            return low.shuffle(range(count), high)
+        callee = f"{self.type} @llvm.x86.avx512.mask.scalef.p{'s' if lanes == 16 else 'd'}.512"
+        self.code.declarations[f"declare {callee}({f'{self.type}, ' * 3}i{lanes}, i32)"] = None
+        return self.of(f"call {callee}({self}, {exponent}, {self}, i{lanes} -1, i32 4)")
 
     def select(self, yes: Any, no: Any) -> "Vector":
         model = yes if isinstance(yes, Vector) else no

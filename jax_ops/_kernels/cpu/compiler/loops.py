@@ -24,7 +24,7 @@ from jax_ops._kernels.rows.sweeps import Sweep
 # `Entry` in src/rows.h.
 _HEADER = """\
 define void @rows(ptr noalias %buffers, ptr noalias %scratch, i64 %stage, i64 %begin, i64 %end,
-                  ptr %library, i1 %past_cache) nounwind "min-legal-vector-width"="512" {
+                  ptr %library, i1 %aligned) nounwind "min-legal-vector-width"="512" {
 entry:"""
 # One line of IR takes about as long, for each element, as reading this many bytes from memory.
 _BYTES_PER_LINE = 0.15
@@ -49,7 +49,7 @@ def write(layout: Layout, target: Target) -> tuple[str, list[Stage]]:
 class _Writer:
     def __init__(self, layout: Layout, target: Target) -> None:
         self.layout, self.program = layout, layout.program
-        self.code = Function()
+        self.code = Function(target)
         self.code.lines += steps.LIBRARY_ARGUMENTS
         self.converter = dtypes.Converter(target.has_float16)
         self.memory = Memory(self.code, layout, self.converter)
@@ -116,6 +116,8 @@ class _Writer:
         self.lines_per_element = 0
         with self.code.when(stage.equals(len(self.stages))):
             self.code.loop(begin, end, 1, unit)
+            if self.memory.streams:
+                self.code.fence()
         cost = (
             self.lines_per_element
             and self.memory.bytes_per_element + _BYTES_PER_LINE * self.lines_per_element

@@ -7,13 +7,17 @@ from typing import NamedTuple
 import numpy as np
 
 from jax_ops._kernels.cpu.compiler import dtypes
-from jax_ops._kernels.cpu.compiler.ir import Function, Vector
+from jax_ops._kernels.cpu.compiler.ir import BOOL, Function, Vector
 from jax_ops._kernels.cpu.compiler.layout import CACHE_LINE, Layout, padded, slot_size
 from jax_ops._kernels.cpu.compiler.steps import Accumulator
 from jax_ops._kernels.rows.program import Value
 from jax_ops._kernels.rows.sweeps import Sweep
 
-K = {"mode": "spread", "loc": 2, "out": 1, "stream": 0, "dist": 2048}
+# Results of this size would leave the cache before anything reads them.
+_CACHED_BYTES = 16 * 2**20
+# A block of up to this many elements is fetched while the one before it is computed.
+_FETCHED_ELEMENTS = 2**16
+_FETCH_DISTANCE = 2048  # bytes ahead of the sweep, for any other
 
 
 class Row(NamedTuple):
@@ -47,6 +51,13 @@ class Memory:
         self.outputs = buffers[len(program.inputs) :]
         self.slots = pointer(len(buffers)) if layout.split and layout.size else "%scratch"
         self.bytes_per_element = sum(b.dtype.itemsize for b in buffers if b.shape == layout.shape)
+        written = sum(math.prod(b.shape) * b.dtype.itemsize for b in self.outputs)
+        # If so, and the buffers are aligned, every store is aligned to its own size.
+        self.streams = written >= _CACHED_BYTES and (
+            layout.rows == 1 or not layout.width % layout.lanes
+        )
+        cached = (*self.inputs.values(), *(() if self.streams else self.outputs))
+        self.fetched = [buffer for buffer in cached if buffer.shape == layout.shape]
 
     def start(self, buffer: _Buffer, row: Vector) -> str:
         """The address of a row in a buffer, which may broadcast along any axes."""
@@ -139,36 +150,35 @@ class Cursor:
             self.memory.keep(value, self._in_slot(column), read(value))
         for buffer in self.outputs:
             bits = self.memory.converter.to_bits(read(buffer.value), buffer.dtype).resized(count)
-            if K["stream"] and count == self.layout.lanes:
-                self.code.stream(
-                    self._address(buffer, column), bits, min(64, count * buffer.dtype.itemsize)
-                )
+            address = self._address(buffer, column)
+            if self.memory.streams and count == self.layout.lanes:
+                aligned = Vector(self.code, BOOL, None, "%aligned")
+                with self.code.when(aligned):
+                    self.code.stream(address, bits, min(CACHE_LINE, count * buffer.dtype.itemsize))
+                with self.code.when(~aligned, rare=True):
+                    self.code.store(address, bits)
             else:
-                self.code.store(self._address(buffer, column), bits)
+                self.code.store(address, bits)
 
     def _prefetch(self, column: Vector) -> None:
-        layout, code = self.layout, self.code
-        passes = [s for s in layout.sweeps if s.reductions or s.outputs]
+        """Keep memory busy in every sweep: each one fetches its share of the next block."""
+        layout = self.layout
+        passes = [sweep for sweep in layout.sweeps if sweep.reductions or sweep.outputs]
         block = layout.block * layout.width
-        if K["mode"] == "none":
-            return
-        outs = bool(K["out"])
-        if len(passes) == 1 or layout.split or block > 65536 or K["mode"] == "near":
-            for b in (*self.inputs, *(self.outputs if outs else ())):
-                if b.shape == layout.shape:
-                    for line in range(0, layout.lanes * b.dtype.itemsize, CACHE_LINE):
-                        code.prefetch(
-                            code.address(self._address(b, column), K["dist"] + line), K["loc"]
-                        )
-            return
-        n = passes.index(self.sweep)
-        parts = len(passes)
-        inside = self.row.slot * layout.width + column
-        ahead = (self.row.number - self.row.slot) * layout.width + block
-        for b in (*self.memory.inputs.values(), *(self.memory.outputs if outs else ())):
-            if b.shape == layout.shape:
-                at = (ahead + n * block // parts) * b.dtype.itemsize + (
-                    (inside * (b.dtype.itemsize * 256 // parts + 1)) >> 8
-                )
-                for line in range(0, -(-layout.lanes * b.dtype.itemsize // parts), CACHE_LINE):
-                    code.prefetch(code.address(b.base, at + line), K["loc"])
+        shares = 1 if layout.split or block > _FETCHED_ELEMENTS else len(passes)
+        if shares > 1:
+            following = (self.row.number - self.row.slot) * layout.width + block
+            share = following + passes.index(self.sweep) * block // shares
+            position = share + (
+                ((self.row.slot * layout.width + column) * (256 // shares + 1)) >> 8
+            )
+        for buffer in self.memory.fetched:
+            size = buffer.dtype.itemsize
+            if shares > 1:
+                address = self.code.address(buffer.base, position * size)
+            elif buffer.base in self.starts:
+                address = self.code.address(self._address(buffer, column), _FETCH_DISTANCE)
+            else:
+                continue
+            for line in range(0, -(-layout.lanes * size // shares), CACHE_LINE):
+                self.code.prefetch(self.code.address(address, line))

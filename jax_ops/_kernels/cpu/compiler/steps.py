@@ -129,6 +129,9 @@ _FORMULAS: dict[str, Callable[..., Vector]] = {
     "select_n": _select,
 }
 _PARAMETERS = ("y", "rounding_method")
+# Steps whose results need no rounding. Narrower floats may lack -0, or a sign altogether.
+_PICKS = ("select_n", "max", "min", "clamp")
+_EXACT_IN_16_BITS = ("neg", "abs", "sign", "floor", "ceil", "round")
 
 
 def obstacle(step: Step) -> str | None:
@@ -157,8 +160,8 @@ def evaluate(
     else:
         parameters = [step.params[key] for key in _PARAMETERS if key in step.params]
         result = (_FLOAT32.get(name) or _FORMULAS[name])(*operands, *parameters)
-    picks = name in ("select_n", "max", "min", "clamp")
-    return result if picks else converter.narrow(result, dtype)
+    exact = name in _PICKS or (name in _EXACT_IN_16_BITS and dtype in (jnp.bfloat16, np.float16))
+    return result if exact else converter.narrow(result, dtype)
 
 
 class Accumulator:

@@ -22,9 +22,6 @@ struct Pool {
 // otherwise take longer than the kernel.
 void AdviseHugePages(char* begin, int64_t bytes);
 
-// Results of this size would leave the cache before anything reads them.
-constexpr int64_t kCachedBytes = 16 << 20;
-
 inline int64_t CeilDiv(int64_t a, int64_t b) { return (a + b - 1) / b; }
 
 }  // namespace jax_ops

@@ -4,6 +4,7 @@
 namespace jax_ops {
 
 void Quantize(const InstructionSet& isa, const Pool& pool, const Rows& matrix) {
+  constexpr int64_t kCachedBytes = 16 << 20;
   const int64_t row_bytes = matrix.width * matrix.type.bytes;
   AdviseHugePages(matrix.codes, matrix.count * matrix.width);
   // Coding a byte takes longer than reducing it, so threads pay sooner.

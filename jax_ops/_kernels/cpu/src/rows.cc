@@ -2,6 +2,7 @@
 
 #include <sys/mman.h>
 
+#include <algorithm>
 #include <atomic>
 #include <cstdlib>
 #include <cstring>
@@ -54,7 +55,7 @@ const char* RowKernel::Load(std::string_view image) {
     return "the kernel is not as long as its header says";
   }
   inputs_ = header.inputs;
-  scratch_bytes_ = header.scratch_bytes;
+  scratch_bytes_ = std::max<size_t>(header.scratch_bytes, kCacheLine);
 
   const size_t bytes = image.size();
   void* code = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
@@ -67,24 +68,20 @@ const char* RowKernel::Load(std::string_view image) {
 }
 
 const char* RowKernel::Run(const Pool& pool, char* const* data) const {
-  int64_t written = 0;
   bool aligned = true;
   for (size_t i = inputs_; i < buffers_.size(); ++i) {
-    const int64_t bytes = buffers_[i].elements * buffers_[i].element_bytes;
-    AdviseHugePages(data[i], bytes);
-    written += bytes;
+    AdviseHugePages(data[i], buffers_[i].elements * buffers_[i].element_bytes);
     aligned &= reinterpret_cast<uintptr_t>(data[i]) % kCacheLine == 0;
   }
-  const bool past_cache = aligned && written >= kCachedBytes;
 
   const auto entry = reinterpret_cast<Entry*>(code_.get());
   std::atomic<bool> starved{false};
   for (size_t stage = 0; stage < stages_.size() && !starved; ++stage) {
     const auto [units, work] = stages_[stage];
     pool.ForRanges(units, pool.Tasks(work), [&](int64_t begin, int64_t end) {
-      void* scratch = std::aligned_alloc(kCacheLine, scratch_bytes_ + kCacheLine);
+      void* scratch = std::aligned_alloc(kCacheLine, scratch_bytes_);
       if (!scratch) return starved.store(true);
-      entry(data, static_cast<char*>(scratch), stage, begin, end, ApplyFunction, past_cache);
+      entry(data, static_cast<char*>(scratch), stage, begin, end, ApplyFunction, aligned);
       std::free(scratch);
     });
   }

@@ -29,9 +29,9 @@ class RowKernel {
   size_t inputs() const { return inputs_; }
 
  private:
-  // Does units [begin, end) of a stage. Results may be written `past_cache` if all are aligned.
+  // Does units [begin, end) of a stage. `aligned` says that each result starts a cache line.
   using Entry = void(char* const* data, char* scratch, int64_t stage, int64_t begin, int64_t end,
-                     decltype(ApplyFunction)* library, bool past_cache);
+                     decltype(ApplyFunction)* library, bool aligned);
   struct Stage {
     int64_t units, work;
   };

@@ -1,0 +1,80 @@
+"""Generated kernels give NumPy's bits on every target, and touch nothing beside their buffers."""
+
+import signal
+import subprocess
+import sys
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from jax_ops._kernels.cpu.compiler import image
+from jax_ops._kernels.rows.program import trace_rows
+from tests.support import guarded, oracle
+from tests.support.arrays import assert_same, bfloat16, sample
+from tests.support.chains import CHAINS, assert_close
+from tests.support.random_chains import documented_sum, random_chain
+from tests.support.rows import slow_unless
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs the GNU linker's --wrap")
+f32 = np.float32
+
+
+def results_of(function, operands, target):
+    return list(guarded.run(function, operands, target).values())
+
+
+@pytest.mark.parametrize("seed", [slow_unless(seed < 40, seed) for seed in range(300)])
+def test_random_chains(x64, target, seed):
+    chain = random_chain(seed)
+    results = guarded.run(chain.function, chain.operands, target)
+    assert results
+    assert_same(list(results.values()), [chain.expected[position] for position in results])
+
+
+@pytest.mark.parametrize("shape", [(37, 24), (3, 4099), (2, 2**17 + 9), (9, 2**17 + 9)], ids=str)
+@pytest.mark.parametrize("name", CHAINS)
+def test_the_chains_of_models(rng, target, name, shape):
+    chain = CHAINS[name]
+    operands = chain.sample(rng, *shape)
+    assert_close(results_of(chain.function, operands, target), chain.reference(*operands))
+
+
+@pytest.mark.parametrize("width", [5, 33, 4096, 12_345, 2**18 + 1])
+def test_a_sum_has_one_order_on_every_target_and_for_any_number_of_rows(rng, target, width):
+    x = sample(rng, (20, width), f32)
+    for rows in (x, x[:1]):
+        total = results_of(lambda x: x.sum(-1, keepdims=True), [rows], target)
+        assert_same(total, documented_sum(rows))
+
+
+@pytest.mark.parametrize("shape", [(1, 2**22 + 3), (1031, 4096), (1031, 4100)], ids=str)
+def test_results_that_are_written_past_the_cache(rng, target, shape):
+    """The second run's buffers end at a page, so unless they fill it they are not aligned."""
+    x = np.resize(sample(rng, 100_003, f32), shape)
+
+    def function(x):
+        return x - x.max(-1, keepdims=True), x.astype(bfloat16), x > 0
+
+    assert_same(results_of(function, [x], target), function(x))
+
+
+def test_functions_from_the_c_library(rng, target):
+    x = sample(rng, (3, 37), f32) * f32([[1], [1e6], [1e30]])
+    results = results_of(lambda x: (jnp.sin(x), jnp.arctan2(x, 2)), [x], target)
+    wide = x.astype(float)
+    assert_close(results, [oracle.cast(y, f32) for y in (np.sin(wide), np.arctan2(wide, 2))])
+
+
+@pytest.mark.parametrize("beyond", [0, 1], ids=["input", "result"])
+def test_the_pages_catch_one_element_too_many(target, beyond):
+    """The kernel is made for 100 elements, and its header then gives one buffer 99."""
+    program = trace_rows(jnp.negative, jax.ShapeDtypeStruct((1, 100), f32))
+    kernel = image.build(program, [(1, 100)] * 2, target)
+    header = np.frombuffer(kernel.content[:128], np.int64).copy()
+    header[np.flatnonzero(header == 100)[beyond]] = 99
+    short = kernel._replace(content=header.tobytes() + kernel.content[128:])
+    with pytest.raises(subprocess.CalledProcessError) as crash:
+        guarded.run_image(short, [np.ones(99 + beyond, f32)], target)
+    assert crash.value.returncode == -signal.SIGSEGV

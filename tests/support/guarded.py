@@ -1,0 +1,58 @@
+"""Running a chain's generated kernel outside JAX, for any target, between unreadable pages."""
+
+import functools
+import struct
+import subprocess
+import tempfile
+from pathlib import Path
+
+import jax
+import numpy as np
+
+from jax_ops._kernels.cpu.compiler import image, targets
+from jax_ops._kernels.jobs.fusion import Fusion
+from jax_ops._kernels.rows import frame
+
+ROOT = Path(__file__).parents[2]
+SOURCE = ROOT / "jax_ops/_kernels/cpu/src"
+_FOLDER = tempfile.TemporaryDirectory()
+
+
+@functools.cache
+def _runner(architecture):
+    foreign = architecture != targets.architecture()
+    program = f"{_FOLDER.name}/{architecture}"
+    compiler = [f"{architecture}-linux-gnu-g++", "-static"] if foreign else ["c++"]
+    flags = "-std=c++17", "-pthread", f"-I{SOURCE}", "-Wl,--wrap=aligned_alloc,--wrap=free"
+    sources = (SOURCE / f"{name}.cc" for name in ("rows", "library", "parallel"))
+    main = ROOT / "tests/kernels/cpu/run_rows.cc"
+    subprocess.run([*compiler, *flags, main, *sources, "-o", program], check=True)
+    return [f"qemu-{architecture}", program] if foreign else [program]
+
+
+def run_image(kernel, operands, target):
+    """The flat results of one thread, and those of three."""
+    data = [struct.pack("<Q", len(kernel.content)), kernel.content]
+    data += (np.asarray(x).tobytes() for x in operands)
+    command = _runner(target.architecture)
+    both = subprocess.run(command, input=b"".join(data), stdout=subprocess.PIPE, check=True).stdout
+    runs, start = ([], []), 0
+    for results in runs:
+        for spec in kernel.results:
+            results.append(np.frombuffer(both, spec.dtype, spec.size, start))
+            start += results[-1].nbytes
+    return runs
+
+
+def run(function, operands, target):
+    """By position, those of the function's results that its kernel computes."""
+    traced = jax.make_jaxpr(function)(*operands)
+    reading = frame.read(traced, operands, "native")
+    program = Fusion(reading.program).simplified
+    shapes = [*(x.shape for x in reading.operands), *program.result_shapes(*reading.operands)]
+    alone, shared = run_image(image.build(program, shapes, target), reading.operands, target)
+    results = {}
+    for position, one, other in zip(reading.positions, alone, shared, strict=False):
+        assert one.tobytes() == other.tobytes(), "threads or alignment changed a result"
+        results[position] = one.reshape(traced.out_avals[position].shape)
+    return results
