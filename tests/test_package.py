@@ -1,10 +1,6 @@
 """The public surface, what importing does, and the command line."""
 
 import inspect
-import os
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 
@@ -13,16 +9,10 @@ from jax_ops import ascend
 from jax_ops._cli import demo
 from jax_ops._kernels.cpu import library
 from jax_ops.ascend import aclnn, atb
+from tests.support.processes import ROOT, python
 
-ROOT = Path(__file__).parents[1]
 # Only the package makes these, so their constructors are not public.
 RETURNED = (jax_ops.Plan, jax_ops.PortabilityReport, aclnn.Executor, atb.Operation)
-
-
-def python(*arguments):
-    environment = {**os.environ, "JAX_PLATFORMS": "cpu"}
-    command = [sys.executable, *arguments]
-    return subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
 
 
 def signature(function):
@@ -65,7 +55,7 @@ before = dict(jax.config.values)
 import jax_ops, jax_ops.ascend
 assert {name: jax.config.values[name] for name in before} == before
 assert not jax._src.xla_bridge.backends_are_initialized()
-assert "jax.experimental.pallas" not in sys.modules
+assert "jax.experimental.pallas" not in sys.modules and "llvmlite" not in sys.modules
 """
     result = python("-W", "error", "-c", script)
     assert (result.returncode, result.stdout, result.stderr) == (0, "", "")
@@ -92,10 +82,18 @@ def small_demo(monkeypatch):
 def test_the_demo_agrees_with_numpy(native, small_demo, capsys):
     assert demo.main() == 0
     rows = capsys.readouterr().out.splitlines()[2:]
-    assert len(rows) == 5 and all(" native " in row and row.endswith("exact") for row in rows)
+    assert len(rows) == 6 and all(" native " in row for row in rows)
+    assert [row.split()[-1] for row in rows[1:]] == ["exact"] * 5
+    assert rows[0].startswith("fuse: add, norm, quantise") and rows[0].endswith(("close", "exact"))
 
 
 def test_the_demo_fails_on_a_wrong_result(small_demo, monkeypatch, capsys):
     monkeypatch.setattr(demo, "reduce_max", jax_ops.reduce_min)
     assert demo.main() == 1
     assert capsys.readouterr().out.count("WRONG") == 3
+
+
+def test_the_demo_fails_on_a_wrong_chain(small_demo, monkeypatch, capsys):
+    monkeypatch.setattr(demo, "fuse", lambda f: lambda x, y, gain: f(x, y, gain * 1.0001))
+    assert demo.main() == 1
+    assert capsys.readouterr().out.count("WRONG") == 1

@@ -60,6 +60,20 @@ def test_a_cast_and_quantisation_past_2_to_the_31_elements(rng):
         assert_rows(actual, *parts)
 
 
+def test_generated_kernels_past_2_to_the_31_elements(rng):
+    head, tail = rng.integers(-50, 50, WIDTH, np.int8), sample(rng, (3, WIDTH), np.int8)
+    x, top = huge(head, tail), max(head.max(), tail.max())
+
+    def below(x):
+        return x - x.max(-1, keepdims=True)
+
+    assert_rows(ops.fuse(below, implementation="native")(x), below(head), below(tail))
+    as_one_row = ops.fuse(below, implementation="native")(x.ravel())
+    assert_rows(np.asarray(as_one_row).reshape(x.shape), head - top, tail - top)
+    del as_one_row
+    assert_rows(ops.neg(x), -head, -tail)
+
+
 def test_eight_threads_call_and_plan_at_once():
     shared = ops.plan(ops.dynamic_quantize, jax.ShapeDtypeStruct((512, 1024), np.float32))
 
@@ -97,6 +111,23 @@ def test_memory_is_flat_over_100000_calls():
     before = resident_bytes()
     calls(100_000)
     assert resident_bytes() - before < 2 * 2**20  # 21 bytes a call
+
+
+@on_linux
+def test_memory_is_flat_over_2000_distinct_programs():
+    x = jnp.ones((4, 64))
+
+    def programs(numbers):
+        for n in numbers:
+            result = ops.fuse(lambda x, n=n: x * n, implementation="native")(x)
+            assert np.asarray(result)[0, 0] == n
+        jax.clear_caches()
+        return resident_bytes(), len(Path("/proc/self/maps").read_text().splitlines())
+
+    before = programs(range(500))
+    after = [programs(range(start, start + 500)) for start in range(500, 2500, 500)][-1]
+    assert after[0] - before[0] < 4 * 2**20  # half a page for each program
+    assert after[1] - before[1] < 100
 
 
 DIGEST = """

@@ -1,9 +1,9 @@
-"""Reduce and quantise a model's activations, check them against NumPy, and time them."""
+"""Fuse, reduce and quantise on a model's activations, check them against NumPy, and time them."""
 
 import functools
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -11,6 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_ops._kernels.dispatch import routing
+from jax_ops._kernels.jobs.fusion import STEPWISE
+from jax_ops._ops.fuse import fuse
 from jax_ops._ops.quantize import dynamic_quantize
 from jax_ops._ops.reduce import reduce_max
 
@@ -27,46 +29,73 @@ def _plain_quantize(xp: Any, x: Any) -> tuple[Any, Any]:
     return xp.round(x * (127 / largest)).astype(np.int8), largest / 127
 
 
+def _add_and_norm(xp: Any, x: Any, residual: Any, gain: Any) -> tuple[Any, Any]:
+    h = x + residual
+    f = h.astype(np.float32)
+    return h, f * (1 / xp.sqrt(xp.mean(f * f, -1, keepdims=True) + 1e-6)) * gain
+
+
+def _chain(x: Any, residual: Any, gain: Any) -> tuple[Any, Any]:
+    h, normed = _add_and_norm(jnp, x, residual, gain)
+    return h, dynamic_quantize(normed)
+
+
+def _plain_chain(xp: Any, x: Any, residual: Any, gain: Any) -> tuple[Any, Any]:
+    h, normed = _add_and_norm(xp, x, residual, gain)
+    return h, _plain_quantize(xp, normed)
+
+
 def _plain_max(xp: Any, x: Any, axis: int) -> Any:
-    return xp.max(x, axis)
+    return xp.max(x.astype(np.float32) if xp is np else x, axis)  # slow in NumPy's bfloat16
 
 
-def _milliseconds(functions: list[Callable[..., Any]], x: jax.Array) -> list[float]:
+def _milliseconds(functions: list[Callable[..., Any]], arrays: Sequence[jax.Array]) -> list[float]:
     """The median time of each function, over interleaved rounds that each warm it up."""
 
     def once(function: Callable[..., Any]) -> float:
-        jax.block_until_ready(function(x))  # or it would pay for the state that the other left
+        jax.block_until_ready(function(*arrays))  # or it would pay for what the other left
         start = time.perf_counter()
-        jax.block_until_ready(function(x))
+        jax.block_until_ready(function(*arrays))
         return 1000 * (time.perf_counter() - start)
 
     rounds = [[once(function) for function in functions] for _ in range(_ROUNDS)]
     return [statistics.median(times) for times in zip(*rounds, strict=True)]
 
 
-def _show(label: str, ours: Callable[..., Any], plain: Callable[..., Any], x: jax.Array) -> bool:
+def _show(
+    label: str,
+    ours: Callable[..., Any],
+    plain: Callable[..., Any],
+    *arrays: jax.Array,
+    sums: bool = False,
+) -> bool:
     """Print one line, and return whether our result is NumPy's."""
-    with routing.watch() as routes:
-        compiled = jax.jit(lambda x: ours(x)).lower(x).compile()  # a cached lowering has no routes
-    expected = plain(np, np.asarray(x, np.float32))
-    pairs = zip(jax.tree.leaves(compiled(x)), jax.tree.leaves(expected), strict=True)
-    verdicts = {_compare(np.asarray(got, np.float32), want) for got, want in pairs}
+    with routing.watch() as routes:  # a cached lowering has no routes, so the function is new
+        compiled = jax.jit(lambda *xs: ours(*xs)).lower(*arrays).compile()
+    expected = plain(np, *map(np.asarray, arrays))
+    pairs = zip(jax.tree.leaves(compiled(*arrays)), jax.tree.leaves(expected), strict=True)
+    # A sum's last bits depend on its order, and a GPU's division may be 2 ULP off.
+    ulp = 16 if sums else 0 if jax.default_backend() == "cpu" else 2
+    verdicts = {_compare(np.asarray(got, np.float32), want, ulp) for got, want in pairs}
     verdict = next(word for word in ("WRONG", "close", "exact") if word in verdicts)
-    mine, theirs = _milliseconds([compiled, jax.jit(functools.partial(plain, jnp))], x)
+    mine, theirs = _milliseconds([compiled, jax.jit(functools.partial(plain, jnp))], arrays)
     memory = compiled.memory_analysis()
     assert memory is not None
     figures = f"{mine:.2f}", f"{theirs:.2f}", f"{theirs / mine:.1f}x"
-    temporary = f"{memory.temp_size_in_bytes / x.nbytes:.2%}"
-    print(_ROW(label, routes[0].backend, *figures, temporary, verdict), flush=True)
+    temporary = f"{memory.temp_size_in_bytes / arrays[0].nbytes:.2%}"
+    backend = "xla" if routes[0].ran == STEPWISE else routes[0].backend
+    print(_ROW(label, backend, *figures, temporary, verdict), flush=True)
     return verdict != "WRONG"
 
 
-def _compare(got: np.ndarray, want: np.ndarray) -> str:
-    """A GPU's division may be 2 ULP off, which moves a code that is next to a tie."""
-    if np.array_equal(got, want):
+def _compare(got: np.ndarray, want: np.ndarray, ulp: int) -> str:
+    """An error of a few `ulp` in float32 moves the rare code that is next to a tie."""
+    if np.array_equal(got, want.astype(np.float32)):
         return "exact"
-    allowed = 1 if want.dtype == np.int8 else 2 * np.spacing(want)
-    close = jax.default_backend() != "cpu" and np.all(abs(got - want) <= allowed)
+    if want.dtype == np.int8:
+        close = ulp and np.all(abs(got - want) <= 1) and np.mean(got != want) < 1e-3
+    else:
+        close = np.all(abs(got - want) <= ulp * np.spacing(abs(got)))
     return "close" if close else "WRONG"
 
 
@@ -77,7 +106,9 @@ def main() -> int:
     print(f"bfloat16 {list(matrix.shape)}, jax {jax.__version__} on {jax.devices()[0].device_kind}")
     print(_ROW("under jit", "back end", "ours ms", "jnp ms", "speed-up", "temporaries", "NumPy"))
     rows, columns = (functools.partial(_plain_max, axis=axis) for axis in (-1, 0))
+    others = matrix[::-1], jnp.linspace(0.5, 1.5, _WIDTH, dtype=np.float32)
     results = [
+        _show("fuse: add, norm, quantise", fuse(_chain), _plain_chain, matrix, *others, sums=True),
         _show("reduce_max of rows", functools.partial(reduce_max, axis=-1), rows, matrix),
         _show("reduce_max of columns", functools.partial(reduce_max, axis=0), columns, matrix),
         _show("dynamic_quantize", dynamic_quantize, _plain_quantize, matrix),

@@ -7,7 +7,7 @@ from importlib import metadata
 
 import jax
 
-from jax_ops._kernels.cpu import library
+from jax_ops._kernels.cpu import library, rows
 from jax_ops._kernels.dispatch import routing
 from jax_ops._kernels.dispatch.job import Backend
 
@@ -15,12 +15,14 @@ from jax_ops._kernels.dispatch.job import Backend
 def main() -> int:
     installed = {d.name.replace("-", "_"): d.version for d in metadata.distributions()}
     print(f"python   {platform.python_version()} on {sys.platform} {platform.machine()}")
-    for package in ("jax_ops", "jax", "jaxlib", "numpy", "chex"):
+    for package in ("jax_ops", "jax", "jaxlib", "numpy", "llvmlite", "chex"):
         print(f"{package:8} {installed.get(package, 'not installed')}")
     kinds = collections.Counter(device.device_kind for device in jax.devices())
     print("devices ", ", ".join(f"{count} x {kind}" for kind, count in kinds.items()))
     for backend in routing.BACKENDS:
         print(f"{backend:8} {_status(backend)}")
+    reason = rows.problem()
+    print("fuse    ", f"XLA serves: {reason}" if reason else "generates CPU kernels with LLVM")
     return 0
 
 

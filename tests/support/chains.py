@@ -1,4 +1,4 @@
-"""Five chains that `fuse` must turn into one kernel each, with inputs and NumPy references."""
+"""Chains that `fuse` must turn into one kernel each, with inputs and NumPy references."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -76,6 +76,16 @@ def _silu_gate_quantize(x, gate):
     return list(oracle.dynamic_quantize(product, dtype=ml_dtypes.float8_e4m3fn)[:2])
 
 
+def gelu_gate_quantize(x, gate):
+    return ops.dynamic_quantize(jax.nn.gelu(x.astype(f32)) * gate.astype(f32))
+
+
+def _gelu_gate_quantize(x, gate):
+    f = x.astype(f32)
+    gelu = f * 0.5 * (1 + np.tanh(f32(np.sqrt(2 / np.pi)) * (f + 0.044715 * f * f * f)))
+    return list(oracle.dynamic_quantize(gelu * gate.astype(f32))[:2])
+
+
 def dequantize_add_tanh(codes, scale, x):
     return ops.tanh(ops.add(ops.dequantize(codes, scale / 64, dtype=x.dtype), x))
 
@@ -94,14 +104,28 @@ def _softmax(x):
     return [(weights / weights.sum(-1, keepdims=True)).astype(x.dtype)]
 
 
+def layer_norm(x, gain):
+    centred = x.astype(f32) - x.astype(f32).mean(-1, keepdims=True)
+    variance = jnp.mean(centred * centred, -1, keepdims=True)
+    return (centred * lax.rsqrt(variance + 1e-6) * gain).astype(x.dtype)
+
+
+def _layer_norm(x, gain):
+    f = x.astype(float)
+    normed = (f - f.mean(-1, keepdims=True)) / np.sqrt(f.var(-1, keepdims=True) + 1e-6)
+    return [(normed * gain).astype(x.dtype)]
+
+
 CHAINS = {
     function.__name__: Chain(function, oracle.quietly(reference), operands)
     for function, reference, operands in [
         (smooth_quantize, _smooth_quantize, ("x", "x", "channel")),
         (add_norm_quantize, _add_norm_quantize, ("x", "x", "channel")),
         (silu_gate_quantize, _silu_gate_quantize, ("x", "x")),
+        (gelu_gate_quantize, _gelu_gate_quantize, ("x", "x")),
         (dequantize_add_tanh, _dequantize_add_tanh, ("codes", "channel", "x")),
         (softmax, _softmax, ("x",)),
+        (layer_norm, _layer_norm, ("x", "channel")),
     ]
 }
 

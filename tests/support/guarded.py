@@ -4,7 +4,6 @@ import functools
 import struct
 import subprocess
 import tempfile
-from pathlib import Path
 
 import jax
 import numpy as np
@@ -12,8 +11,8 @@ import numpy as np
 from jax_ops._kernels.cpu.compiler import image, targets
 from jax_ops._kernels.jobs.fusion import Fusion
 from jax_ops._kernels.rows import frame
+from tests.support.processes import ROOT
 
-ROOT = Path(__file__).parents[2]
 SOURCE = ROOT / "jax_ops/_kernels/cpu/src"
 _FOLDER = tempfile.TemporaryDirectory()
 

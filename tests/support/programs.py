@@ -42,3 +42,8 @@ class Program:
         return (
             set(self.collectives) == {"all-reduce"} and self.collectives["all-reduce"] <= elements
         )
+
+
+def generated_kernels(compiled):
+    """How many calls of generated CPU kernels an executable holds."""
+    return compiled.as_text().count('custom_call_target="jax_ops_rows"')

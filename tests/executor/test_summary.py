@@ -1,0 +1,99 @@
+"""A printed plan says what ran for each fused function, and what stood in the way of a kernel."""
+
+import inspect
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jax_ops as ops
+
+pytestmark = pytest.mark.usefixtures("native")
+X = jax.ShapeDtypeStruct((256, 1024), np.float32)
+TITLE = "fuse(float32[256,1024]) of"
+
+
+def operators(function, *specs):
+    """The lines of that section, with single spaces."""
+    text = str(ops.plan(function, *(specs or [X])))
+    section = re.search(r"\n  operators(.*)\n  workspace", text, re.DOTALL)[1]
+    return [" ".join(line.split()) for line in section.splitlines()]
+
+
+def line_of(function, offset):
+    return f"{__file__}:{inspect.getsourcelines(function)[1] + offset}"
+
+
+def centred(x):
+    return ops.sub(x, ops.reduce_max(x, -1, keepdims=True))
+
+
+def tangled(x):
+    y = jnp.cumsum(x, -1)
+    y = ops.add(y, jnp.sort(x))
+    return y - y.max(0)
+
+
+def test_a_kernel_and_the_operators_in_it():
+    lines = operators(ops.fuse(centred))
+    assert lines[0] == f"{TITLE} centred native, one generated kernel"
+    assert [line.partition("(")[0] for line in lines[1:]] == ["reduce_max", "sub"]
+    assert all(line.endswith("in that kernel") for line in lines[1:])
+
+
+def test_every_obstacle_with_its_line():
+    lines = operators(ops.fuse(tangled))
+    assert lines[0] == f"{TITLE} tangled xla"
+    obstacles = [line for line in lines if line.startswith("obstacle: ")]
+    assert len(obstacles) == 3
+    for offset, name in enumerate(["cumsum", "sort", "reduce_max over other axes"], 1):
+        assert obstacles[offset - 1].startswith(f"obstacle: {name}")
+        assert obstacles[offset - 1].endswith(f", at {line_of(tangled, offset)}")
+
+
+def test_a_named_back_end_raises_with_the_same_obstacles():
+    with pytest.raises(ops.UnsupportedError, match=r"cumsum.*sort.*reduce_max") as error:
+        ops.plan(ops.fuse(tangled, implementation="native"), X)
+    assert line_of(tangled, 2) in str(error.value)
+
+
+def test_each_of_several_functions_gets_its_own_lines_also_the_second_time():
+    first, second = jax.jit(ops.fuse(centred)), ops.fuse(tangled)
+    for _ in range(2):
+        lines = operators(lambda x: second(first(x)))
+        assert [line.removeprefix(TITLE) for line in lines if line.startswith("fuse")] == [
+            " centred native, one generated kernel",
+            " tangled xla",
+        ]
+
+
+def test_native_by_name_does_not_claim_a_kernel_that_did_not_run():
+    def rotated(x):
+        return x * np.complex64(1j)
+
+    lines = operators(ops.fuse(rotated, implementation="native"))
+    assert lines[0] == f"{TITLE} rotated xla, step by step"
+    assert f"obstacle: mul of complex64, at {line_of(rotated, 1)}" in lines
+
+
+def test_a_row_that_is_split_over_devices():
+    mesh = jax.make_mesh((4,), ("a",), (jax.sharding.AxisType.Explicit,))
+    split = X.update(sharding=jax.NamedSharding(mesh, jax.P(None, "a")))
+    lines = operators(ops.fuse(centred), split)
+    assert lines[0].endswith("xla, step by step") and "split over devices" in lines[1]
+
+
+@pytest.mark.parametrize(
+    ("function", "words"),
+    [
+        (ops.fuse(centred, implementation="xla"), "obstacle: implementation is 'xla'"),
+        (jax.grad(lambda x: ops.fuse(centred)(x).sum()), "obstacle: its derivative"),
+        (ops.fuse(lambda x: ops.fuse(centred)(x) * 2), "centred part of that chain"),
+        (lambda x: (ops.fuse(centred)(x), x)[1], "nothing uses its results"),
+    ],
+    ids=["xla", "grad", "nested", "unused"],
+)
+def test_other_outcomes(function, words):
+    assert any(words in line for line in operators(function))

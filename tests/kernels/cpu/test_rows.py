@@ -1,0 +1,204 @@
+"""`fuse` on CPU is one call of a generated kernel, whatever the shapes, the batch and the mesh."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jax_ops as ops
+from jax_ops._kernels.cpu.compiler import image, layout, loops
+from jax_ops._kernels.cpu.compiler.targets import TARGETS, architecture
+from jax_ops._kernels.rows.program import trace_rows
+from tests.support import oracle
+from tests.support.arrays import SCHEMES, assert_same, bfloat16, mode_for, sample
+from tests.support.chains import CHAINS, assert_close
+from tests.support.programs import generated_kernels
+from tests.support.random_chains import random_chain
+from tests.support.rows import awkward_rows
+
+pytestmark = pytest.mark.usefixtures("native")
+f32 = np.float32
+BASELINE = TARGETS.get((architecture(), "baseline"))
+
+
+def in_one_call(function, *operands):
+    compiled = jax.jit(function).lower(*operands).compile()
+    assert generated_kernels(compiled) == 1
+    return compiled(*operands)
+
+
+def native(function):
+    return ops.fuse(function, implementation="native")
+
+
+def chain(x, y):
+    return ops.less(x, y), ops.dynamic_quantize(ops.mul(x, y), asymmetric=True)
+
+
+def expected(x, y):
+    product = oracle.elementwise("mul", x, y)
+    return oracle.elementwise("less", x, y), oracle.dynamic_quantize(product, asymmetric=True)
+
+
+@pytest.mark.parametrize("seed", range(1000, 1012))
+def test_random_chains(x64, seed):
+    random = random_chain(seed)
+    assert_same(in_one_call(native(random.function), *random.operands), random.expected)
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "dtype"),
+    [
+        ((2, 13, 30), (2, 1, 30), "float32"),
+        ((13, 2, 30), (30,), "float16"),
+        ((3, 500), (3, 1), "float64"),
+        ((2, 1_000_003), (1_000_003,), "bfloat16"),
+    ],
+)
+def test_broadcasting_and_long_rows(rng, first, second, dtype):
+    x, y = sample(rng, first, dtype), sample(rng, second, dtype)
+    with mode_for(dtype):
+        assert_same(in_one_call(native(chain), x, y), expected(x, y))
+
+
+@pytest.mark.parametrize(("codes", "asymmetric"), SCHEMES)
+@pytest.mark.parametrize("group_size", [None, 4, 32])
+def test_quantisation_of_awkward_rows(rng, instruction_set, codes, asymmetric, group_size):
+    x = awkward_rows(rng, 96, "bfloat16")
+    options = {"dtype": codes, "asymmetric": asymmetric, "group_size": group_size}
+    result = in_one_call(native(lambda x: ops.dynamic_quantize(ops.neg(x), **options)), x)
+    assert_same(result, oracle.dynamic_quantize(-x, **options))
+
+
+@pytest.mark.parametrize("how", ["vmap", "manual", "automatic", "explicit"])
+def test_under_vmap_and_on_meshes(rng, how):
+    x, y = sample(rng, (2, 4, 11, 30), "float32")
+    fused, placed = native(chain), (x, y)
+    if how == "vmap":
+        fused = jax.vmap(fused, 1, 1)
+    else:
+        kind = jax.sharding.AxisType.Explicit if how == "explicit" else jax.sharding.AxisType.Auto
+        mesh = jax.make_mesh((4,), ("rows",), (kind,))
+        placed = jax.device_put(placed, jax.NamedSharding(mesh, jax.P("rows")))
+    if how == "manual":
+        fused = jax.shard_map(fused, mesh=mesh, in_specs=jax.P("rows"), out_specs=jax.P("rows"))
+    assert_same(in_one_call(fused, *placed), expected(x, y))
+
+
+@pytest.mark.parametrize("shape", [(0, 5), (3, 0), (0, 0), (2, 0, 7), (0, 2**18)], ids=str)
+def test_empty_arrays(shape):
+    def function(x, gain):
+        return x * gain, (x * gain).sum(-1) + 1, (x > gain).all(-1)
+
+    operands = np.ones(shape, f32), np.ones(shape[-1], f32)
+    assert_same(native(function)(*operands), function(*operands))
+
+
+@pytest.mark.parametrize("width", [8, 4096, 2**18])
+def test_the_maximum_keeps_nan_when_it_is_written_in_jnp(width):
+    x = np.ones((3, width), f32)
+    x[0, 0], x[1, -1] = np.nan, -np.nan
+    results = in_one_call(native(lambda x: (x.max(-1), x.min(-1), abs(x).max(-1))), x)
+    assert_same(results, [x.max(-1)] * 3)
+
+
+def test_each_step_rounds_to_its_own_dtype():
+    """XLA makes an FMA of the first, and keeps the second in float32."""
+    x = np.full(64, 25, f32)
+    assert_same(in_one_call(native(lambda x: jnp.round(x * 0.1 - 2)), x), x * 0)
+    x = x.astype(bfloat16)
+    assert_same(in_one_call(native(lambda x: x + 8192 - 8192), x), x * 0)
+
+
+def test_every_thread_treats_subnormal_numbers_alike():
+    x = np.full((2048, 1024), 1e-30, f32)
+    assert len(np.unique(in_one_call(native(lambda x: x * 1e-10), x).view(np.int32))) == 1
+
+
+@pytest.mark.parametrize("shape", [(8192, 4096), (16, 4096), (2, 2**24), (64, 2**19)], ids=str)
+@pytest.mark.parametrize("name", CHAINS)
+def test_the_chains_of_models_get_a_kernel_by_default_and_next_to_no_workspace(name, shape):
+    compiled = jax.jit(ops.fuse(CHAINS[name].function)).lower(*CHAINS[name].specs(*shape)).compile()
+    assert generated_kernels(compiled) == 1
+    assert compiled.memory_analysis().temp_size_in_bytes < 2 * np.prod(shape) / 100
+
+
+@pytest.mark.parametrize("function", [jax.nn.softmax, jnp.tanh], ids=["softmax", "tanh"])
+def test_one_long_row_is_work_for_many_threads(function):
+    program = trace_rows(function, jax.ShapeDtypeStruct((1, 2**22), f32))
+    _, stages = loops.write(layout.lay_out(program, [(1, 2**22)] * 2, 16), BASELINE)
+    assert {stage.units for stage in stages if stage.work} == {1024}
+
+
+@pytest.mark.parametrize("shape", [(64, 4096), (1, 2**20)], ids=["kept", "split"])
+def test_code_grows_linearly_with_the_number_of_reductions(shape):
+    def lines(rounds):
+        def function(x):
+            for _ in range(rounds):
+                x = x - x.max(-1, keepdims=True) * 0.5
+            return x
+
+        program = trace_rows(function, jax.ShapeDtypeStruct(shape, f32))
+        return loops.write(layout.lay_out(program, [shape] * 2, 16), BASELINE)[0].count("\n")
+
+    assert lines(80) < 2.1 * lines(40)
+
+
+def test_many_rounds_of_reductions_on_a_row_that_threads_share(rng):
+    def function(x):
+        for _ in range(9):
+            x = abs(x - x.max(-1, keepdims=True) * f32(0.5))
+        return x
+
+    x = sample(rng, (2, 2**17 + 77), f32)
+    assert_same(in_one_call(native(function), x), function(x))
+
+
+def test_complex_numbers_still_run_under_the_name(rng):
+    z = (rng.integers(-9, 9, (3, 8)) * (1 + 2j)).astype(np.complex64)
+    assert_same(native(lambda z: (z * z).sum(-1))(z), (z * z).sum(-1))
+
+
+def test_an_exported_function_holds_no_kernel(rng):
+    operands = CHAINS["softmax"].sample(rng, 64, 1024)
+    exported = jax.export.export(jax.jit(ops.fuse(CHAINS["softmax"].function)))(*operands)
+    assert "jax_ops" not in exported.mlir_module().partition("#loc")[0]
+    assert_close(exported.call(*operands), CHAINS["softmax"].reference(*operands))
+
+
+def flat(dtype, length):
+    return jax.ShapeDtypeStruct((length,), np.dtype(dtype))
+
+
+EIGHT = (flat(f32, 8),)
+
+
+def call_directly(edit=bytes, inputs=EIGHT, results=EIGHT):
+    program = trace_rows(jnp.negative, jax.ShapeDtypeStruct((1, 8), f32))
+    kernel = edit(image.build(program, [(1, 8)] * 2, BASELINE).content)
+    arrays = (np.ones(x.shape, x.dtype) for x in inputs)
+    return jax.device_get(jax.ffi.ffi_call("jax_ops_rows", results)(*arrays, kernel=kernel))
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        ({"inputs": [flat(f32, 7)]}, "as long as"),
+        ({"inputs": [jax.ShapeDtypeStruct((2, 4), f32)]}, "must be flat"),
+        ({"inputs": [flat("int32", 8)]}, "another dtype"),
+        ({"inputs": [flat(f32, 8)] * 2}, "another number"),
+        ({"results": [flat(f32, 7)]}, "as long as"),
+        ({"results": [flat("float16", 8)]}, "another dtype"),
+        ({"results": [flat(f32, 8)] * 2}, "another number"),
+        ({"edit": lambda kernel: kernel[:-1]}, "not as long as its header says"),
+        ({"edit": lambda kernel: kernel[:70]}, "not as long as its header says"),
+        ({"edit": lambda kernel: kernel[:20]}, "not made by this version"),
+        ({"edit": lambda kernel: b"jaxrows0" + kernel[8:]}, "not made by this version"),
+        ({"edit": lambda kernel: kernel.replace(b"baseline", b"avx1024\0")}, "instruction set"),
+        ({"edit": lambda kernel: kernel[:8] + b"riscv64\0" + kernel[16:]}, "instruction set"),
+    ],
+)
+def test_the_handler_checks_the_kernel_and_its_buffers(change, words):
+    assert_same(call_directly(), -np.ones(8, f32))
+    with pytest.raises(jax.errors.JaxRuntimeError, match=words):
+        call_directly(**change)
