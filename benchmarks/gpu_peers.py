@@ -66,6 +66,18 @@ def silu_gate_quantize(lib, x, gate):
     return lib.quantize(lib.silu(lib.wide(x)) * lib.wide(gate), "float8_e4m3fn")
 
 
+def gelu_gate_quantize(lib, x, gate):
+    f = lib.wide(x)
+    gelu = 0.5 * f * (1 + lib.xp.tanh(0.7978845608028654 * (f + 0.044715 * f * f * f)))
+    return lib.quantize(gelu * lib.wide(gate))
+
+
+def layer_norm(lib, x, gain):
+    centred = lib.wide(x) - lib.wide(x).mean(-1, keepdims=True)
+    variance = (centred * centred).mean(-1, keepdims=True)
+    return lib.cast(centred * lib.rsqrt(variance + 1e-6) * gain, x.dtype)
+
+
 def dequantize_add_tanh(lib, codes, scale, x):
     return lib.xp.tanh(lib.cast(lib.wide(codes) * (scale / 64), x.dtype) + x)
 

@@ -46,6 +46,8 @@ def main(arguments=None):
     peers = _installed(options.peers)
     device = f"{jax.devices()[0].device_kind} ({platform.machine()}, {contenders.THREADS} threads)"
     title = f"jax {jax.__version__} on {device}"
+    if tunables := os.environ.get("GLIBC_TUNABLES"):
+        title += f", with {tunables}"
     options.out.mkdir(parents=True, exist_ok=True)
     records = []
     for case in (progress := tqdm(chosen, leave=False)):

@@ -11,6 +11,7 @@ import numpy as np
 import jax_ops as ops
 from benchmarks.suite import formulas
 from jax_ops._ops.elementwise import TABLE
+from jax_ops.ascend import atb
 from tests.support import oracle
 from tests.support.arrays import DTYPES
 from tests.support.chains import CHAINS
@@ -27,6 +28,13 @@ PATTERNS = {
     "rows of 16": ((2**21, 16), (1,)),
 }
 LEVEL = 1 / 1.1  # no more than 10% behind
+CHAIN_TARGETS = {
+    "add_norm_quantize": {"peers": 2, "jnp": 4, "floor": 0.7},
+    "silu_gate_quantize": {"peers": 2},
+    "gelu_gate_quantize": {"peers": 2},
+    "softmax": {"peers": 1.5},
+    "layer_norm": {"peers": 1.5},
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,8 +42,9 @@ class Case:
     """One job on one set of operands, each a (shape, dtype).
 
     `targets` holds the least ratio of another's time to ours, for "floor", "jnp", the best of the
-    "peers", or the "unfused" function under jit. With `reuse`, results are written into the buffers
-    of the last call. `derive` gives further operands from the random ones.
+    "peers", one peer by name, or the "unfused" function under jit. Ours runs under jit too, unless
+    it is `alone`. With `reuse`, results are written into the buffers of the last call. `derive`
+    turns random operands into the real ones.
     """
 
     group: str
@@ -48,9 +57,10 @@ class Case:
     onnx: list | None = None
     qwix: dict | None = None
     exact: bool = True
+    alone: bool = False
     reuse: bool = False
     mapped: bool = False
-    derive: Callable = lambda *operands: ()
+    derive: Callable = lambda *operands: operands
 
     @property
     def name(self):
@@ -154,6 +164,8 @@ def scaling():
 
 
 def elementwise():
+    """The 20 operations of Elewise, each called eagerly."""
+    targets = {"peers": 1 / 1.05, "unfused": LEVEL}
     extra = {"cast": ["float16"], "muls": [0.5]}
     for name, (formula, onnx) in formulas.ELEMENTWISE.items():
         arity, more = TABLE[name].arity, extra.get(name, [])
@@ -166,15 +178,26 @@ def elementwise():
                 lambda *xs, name=name, more=more: getattr(ops, name)(*xs, *more),
                 lambda *xs, numpy=numpy, more=more: numpy(*xs, *more),
                 formula,
-                {"jnp": 1 / (1.15 if name in ("mul", "muls", "realdiv") else 1.05)},
+                targets,
                 onnx and [f"y0 = {onnx} ({', '.join(f'x{i}' for i in range(arity))})"],
                 exact=name not in ("sin", "cos", "tanh"),
+                alone=True,
             )
     static = [("quantize", "bfloat16", {}), ("dequantize", "int8", {"dtype": "bfloat16"})]
     for name, dtype, options in static:
         functions = (partial(getattr(m, name), **options) for m in (ops, oracle, formulas))
         operands = [(BIG, dtype), (BIG[1:], "float32")]
-        yield Case("elementwise", name, operands, *functions, {"jnp": 1 / 1.15})
+        yield Case("elementwise", name, operands, *functions, targets, alone=True)
+    parameter = atb.QuantParam(input_scale=8.0)
+    quant = atb.create_operation(atb.ElewiseParam(atb.ElewiseType.ELEWISE_QUANT, parameter))
+    functions = (
+        quant,
+        partial(oracle.quantize, scale=0.125),
+        partial(formulas.quantize, scale=0.125),
+    )
+    yield Case("elementwise", "quant", [(BIG, "float16")], *functions, targets, alone=True)
+    dynamic = _quantize("elementwise", BIG, targets, "float16")
+    yield dataclasses.replace(dynamic, label="dynamic_quant", alone=True)
 
 
 def _softmax(x):
@@ -190,8 +213,8 @@ def chains():
             "softmax", "softmax", [(shape, "float32")], *functions, {"jnp": LEVEL}, exact=False
         )
     for name, chain in CHAINS.items():
-        for rows in (16, 256, 8192) if name == "add_norm_quantize" else (8192,):
-            headline = {"jnp": 2} if name == "add_norm_quantize" and rows == 8192 else {}
+        by_rows = {16: {}, 256: {"torch.compile": 1}, 8192: CHAIN_TARGETS.get(name, {})}
+        for rows, targets in by_rows.items():
             yield Case(
                 "fuse",
                 f"fuse {name}",
@@ -199,8 +222,9 @@ def chains():
                 ops.fuse(chain.function),
                 chain.reference,
                 getattr(formulas, name.replace("softmax", "wide_softmax")),
-                {"unfused": LEVEL, **headline},
+                {"unfused": LEVEL, "jnp": 1, **targets},
                 exact=False,
+                derive=chain.prepare,
             )
 
 
@@ -220,7 +244,7 @@ def product():
         lambda xp, x, w, codes, scale: x @ w,
         {"jnp": 2},
         exact=False,
-        derive=lambda x, w: oracle.dynamic_quantize(w, 0)[:2],
+        derive=lambda x, w: (x, w, *oracle.dynamic_quantize(w, 0)[:2]),
     )
 
 

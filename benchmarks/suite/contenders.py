@@ -46,6 +46,8 @@ def _jitted(function, arrays, reuse):
 
 def ours(case, arrays):
     function = under_vmap(case, case.ours)
+    if case.alone:
+        return lambda: jax.block_until_ready(function(*arrays))
     if not case.reuse:
         return _jitted(function, arrays, False)
     plan = ops.plan(function, *arrays)
@@ -53,7 +55,7 @@ def ours(case, arrays):
 
 
 def unfused(case, arrays):
-    return _jitted(case.ours.__wrapped__, arrays, False)
+    return _jitted(case.ours if case.alone else case.ours.__wrapped__, arrays, False)
 
 
 def plain_jnp(case, arrays):

@@ -60,11 +60,28 @@ def silu_gate_quantize(xp, x, gate):
     return dynamic_quantize(xp, product, dtype="float8_e4m3fn")
 
 
+def gelu_gate_quantize(xp, x, gate):
+    f = to(xp, x, "float32")
+    gelu = 0.5 * f * (1 + xp.tanh(0.7978845608028654 * (f + 0.044715 * f * f * f)))
+    return dynamic_quantize(xp, gelu * to(xp, gate, "float32"))
+
+
 def dequantize_add_tanh(xp, codes, scale, x):
     return xp.tanh(dequantize(xp, codes, scale / 64, _name(x.dtype)) + x)
 
 
+def layer_norm(xp, x, gain):
+    if xp.__name__ == "torch":
+        return xp.nn.functional.layer_norm(x, gain.shape, gain)
+    f = to(xp, x, "float32")
+    centred = f - xp.mean(f, -1, keepdims=True)
+    variance = xp.mean(centred * centred, -1, keepdims=True)
+    return to(xp, centred / xp.sqrt(variance + 1e-6) * gain, _name(x.dtype))
+
+
 def wide_softmax(xp, x):
+    if xp.__name__ == "torch":
+        return xp.softmax(x, -1)
     return to(xp, softmax(xp, to(xp, x, "float32")), _name(x.dtype))
 
 

@@ -80,8 +80,7 @@ def measure(case, peers, rounds):
     """The record of one case. A wrong result of ours raises; a peer that fails gets a note."""
     rng = np.random.default_rng(0)
     with mode_for(*(dtype for _, dtype in case.operands)):
-        hosts = [cases.sample(rng, *operand) for operand in case.operands]
-        hosts += case.derive(*hosts)
+        hosts = case.derive(*(cases.sample(rng, *operand) for operand in case.operands))
         expected = [np.asarray(leaf) for leaf in _expected(case, hosts)]
         arrays = jax.block_until_ready([jax.numpy.array(x) for x in hosts])
         del hosts

@@ -64,12 +64,15 @@ def table(records):
     return _markdown(header, rows)
 
 
+def _spread(ratios):
+    return f"{statistics.geometric_mean(ratios):.2f} ({min(ratios):.2f})" if ratios else ""
+
+
 def summary(records):
     """Each group in a line, and the targets that span several cases."""
 
     def spread(group, other):
-        ratios = [value for record in group if (value := ratio(record, other))]
-        return f"{statistics.geometric_mean(ratios):.2f} ({min(ratios):.2f})" if ratios else ""
+        return _spread([value for record in group if (value := ratio(record, other))])
 
     groups = {}
     for record in records:
@@ -91,6 +94,10 @@ def summary(records):
         lines.append(
             f"`fuse` against the same function under jit: {spread(groups['fuse'], 'unfused')}."
         )
+    jitted = [r["seconds"] for r in groups.get("elementwise", ()) if "jnp" in r["seconds"]]
+    if jitted:
+        ratios = [seconds["jnp"] / seconds["unfused"] for seconds in jitted]
+        lines.append(f"The element-wise operators under jit, against `jnp`: {_spread(ratios)}.")
     for small, large in itertools.combinations(groups.get("scaling", ()), 2):
         if round(large["bytes"] / small["bytes"]) == 10:
             growth = large["seconds"]["ours"] / small["seconds"]["ours"]

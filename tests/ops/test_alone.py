@@ -8,9 +8,11 @@ import pytest
 import jax_ops as ops
 from jax_ops._kernels.cpu import rows
 from jax_ops._ops.elementwise import TABLE
+from jax_ops.ascend import atb
 from tests.support import oracle
 from tests.support.arrays import assert_same, sample
 from tests.support.chains import assert_close
+from tests.support.operations import create, execute
 
 pytestmark = pytest.mark.usefixtures("native")
 f32 = np.float32
@@ -37,7 +39,7 @@ def case(rng, name, dtype):
         return ops.quantize, [x, y], oracle.quantize(x, y)
     if name == "dequantize":
         codes = sample(rng, SHAPE, "int8")
-        return ops.dequantize, [codes, y], oracle.dequantize(codes, y)
+        return ops.dequantize, [codes, y], oracle.dequantize(codes, y, dtype=dtype)
     operands = [x, y][: TABLE[name].arity]
     return getattr(ops, name), operands, oracle.elementwise(name, *operands)
 
@@ -61,6 +63,17 @@ def test_a_scalar_beside_integers(rng, kernels, dtype):
     x = sample(rng, SHAPE, dtype)
     assert_same((ops.add(x, 100), ops.less(7, x)), (x + 100, x > 7))
     assert len(kernels) == 2
+
+
+@pytest.mark.parametrize("in_graph", [False, True])
+@pytest.mark.parametrize("how", [lambda op, *xs: op(*xs), execute], ids=["eager", "two phases"])
+def test_an_ascend_operation(rng, kernels, how, in_graph):
+    x, y = sample(rng, (2, *SHAPE), "float16")
+    op = create("LESS")
+    if in_graph:
+        op = atb.create_operation(atb.GraphParam("g", 2, 1, 0, [atb.Node(op, [0, 1], [2])]))
+    assert_same(how(op, x, y), (x < y).astype(np.int8))
+    assert kernels
 
 
 def test_a_plan_with_more_than_the_operator_leaves_it_to_xla(rng, kernels):

@@ -1,6 +1,5 @@
 """`fuse` under vmap, scan and differentiation, and on meshes."""
 
-
 import jax
 import numpy as np
 import pytest

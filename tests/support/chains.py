@@ -19,12 +19,14 @@ f32 = np.float32
 class Chain:
     """A function of matrices ("x"), int8 matrices ("codes") and float32 vectors ("channel").
 
-    `reference` gives the leaves of the function's result, computed by NumPy.
+    `reference` gives the leaves of the function's result, computed by NumPy. `prepare` turns random
+    operands into ones whose result does not hang on the order of a sum.
     """
 
     function: Callable
     reference: Callable
     operands: tuple[str, ...]
+    prepare: Callable = lambda *operands: operands
 
     def specs(self, rows, width, dtype=ml_dtypes.bfloat16):
         types = {
@@ -40,7 +42,7 @@ class Chain:
             "codes": lambda: rng.integers(-128, 128, (rows, width), np.int8),
             "channel": lambda: rng.uniform(0.5, 1.5, width).astype(f32),
         }
-        return [draw[kind]() for kind in self.operands]
+        return list(self.prepare(*(draw[kind]() for kind in self.operands)))
 
 
 def smooth_quantize(x, residual, smoothing):
@@ -116,16 +118,21 @@ def _layer_norm(x, gain):
     return [(normed * gain).astype(x.dtype)]
 
 
+def _with_exact_sums(x, gain):
+    """An element next to the mean would magnify the last bits of the sum."""
+    return (np.rint(x.astype(f32) * 16) / 16).astype(x.dtype), gain
+
+
 CHAINS = {
-    function.__name__: Chain(function, oracle.quietly(reference), operands)
-    for function, reference, operands in [
+    function.__name__: Chain(function, oracle.quietly(reference), *rest)
+    for function, reference, *rest in [
         (smooth_quantize, _smooth_quantize, ("x", "x", "channel")),
         (add_norm_quantize, _add_norm_quantize, ("x", "x", "channel")),
         (silu_gate_quantize, _silu_gate_quantize, ("x", "x")),
         (gelu_gate_quantize, _gelu_gate_quantize, ("x", "x")),
         (dequantize_add_tanh, _dequantize_add_tanh, ("codes", "channel", "x")),
         (softmax, _softmax, ("x",)),
-        (layer_norm, _layer_norm, ("x", "channel")),
+        (layer_norm, _layer_norm, ("x", "channel"), _with_exact_sums),
     ]
 }
 

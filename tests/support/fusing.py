@@ -1,6 +1,5 @@
 """What the tests of `fuse` share."""
 
-
 import jax
 import numpy as np
 import pytest
