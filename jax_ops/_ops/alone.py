@@ -11,8 +11,8 @@ from jax import Array
 from jax_ops._kernels import compat
 from jax_ops._ops.fuse import fuse
 
-# For fewer elements a kernel would not repay the time that it takes to make.
-_FEWEST_ELEMENTS = 2**16
+# With fewer elements a call takes as long either way.
+_FEWEST_ELEMENTS = 2**12
 
 
 def worth_a_kernel(arrays: Iterable[Any]) -> bool:

@@ -91,9 +91,13 @@ def test_a_row_that_is_split_over_devices():
         (ops.fuse(centred, implementation="xla"), "obstacle: implementation is 'xla'"),
         (jax.grad(lambda x: ops.fuse(centred)(x).sum()), "obstacle: its derivative"),
         (ops.fuse(lambda x: ops.fuse(centred)(x) * 2), "centred part of that chain"),
+        (ops.fuse(ops.dynamic_quantize), "obstacle: nothing but a dynamic_quantize"),
+        (ops.fuse(jax.lax.erf_inv), "obstacle: erf_inv of float32, faster in XLA"),
+        (lambda x: ops.fuse(lambda x, g: x * g**g)(x, x[0]), "obstacle: pow that the kernel would"),
+        (lambda x: ops.fuse(jnp.add)(x[:, :2], x[0, :2]), "obstacle: a broadcast over rows of 2"),
         (lambda x: (ops.fuse(centred)(x), x)[1], "nothing uses its results"),
     ],
-    ids=["xla", "grad", "nested", "unused"],
+    ids=["xla", "grad", "nested", "one job", "slow step", "column", "narrow", "unused"],
 )
 def test_other_outcomes(function, words):
     assert any(words in line for line in operators(function))

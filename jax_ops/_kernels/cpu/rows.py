@@ -1,13 +1,20 @@
 """A row program as one FFI call of a generated kernel."""
 
+import math
 from typing import Any
 
 import jax
+import numpy as np
 from jax import Array
 
 from jax_ops._kernels.cpu import library
 from jax_ops._kernels.cpu.compiler import image, steps, targets
 from jax_ops._kernels.rows.program import RowProgram
+from jax_ops._kernels.rows.shapes import Extent, extents, merge_axes
+
+_NARROWEST = 8
+# Where the kernel calls the C library for these, XLA is up to 40 times as fast.
+_VECTORS_IN_XLA = ("sin", "cos", "asin", "acos", "atan", "erf", "erfc", "erf_inv")
 
 
 def problem() -> str | None:
@@ -23,7 +30,19 @@ def refusal(program: RowProgram) -> str | None:
 
 def drawback(program: RowProgram, *operands: Any) -> str | None:
     """Why XLA measures faster for an elementary program on such operands, or None."""
-    return None
+    shapes = merge_axes([x.shape for x in operands], keep_last=program.reduces)
+    *leading, width = np.broadcast_shapes(*shapes)
+    found, reasons = extents(program, shapes), []
+    if not program.reduces and width < _NARROWEST and math.prod(leading) > 1:
+        reasons.append(f"a broadcast over rows of {width}, which leave a vector mostly empty")
+    for step in program.steps:
+        extent = found[step.result]
+        one_by_one = not steps.obstacle(step) and steps.calls_library(step)
+        if extent is Extent.COLUMN and (one_by_one or step.name == "pow"):
+            reasons.append(step.at_source(f"{step.name} that the kernel would repeat in each row"))
+        elif extent is Extent.ELEMENT and one_by_one and step.name in _VECTORS_IN_XLA:
+            reasons.append(step.at_source(f"{step.name} of {step.result.dtype}, faster in XLA"))
+    return "\n".join(dict.fromkeys(reasons)) or None
 
 
 def run(program: RowProgram, *operands: Array) -> list[Array]:

@@ -12,7 +12,7 @@ from jax_ops._kernels import x64
 from jax_ops._kernels.cpu import library
 from jax_ops._kernels.cpu import rows as native
 from jax_ops._kernels.dispatch.job import Kernel, Place, traced_types, untimed
-from jax_ops._kernels.rows.program import RowProgram, elementary
+from jax_ops._kernels.rows.program import JobStep, RowProgram, elementary
 from jax_ops._kernels.rows.replay import replay
 from jax_ops._kernels.rows.simplify import without_guards
 
@@ -31,6 +31,9 @@ def _native_refusal(job: "Fusion", place: Place, *_: Array) -> str | None:
 
 
 def _native_drawback(job: "Fusion", _place: Place, *operands: Array) -> str | None:
+    first, *others = job.program.steps
+    if isinstance(first, JobStep) and not others:
+        return f"nothing but a {first.name}, which has a faster kernel of its own"
     return native.drawback(job.simplified, *operands)
 
 

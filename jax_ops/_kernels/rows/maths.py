@@ -74,6 +74,10 @@ _SINE = (1, -0.166666595497, 8.33306622661e-3, -1.98096014275e-4, 2.60577726656e
 # Pi as 31 bits and the rest. The first product with it is exact for arguments up to the limit.
 _PI = (float.fromhex("0x1.921fb544p1"), 1.2154201013012384e-10)
 SINE_LIMIT = 2.0**20
+# The same for 16-bit floats, to be evaluated in float32. The first two parts have 11 bits.
+_SHORT_SINE = (1, -0.16665848, 0.0083141908, -0.0001853941)
+_SHORT_PI = (3.140625, 2029 / 2**21, 1.50995799e-07)
+SHORT_SINE_LIMIT = 2.0**13
 
 
 def _precision(x: Lanes) -> _Precision:
@@ -198,7 +202,8 @@ def power(x: L, y: L) -> L:
 def erf(x: L) -> L:
     """For float32."""
     size = abs(x).at_most(4)
-    near_zero = _polynomial(size * size, _ERF).multiply_add(size, size)
+    lifted = size * 2.0**32  # or an eighth of 2e-38 would count as zero
+    near_zero = _polynomial(size * size, _ERF).multiply_add(lifted, lifted) * 2.0**-32
     logarithm = _polynomial(size - 1, _LOG_ERFC)
     n, scale = _nearest(logarithm, 1 / math.log(2))
     far = _small_exp(_remainder(logarithm, n)).multiply_add(-scale, 1)
@@ -217,16 +222,25 @@ def erfc(x: L) -> L:
     return (x < 0).select(2 - tail, tail)
 
 
-def sine(x: L, half_turns: float = 0) -> L:
-    """`sin(x + half_turns * pi)`, for float32 up to `SINE_LIMIT`. It works in float64."""
-    wide = x.astype(np.float64)
-    shifter = _precision(wide).shifter
+def _sine(x: L, half_turns: float, pi: Sequence[float], coefficients: Sequence[float]) -> L:
+    shifter = _precision(x).shifter
     if half_turns:
-        shifted = wide.multiply_add(1 / math.pi, half_turns) + shifter
+        shifted = x.multiply_add(1 / math.pi, half_turns) + shifter
         n = shifted - shifter - half_turns
     else:
-        shifted = wide.multiply_add(1 / math.pi, shifter)
+        shifted = x.multiply_add(1 / math.pi, shifter)
         n = shifted - shifter
-    r = n.multiply_add(-_PI[1], n.multiply_add(-_PI[0], wide))
-    signed = (r.bits ^ (shifted.bits << 63)).view(np.float64)
-    return (_polynomial(r * r, _SINE) * signed).astype(x.dtype)
+    for part in pi:
+        x = n.multiply_add(-part, x)
+    signed = (x.bits ^ (shifted.bits << (8 * x.dtype.itemsize - 1))).view(x.dtype)
+    return _polynomial(x * x, coefficients) * signed
+
+
+def sine(x: L, half_turns: float) -> L:
+    """`sin(x + half_turns * pi)`, for float32 up to `SINE_LIMIT`. It works in float64."""
+    return _sine(x.astype(np.float64), half_turns, _PI, _SINE).astype(x.dtype)
+
+
+def short_sine(x: L, half_turns: float) -> L:
+    """`sine` in half the time, for an argument and a result of 16 bits, up to its own limit."""
+    return _sine(x, half_turns, _SHORT_PI, _SHORT_SINE)

@@ -1,5 +1,8 @@
 """Dropping the steps that only XLA needs, for a compiler that rounds where it is told to."""
 
+from dataclasses import replace
+
+import jax.numpy as jnp
 import numpy as np
 
 from jax_ops._kernels.rows.program import RowProgram, Step, Value, live_steps
@@ -15,7 +18,7 @@ def without_guards(program: RowProgram) -> RowProgram:
         if equal := _equal_value(step, made_by):
             same[step.result] = equal
         else:
-            made_by[step.result] = step
+            made_by[step.result] = _without_widening(step, made_by) or step
     outputs = tuple(same.get(value, value) for value in program.outputs)
     steps = tuple(live_steps(list(made_by.values()), outputs))
     wide = program.wide | {same[value] for value in program.wide if value in same}
@@ -40,6 +43,18 @@ def _equal_value(step: Step, made_by: dict[Value, Step]) -> Value | None:
         if _is_nan(yes) and _implies_nan(first, no, made_by):
             return no
     return None
+
+
+def _without_widening(step: Step, made_by: dict[Value, Step]) -> Step | None:
+    """For a cast back from a sine that was taken in float32, the sine of the narrow value."""
+    sine = made_by.get(step.operands[0]) if step.name == "convert_element_type" else None
+    if not sine or sine.name not in ("sin", "cos") or sine.result.dtype != np.float32:
+        return None
+    cast = made_by.get(sine.operands[0])
+    if not cast or cast.name != step.name or cast.operands[0].dtype != step.result.dtype:
+        return None
+    is_narrow = step.result.dtype in (np.float16, jnp.bfloat16)
+    return replace(sine, operands=cast.operands, results=step.results) if is_narrow else None
 
 
 def _is_nan(value: Value) -> bool:

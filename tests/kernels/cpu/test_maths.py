@@ -122,14 +122,14 @@ def test_functions_of_two_arguments(rng, target, function, reference, dtype):
     assert largest_error(actual, reference(wider(x), wider(y))) <= 1
 
 
-@pytest.mark.usefixtures("native")
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
 @oracle.quietly
-def test_every_16_bit_argument_of_every_function(dtype):
+def test_every_16_bit_argument_of_every_function(target, dtype):
     x = np.arange(2**16, dtype=np.uint16).view(dtype)
     x = x[~((x != 0) & (abs(x.astype(f32)) < 2.0**-126))]
-    fused = ops.fuse(lambda x: [row[0](x) for row in FUNCTIONS.values()], implementation="native")
-    for (name, (_, reference, *_)), actual in zip(FUNCTIONS.items(), fused(x), strict=True):
+    functions = FUNCTIONS | {"ours": (ops.cos, np.cos)}
+    results = guarded.run(lambda x: [row[0](x) for row in functions.values()], [x], target)
+    for (name, (_, reference, *_)), actual in zip(functions.items(), results.values(), strict=True):
         assert largest_error(actual, reference(x.astype(f64))) <= 0.51, name
 
 

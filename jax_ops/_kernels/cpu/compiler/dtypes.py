@@ -126,9 +126,6 @@ class Converter:
             return code
         if dtype == np.float16 and self._has_float16:
             return x.astype(dtype).view(np.uint16)
-        if dtype == jnp.bfloat16:
-            bits = x.view(np.uint32)
-            return x.is_nan.select(0x7FC00000, bits + ((bits >> 16) & 1) + 0x7FFF) >> 16
         if dtype == jnp.float8_e8m0fnu:
             return (x > 0).select(((x.bits + (1 << 22)) >> 23).apply("min", 255), 255)
         return _encode_minifloat(x, dtype)
@@ -154,8 +151,8 @@ class Converter:
 
     def to_bits(self, x: Vector, dtype: np.dtype) -> Vector:
         """A value of `dtype` as its `raw` type."""
-        if dtype == jnp.bfloat16 and (x.name, dtype) not in self._codes:
-            return (x.view(np.uint32) >> 16).astype(np.uint16)
+        if dtype == jnp.bfloat16:
+            return x.high_halves()
         if x.dtype == F32 != dtype:
             return self._encode(x, dtype).astype(raw(dtype))
         x = x.astype(raw(dtype))
@@ -165,6 +162,10 @@ class Converter:
         """Round or wrap the result of a step to the dtype that its register stands for."""
         if x.dtype == dtype:
             return x
+        if dtype == jnp.bfloat16:
+            bits = x.view(np.uint32)
+            nearest = x.is_nan.select(0x7FC00000, bits + ((bits >> 16) & 1) + 0x7FFF)
+            return (nearest & 0xFFFF0000).view(F32)
         if x.dtype == F32:
             return self._decode(self._encode(x, dtype), dtype)
         spare = 8 - bit_width(dtype)

@@ -271,6 +271,11 @@ class Vector(Lanes):
         shuffled = f"shufflevector {self}, {self._beside(other)}, {mask}"
         return replace(self, count=len(lanes)).of(shuffled)
 
+    def high_halves(self) -> Self:
+        """The upper 16 bits of 32-bit lanes, in one shuffle where a shift and a cast take five."""
+        halves = replace(self, dtype=np.dtype(np.uint16), count=2 * (self.count or 0))
+        return halves.of(f"bitcast {self} to {halves.type}").shuffle(range(1, halves.count or 0, 2))
+
     def resized(self, count: int, filling: Any = 0) -> Self:
         """The first `count` lanes, with `filling` in any new ones."""
         return self.shuffle([min(lane, self.count or 0) for lane in range(count)], filling)

@@ -35,17 +35,28 @@ def _from_library(name: str, *operands: Vector) -> Vector:
     return x.code.load("%x", np.dtype(np.float64), x.count or 1).astype(x.dtype)
 
 
-def _sine(name: str, half_turns: float, x: Vector) -> Vector:
+def _up_to(limit: float, x: Vector, near: Vector, far: Callable[[], Vector]) -> Vector:
+    """`near` up to the limit. `far()` is computed only for a vector with a lane beyond it."""
+    beyond = abs(x) > limit
+    return x.code.changed_when(beyond.any(), [near], lambda: [beyond.select(far(), near)], True)[0]
+
+
+_HALF_TURNS = {"sin": 0, "cos": 0.5}
+
+
+def _sine(name: str, x: Vector) -> Vector:
     """Huge arguments need hundreds of bits of pi, which the C library has."""
-    near, huge = maths.sine(x, half_turns), abs(x) > maths.SINE_LIMIT
-    return x.code.changed_when(
-        huge.any(), [near], lambda: [huge.select(_from_library(name, x), near)], rare=True
-    )[0]
+    near = maths.sine(x, _HALF_TURNS[name])
+    return _up_to(maths.SINE_LIMIT, x, near, lambda: _from_library(name, x))
+
+
+def _short_sine(name: str, x: Vector) -> Vector:
+    near = maths.short_sine(x, _HALF_TURNS[name])
+    return _up_to(maths.SHORT_SINE_LIMIT, x, near, lambda: _sine(name, x))
 
 
 _FLOAT32: dict[str, Callable[..., Vector]] = {
-    "sin": functools.partial(_sine, "sin", 0),
-    "cos": functools.partial(_sine, "cos", 0.5),
+    **{name: functools.partial(_sine, name) for name in _HALF_TURNS},
     "pow": maths.power,
     "erf": maths.erf,
     "erfc": maths.erfc,
@@ -76,7 +87,17 @@ def _divide(name: str, x: Vector, y: Vector) -> Vector:
     traps = y.equals(0)
     if x.dtype.kind == "i":
         traps |= x.equals(np.iinfo(x.dtype).min) & y.equals(-1)
-    return y.equals(0).select(-1 if name == "div" else x, x.apply(name, traps.select(1, y)))
+    divisor = traps.select(1, y)
+    if x.dtype.itemsize == 8:
+        quotient = x.apply("div", divisor)
+    else:
+        # Only floats divide in vectors. With this many bits to spare, truncating them is exact.
+        exact, whole = (np.float64, x.dtype) if x.dtype.itemsize == 4 else (F32, dtypes.WORD)
+        quotient = x.astype(whole).astype(exact) / divisor.astype(whole).astype(exact)
+        quotient = quotient.astype(whole).astype(x.dtype)
+    if name == "div":
+        return y.equals(0).select(-1, quotient)
+    return x - quotient * y
 
 
 def _sign(x: Vector) -> Vector:
@@ -155,6 +176,8 @@ def evaluate(
         operands = [converter.convert(operand, dtype) for operand in operands]
     if calls_library(step):
         result = _from_library(name, *operands)
+    elif name in _HALF_TURNS and dtype.itemsize < 4:
+        result = _short_sine(name, x)
     elif name in _SHIFTS:
         result = _shift(name, x, operands[1], dtypes.bit_width(dtype))
     else:
