@@ -1,8 +1,10 @@
 """Generated code lives as long as its executable, in any process, and is never required."""
 
 import gc
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -33,6 +35,22 @@ def test_an_executable_outlives_every_cache(rng):
     gc.collect()
     assert_same(fused(4)(x), shifted(x, 4))
     assert_same(compiled(x), shifted(x, 3))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_code_is_unmapped_with_its_executable():
+    def mapped_code():
+        jax.clear_caches()
+        gc.collect()
+        maps = [line.split() for line in Path("/proc/self/maps").read_text().splitlines()]
+        ranges = [fields[0].split("-") for fields in maps if fields[1] == "r-xp" and not fields[5:]]
+        return sum(int(end, 16) - int(start, 16) for start, end in ranges)
+
+    before = mapped_code()
+    compiled = jax.jit(fused(5)).lower(np.ones((5, 70), np.float32)).compile()
+    assert mapped_code() > before
+    del compiled
+    assert mapped_code() == before
 
 
 def test_threads_compile_at_once(rng):

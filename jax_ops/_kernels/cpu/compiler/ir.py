@@ -66,10 +66,10 @@ class Function:
         self.lines.append(f"{name} = {instruction}")
         return name
 
-    def constant(self, number: Any, dtype: Any, count: int | None = None) -> "Vector":
+    def constant(self, number: Any, dtype: Any, count: int = 1) -> "Vector":
         dtype = np.dtype(dtype)
         literal = _literal(number, dtype)
-        text = literal if count is None else f"splat ({_element_type(dtype)} {literal})"
+        text = literal if count == 1 else f"splat ({_element_type(dtype)} {literal})"
         return Vector(self, dtype, count, text)
 
     def index(self, x: "Vector | int") -> "Vector":
@@ -161,17 +161,20 @@ class Function:
 
 @dataclass(eq=False)
 class Vector(Lanes):
-    """An LLVM value: `count` numbers, or for None a scalar. It prints as an operand."""
+    """An LLVM value of `count` numbers. It prints as an operand.
+
+    One number is a scalar, as LLVM 20 aborts on some vectors of one lane for aarch64.
+    """
 
     code: Function
     dtype: np.dtype
-    count: int | None
+    count: int
     name: str
 
     @property
     def type(self) -> str:
         element = _element_type(self.dtype)
-        return element if self.count is None else f"<{self.count} x {element}>"
+        return element if self.count == 1 else f"<{self.count} x {element}>"
 
     def __str__(self) -> str:
         return f"{self.type} {self.name}"
@@ -190,7 +193,7 @@ class Vector(Lanes):
     def intrinsic(self, name: str, *others: Any) -> Self:
         operands = [self, *map(self._beside, others)]
         kind = f"{'f' if self.dtype.kind == 'f' else 'i'}{8 * self.dtype.itemsize}"
-        callee = f"{self.type} @llvm.{name}.{'' if self.count is None else f'v{self.count}'}{kind}"
+        callee = f"{self.type} @llvm.{name}.{'' if self.count == 1 else f'v{self.count}'}{kind}"
         self.code.declarations[f"declare {callee}({', '.join(x.type for x in operands)})"] = None
         return self.of(f"call {callee}({', '.join(map(str, operands))})")
 
@@ -223,7 +226,7 @@ class Vector(Lanes):
 
     def scaled(self, exponent: Self) -> Self:
         """AVX-512 has one instruction for this, which LLVM offers only on whole registers."""
-        lanes, count = 64 // self.dtype.itemsize, self.count or 0
+        lanes, count = 64 // self.dtype.itemsize, self.count
         if self.code.target.instruction_set != "avx512" or count < lanes:
             return super().scaled(exponent)
         if count > lanes:
@@ -265,25 +268,30 @@ class Vector(Lanes):
 
     def shuffle(self, lanes: Sequence[int], other: Any = 0) -> Self:
         """The numbered lanes of `self` followed by `other`."""
-        if list(lanes) == list(range(self.count or 0)):
+        if list(lanes) == list(range(self.count)):
             return self
+        if len(lanes) == 1:
+            return replace(self, count=1).of(f"extractelement {self}, i32 {lanes[0]}")
+        if self.count == 1:
+            pair = replace(self, count=2).like(other)
+            return pair.of(f"insertelement {pair}, {self}, i32 0").shuffle(lanes)
         mask = f"<{len(lanes)} x i32> <{', '.join(f'i32 {lane}' for lane in lanes)}>"
         shuffled = f"shufflevector {self}, {self._beside(other)}, {mask}"
         return replace(self, count=len(lanes)).of(shuffled)
 
     def high_halves(self) -> Self:
         """The upper 16 bits of 32-bit lanes, in one shuffle where a shift and a cast take five."""
-        halves = replace(self, dtype=np.dtype(np.uint16), count=2 * (self.count or 0))
-        return halves.of(f"bitcast {self} to {halves.type}").shuffle(range(1, halves.count or 0, 2))
+        halves = replace(self, dtype=np.dtype(np.uint16), count=2 * self.count)
+        return halves.of(f"bitcast {self} to {halves.type}").shuffle(range(1, halves.count, 2))
 
     def resized(self, count: int, filling: Any = 0) -> Self:
         """The first `count` lanes, with `filling` in any new ones."""
-        return self.shuffle([min(lane, self.count or 0) for lane in range(count)], filling)
+        return self.shuffle([min(lane, self.count) for lane in range(count)], filling)
 
     def any(self) -> "Vector":
         """Whether any lane is true, as a scalar."""
         mask = self.code.value(f"bitcast {self} to i{self.count}")
-        return Vector(self.code, BOOL, None, self.code.value(f"icmp ne i{self.count} {mask}, 0"))
+        return Vector(self.code, BOOL, 1, self.code.value(f"icmp ne i{self.count} {mask}, 0"))
 
     def __floordiv__(self, other: int) -> Self:
         return self.apply("div", other)

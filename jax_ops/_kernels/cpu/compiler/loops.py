@@ -111,7 +111,7 @@ class _Writer:
 
     def _stage(self, units: int, unit: Callable[[Vector], None]) -> None:
         stage, begin, end = (
-            Vector(self.code, INDEX, None, f"%{n}") for n in ("stage", "begin", "end")
+            Vector(self.code, INDEX, 1, f"%{n}") for n in ("stage", "begin", "end")
         )
         self.lines_per_element = 0
         with self.code.when(stage.equals(len(self.stages))):

@@ -152,7 +152,7 @@ class Cursor:
             bits = self.memory.converter.to_bits(read(buffer.value), buffer.dtype).resized(count)
             address = self._address(buffer, column)
             if self.memory.streams and count == self.layout.lanes:
-                aligned = Vector(self.code, BOOL, None, "%aligned")
+                aligned = Vector(self.code, BOOL, 1, "%aligned")
                 with self.code.when(aligned):
                     self.code.stream(address, bits, min(CACHE_LINE, count * buffer.dtype.itemsize))
                 with self.code.when(~aligned, rare=True):

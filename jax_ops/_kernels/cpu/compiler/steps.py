@@ -32,7 +32,7 @@ def _from_library(name: str, *operands: Vector) -> Vector:
     x.code.lines.append(
         f"call void %library(i64 {_LIBRARY.index(name)}, ptr %x, ptr %y, i64 {x.count})"
     )
-    return x.code.load("%x", np.dtype(np.float64), x.count or 1).astype(x.dtype)
+    return x.code.load("%x", np.dtype(np.float64), x.count).astype(x.dtype)
 
 
 def _up_to(limit: float, x: Vector, near: Vector, far: Callable[[], Vector]) -> Vector:
@@ -218,6 +218,6 @@ class Accumulator:
             half = len(partials) // 2
             partials = list(map(self.combine, partials[:half], partials[half:]))
         (x,) = partials
-        while half := (x.count or 0) // 2:
+        while half := x.count // 2:
             x = self.combine(x.shuffle(range(half)), x.shuffle(range(half, 2 * half)))
         return x

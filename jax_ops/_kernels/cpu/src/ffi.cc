@@ -119,8 +119,9 @@ ffi::Error QuantizeHandler(ffi::ThreadPool threads, ffi::AnyBuffer x,
 // XLA makes one of these for each call in an executable, and destroys it with the executable.
 struct LoadedRows : RowKernel {
   static inline ffi::TypeId id = {};
-  static inline const ffi::TypeInfo info = ffi::MakeTypeInfo<LoadedRows>();
 };
+// Not a member: inside the class its type is incomplete, and deleting it would run no destructor.
+constexpr ffi::TypeInfo kLoadedRowsInfo = ffi::MakeTypeInfo<LoadedRows>();
 
 ffi::ErrorOr<std::unique_ptr<LoadedRows>> LoadRows(std::string_view image) {
   auto kernel = std::make_unique<LoadedRows>();
@@ -188,7 +189,7 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(jax_ops_rows, jax_ops::RowsHandler,
                                   .RemainingRets());
 
 extern "C" void* jax_ops_rows_type_id() { return &jax_ops::LoadedRows::id; }
-extern "C" const void* jax_ops_rows_type_info() { return &jax_ops::LoadedRows::info; }
+extern "C" const void* jax_ops_rows_type_info() { return &jax_ops::kLoadedRowsInfo; }
 
 // The name of the index-th available instruction set. Counting up from 0, null ends the list.
 extern "C" const char* jax_ops_instruction_set(int index) {
