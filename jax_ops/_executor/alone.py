@@ -30,6 +30,8 @@ def fused_if_alone(trace: Trace) -> Trace:
         closed = jax.make_jaxpr(fuse(trace.evaluate))(*trace.inputs)
     (chain,) = record.entries
     assert isinstance(chain, Record)
+    if chain.obstacles:
+        return trace
     chain.title = str(entries[0])
     jaxpr, constants = compat.open_jaxpr(closed)
     return dataclasses.replace(trace, jaxpr=jaxpr, constants=constants, record=record)

@@ -43,21 +43,18 @@ def _operators(trace: Trace, routes: Sequence[Route]) -> Iterator[tuple[str, str
 
 
 def _entries(
-    record: Record, routes: Sequence[Route], around: Route | None
+    record: Record, routes: Sequence[Route], around: str | None
 ) -> Iterator[tuple[str, str]]:
-    """What a function called. `around` is the route of the job that it has become a part of."""
+    """What a function called. `around` says where that ran, if it has become a part of a job."""
     routed = {route.operator for route in routes}
-    in_kernel = around is not None and around.ran != STEPWISE
     for entry in record.entries:
         if isinstance(entry, Record):
             yield from _chain(entry, routes, around)
-        elif in_kernel or entry.operator not in routed:
-            yield str(entry), "in that kernel" if in_kernel else "xla"
+        elif around not in (None, "xla") or entry.operator not in routed:
+            yield str(entry), around or "xla"
 
 
-def _chain(
-    chain: Record, routes: Sequence[Route], around: Route | None
-) -> Iterator[tuple[str, str]]:
+def _chain(chain: Record, routes: Sequence[Route], around: str | None) -> Iterator[tuple[str, str]]:
     """What ran for a fused function, with its obstacles and its calls indented below."""
     own = [route for route in routes if route.job in chain.jobs]
     outcomes = [(route.ran, tuple((route.obstacles or "").splitlines())) for route in own]
@@ -68,9 +65,11 @@ def _chain(
     for ran, obstacles in dict.fromkeys(outcomes or [("nothing uses its results", ())]):
         yield chain.title, ran
         yield from ((f"  obstacle: {obstacle}", "") for obstacle in obstacles)
-    yield from (
-        (f"  {left}", right) for left, right in _entries(chain, routes, next(iter(own), around))
-    )
+    if own:
+        kernels = [route.ran != STEPWISE for route in own]
+        alone = all(kernels) and not chain.obstacles and not chain.partial
+        around = "in that kernel" if alone else "in the kernel or in xla" if any(kernels) else "xla"
+    yield from ((f"  {left}", right) for left, right in _entries(chain, routes, around))
 
 
 def _typed(spec: Any) -> str:

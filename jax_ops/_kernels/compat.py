@@ -18,7 +18,8 @@ def show_devices_to_lowering(primitive: Primitive) -> None:
 
 def runs_at_once() -> bool:
     """Whether a jitted function that is called now is compiled and run, under no transformation."""
-    return trace_state_clean() and not jax.config.jax_disable_jit  # type: ignore[attr-defined]
+    flags = ("jax_disable_jit", "jax_debug_nans", "jax_debug_infs")  # these look at each primitive
+    return trace_state_clean() and not any(getattr(jax.config, flag) for flag in flags)
 
 
 def forget_traces(modules: tuple[str, ...]) -> None:

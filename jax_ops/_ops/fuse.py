@@ -138,6 +138,10 @@ def _as_one_job(
     try:
         job, results = _job_results(traced, backend, operands)
     except frame.Inexpressible as obstacles:
+        if not all(x.size for x in (*operands, *traced.out_avals)):
+            # On these `jnp.where` ignores its arguments, which leaves no chain to read.
+            record.obstacles.append("an empty array")
+            return plain(*operands)
         if backend is None:
             record.obstacles += obstacles.args
             return plain(*operands)
@@ -146,7 +150,10 @@ def _as_one_job(
             "Move it out of the function, or pass implementation=None."
         ) from None
     record.jobs.append(job)
-    count = len(traced.out_avals)
+    count, jaxpr = len(traced.out_avals), compat.open_jaxpr(traced)[0]
+    made = [var for equation in jaxpr.eqns for var in equation.outvars]
+    left = (var for position, var in enumerate(jaxpr.outvars) if position not in results)
+    record.partial = not {*map(id, made)}.isdisjoint(map(id, left))
     if len(results) < count:
         # XLA computes the results that are not the job's; the rest of this call is dead code.
         results = dict(enumerate(plain(*operands))) | results

@@ -31,7 +31,7 @@ class Static:
             jax.jit(fn, static_argnums=tuple(numbers), static_argnames=names)
         except ValueError as error:
             raise ArgumentError(f"{operator}: {error}") from None
-        for number, p in enumerate(inspect.signature(fn).parameters.values()):
+        for number, p in enumerate(_parameters(fn)):
             if p.kind is p.POSITIONAL_OR_KEYWORD and (number in numbers or p.name in names):
                 numbers.add(number)
                 names.append(p.name)
@@ -48,6 +48,13 @@ class Static:
             [mapped(x, number in numbers) for number, x in enumerate(args)],
             {name: mapped(x, name in self.names) for name, x in kwargs.items()},
         )
+
+
+def _parameters(fn: Callable[..., Any]) -> list[inspect.Parameter]:
+    try:
+        return list(inspect.signature(fn).parameters.values())
+    except ValueError:  # `getattr` has no signature, and `jax.jit` takes it
+        return []
 
 
 def _listed(given: Any) -> list[Any]:

@@ -10,13 +10,15 @@ from jax_ops._products.call import Call
 class Record:
     """The distinct operator calls and the fused functions of one function, in order.
 
-    A fused function adds the `jobs` that it became, and the `obstacles` that left it to XLA.
+    A fused function adds the `jobs` that it became, and the `obstacles` that left it to XLA. It is
+    `partial` if XLA computes some results beside its job.
     """
 
     title: str = ""
     entries: "dict[Call | Record, None]" = field(default_factory=dict)
     jobs: list[Hashable] = field(default_factory=list)
     obstacles: list[str] = field(default_factory=list)
+    partial: bool = False
 
     def calls(self) -> Iterator[Call]:
         """The calls, with those inside fused functions."""

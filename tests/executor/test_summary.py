@@ -101,3 +101,25 @@ def test_a_row_that_is_split_over_devices():
 )
 def test_other_outcomes(function, words):
     assert any(words in line for line in operators(function))
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: ops.fuse(lambda x, g: (x + g, ops.tanh(g)))(x, x[0]),
+        lambda x, f=ops.fuse(ops.tanh): (f(x), jax.grad(lambda x: f(x).sum())(x)),  # noqa: B008
+    ],
+    ids=["a result beside the kernel", "with and without a derivative"],
+)
+def test_an_operator_that_xla_may_run_is_not_said_to_be_in_the_kernel(function):
+    (line,) = (line for line in operators(function) if line.startswith("tanh"))
+    assert line.endswith("in the kernel or in xla")
+
+
+def test_complex_numbers_are_listed_beside_other_obstacles():
+    text = " ".join(operators(ops.fuse(lambda x: (jnp.sort(x), x.astype(np.complex64)))))
+    assert "obstacle: sort" in text and "obstacle: convert_element_type of complex64" in text
+
+
+def test_an_operator_alone_that_is_no_chain_has_no_obstacle():
+    assert [line.split()[-1] for line in operators(lambda x: ops.cast(x, x.dtype))] == ["xla"]

@@ -92,6 +92,17 @@ def test_eager_transformations(rng):
         assert_same(ops.neg(x), -x)
 
 
+@pytest.mark.parametrize(
+    "function",
+    [ops.realdiv, ops.fuse(jnp.divide)],
+    ids=["alone", "fused"],
+)
+def test_debug_nans_finds_them(function):
+    x = jnp.zeros(SHAPE)
+    with jax.debug_nans(True), pytest.raises(FloatingPointError, match="nan"):
+        jax.block_until_ready(function(x, x))
+
+
 def test_a_sharded_array_stays_sharded(rng):
     mesh = jax.make_mesh((4,), ("a",), (jax.sharding.AxisType.Auto,))
     x = sample(rng, SHAPE, f32)

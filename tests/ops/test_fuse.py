@@ -279,6 +279,10 @@ def test_static_arguments_by_position_or_by_name(rng, static, implementation):
     assert_same(jax.grad(lambda x: fused(x, "same").sum())(x), np.full_like(x, 2))
 
 
+def test_static_arguments_of_a_function_that_has_no_signature():
+    assert ops.fuse(getattr, static_argnums=1)(np.ones((2, 3), f32), "T").shape == (3, 2)
+
+
 def test_a_static_argument_is_passed_untouched_and_traced_once_for_each_value():
     seen = []
     fused = ops.fuse(lambda x, kind: seen.append(kind) or x.astype(type(kind)), static_argnums=-1)

@@ -109,6 +109,14 @@ def test_sharded_inputs_are_not_gathered(rng, spec, kind, implementation):
     assert_same(results, (oracle.dynamic_quantize(centre(x, gain)[0]), x.sum(-1)))
 
 
+@pytest.mark.parametrize("kind", ["Auto", "Explicit"])
+def test_bitwise_reductions_of_a_split_row(kind):
+    x = 1 << np.arange(16, dtype=np.int32).reshape(2, 8)
+    fused = ops.fuse(lambda x: (lax.reduce_or(x, [1]), lax.reduce_and(~x, [1])))
+    results = fused(jax.device_put(x, jax.NamedSharding(mesh_of(kind), jax.P("a", "b"))))
+    assert_same(results, (np.bitwise_or.reduce(x, 1), np.bitwise_and.reduce(~x, 1)))
+
+
 def test_an_operator_in_a_chain_that_xla_runs_keeps_its_back_end_on_an_automatic_mesh(rng):
     x = jax.device_put(sample(rng, (64, 1024), f32), jax.NamedSharding(mesh_of("Auto"), jax.P("a")))
 

@@ -28,7 +28,8 @@ _jitted_bind = jax.jit(bind, static_argnums=(0, 1))
 
 @kernel_p.def_impl
 def _run_eagerly(*operands: Array, job: Job, implementation: Backend | None) -> list[Array]:
-    with jax.disable_jit(False):
+    # On finding a NaN, JAX runs a jitted function again eagerly, which would lead back here.
+    with jax.disable_jit(False), jax.debug_nans(False), jax.debug_infs(False):
         return _jitted_bind(job, implementation, *operands)
 
 

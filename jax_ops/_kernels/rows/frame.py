@@ -91,6 +91,12 @@ def _side_effects(jaxpr: Any) -> list[str]:
     return [source.at("side effects", e.source_info.traceback) for e in equations if e.effects]
 
 
+def _complex_steps(steps: Sequence[Step]) -> list[str]:
+    """A row program may hold these, but no kernel does, so they would be the next obstacle."""
+    found = ((step, x.dtype) for step in steps for x in step.results)
+    return [s.at_source(f"{s.name} of {dtype}") for s, dtype in found if "complex" in str(dtype)]
+
+
 def _not_a_row(step: Step) -> str:
     return step.at_source(f"{step.name} over other axes than the last one alone")
 
@@ -130,7 +136,8 @@ def read(jaxpr: Any, arguments: Sequence[Any], implementation: Backend | None) -
     steps, results = _open_jobs(live_steps(steps, results), results, implementation)
     steps = live_steps(steps, results)
     axes = Axes()
-    _refuse([*_side_effects(jaxpr), *_link(steps, axes, implementation)])
+    if obstacles := [*_side_effects(jaxpr), *_link(steps, axes, implementation)]:
+        _refuse([*obstacles, *_complex_steps(steps)])
     if not steps:
         raise Inexpressible("a function that computes nothing")
     frame = _find_frame(steps, axes)

@@ -18,7 +18,7 @@ from jax_ops._kernels import compat, x64
 from jax_ops._kernels.dispatch.job import Backend, Job
 from jax_ops._kernels.dispatch.primitive import kernel_p
 from jax_ops._kernels.rows import source
-from jax_ops._kernels.rows.reducers import REDUCERS
+from jax_ops._kernels.rows.reducers import OF_BOOL, REDUCERS, Reducer
 
 # Primitives that call one jaxpr and mean nothing else once gradients are out of the picture.
 _CALLS = {"jit", "closed_call", "custom_jvp_call", "custom_vjp_call", "remat2", "checkpoint"}
@@ -66,6 +66,10 @@ class Step:
     @property
     def reduces(self) -> bool:
         return self.name in REDUCERS
+
+    @property
+    def reducer(self) -> Reducer:
+        return (OF_BOOL if self.result.dtype == np.bool_ else REDUCERS)[self.name]
 
     @property
     def axes(self) -> Sequence[int]:

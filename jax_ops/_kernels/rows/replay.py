@@ -8,7 +8,6 @@ from jax_ops._kernels import x64
 from jax_ops._kernels.dispatch import primitive, routing
 from jax_ops._kernels.dispatch.job import Place
 from jax_ops._kernels.rows.program import JobStep, RowProgram, Step, Value
-from jax_ops._kernels.rows.reducers import REDUCERS
 
 
 def replay(program: RowProgram, place: Place, *operands: Array) -> list[Array]:
@@ -45,4 +44,4 @@ def _reduce(step: Step, place: Place, operands: list[Array]) -> list[Array]:
         return routing.choose(job, step.implementation, place, [x]).run(place, x)
     # The user's own reduction, so it is as fast and keeps NaN as well as it does outside `fuse`.
     partial = getattr(lax, step.name)(x, (x.ndim - 1,))[..., None]
-    return [REDUCERS[step.name].collective(partial, place.across) if place.across else partial]
+    return [step.reducer.collective(partial, place.across) if place.across else partial]

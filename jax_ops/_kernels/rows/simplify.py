@@ -11,7 +11,10 @@ _PASS_NAN_ON = {"add", "sub", "mul", "div"}
 
 
 def without_guards(program: RowProgram) -> RowProgram:
-    """An elementary program without the selects of `xla/rounding.py` and idle casts."""
+    """An elementary program without idle casts and selects, as are those of `xla/rounding.py`.
+
+    A value that was wide may become a constant, or one with a number for each row.
+    """
     made_by: dict[Value, Step] = {}
     same: dict[Value, Value] = {}
     for step in (step.reading(same) for step in program.steps):

@@ -94,6 +94,19 @@ def test_empty_arrays(shape):
     assert_same(native(function)(*operands), function(*operands))
 
 
+def test_empty_arrays_in_our_operators():
+    assert native(lambda x: ops.add(x, 1.0) * 2)(np.ones((0, 4), f32)).shape == (0, 4)
+
+
+@pytest.mark.parametrize("width", [5, 4099, 2**17 + 1])
+def test_a_constant_condition_leaves_a_reduction_the_same_number_in_every_column(width):
+    def function(xp, x, each):
+        return xp.where(False, x, f32(2)).sum(-1), x / xp.where(False, x, each).max(-1)[:, None]
+
+    operands = np.ones((2, width), f32), f32([[2], [4]])
+    assert_same(native(lambda *xs: function(jnp, *xs))(*operands), function(np, *operands))
+
+
 @pytest.mark.parametrize("width", [8, 4096, 2**18])
 def test_the_maximum_keeps_nan_when_it_is_written_in_jnp(width):
     x = np.ones((3, width), f32)

@@ -22,6 +22,7 @@ MINIFLOATS = [
 ]
 REALS = [*DTYPES, *MINIFLOATS, "int4", "uint4", "int2", "uint2"]
 QUICK = ("float32", "bfloat16", "float16", "int8", "uint64", "bool", "float8_e4m3fn", "int4")
+QUICK += ("float64", "float8_e5m2fnuz")
 every_dtype = pytest.mark.parametrize("dtype", [slow_unless(d in QUICK, d) for d in REALS])
 
 ORDER = [lax.eq, lax.ne, lax.lt, lax.le, lax.gt, lax.ge, lax.max, lax.min]
@@ -63,6 +64,7 @@ def edge_values(rng, dtype):
     else:
         values = np.frombuffer(rng.bytes(120 * dtype.itemsize), dtype)
         sizes = [0, 0.49999997, 0.5, 1, 1.5, 2.5, 3, 31, 32, 127.5, 256, 464, 465, 65520, 2**-10]
+        sizes += [1 + 2.0**-n + 2.0**-40 for n in (1, 2, 3, 4, 5, 8, 11)]  # false ties in float32
         sizes += [2.0**n + step for n in (7, 15, 24, 31, 32, 63, 64) for step in (-1, 0, 1)]
         numbers = np.array([*sizes, np.inf, np.nan])
         ends = np.array([info.min, info.max], dtype)
@@ -126,10 +128,21 @@ def test_float32_rounds_to_nearest_even_at_and_beside_every_tie(dtype):
 def test_reductions(rng, dtype):
     """XLA's maximum may drop NaN, so NumPy is the judge. JAX has none for float8_e8m0fnu."""
     x = rng.choice(edge_values(rng, dtype), (200, 37))
-    largest, smallest = ops.fuse(lambda x: (x.max(-1), x.min(-1)), implementation="native")(x)
     wide = x if x.dtype.itemsize > 2 else x.astype(np.float32)
-    np.testing.assert_array_equal(np.asarray(largest).astype(wide.dtype), wide.max(-1))
-    np.testing.assert_array_equal(np.asarray(smallest).astype(wide.dtype), wide.min(-1))
+
+    def extremes(x):
+        return x.max(-1), x.min(-1), (abs(x) if oracle.is_float(dtype) else x).max(-1)
+
+    results = ops.fuse(extremes, implementation="native")(x)
+    np.testing.assert_array_equal(np.array(results).astype(wide.dtype), extremes(wide))
+
+
+@pytest.mark.parametrize("dtype", ["int8", "uint16", "int32", "uint64"])
+@pytest.mark.parametrize("width", [3, 70, 9000])
+def test_bitwise_reductions(rng, dtype, width):
+    x = (rng.random((9, width)) < 2 / width) << rng.integers(8, size=(9, width))
+    functions = [lambda x: lax.reduce_or(x, [1]), lambda x: lax.reduce_and(~x, [1])]
+    compare(functions, x.astype(dtype))
 
 
 @pytest.mark.parametrize(

@@ -177,7 +177,15 @@ class Converter:
             return _to_integer(x, dtype, within)
         if x.dtype.itemsize < 4 and is_float(dtype):
             x = x.astype(WORD)
+        if x.dtype == np.float64 and is_float(dtype) and dtype.itemsize == 1:
+            x = _round_to_odd(x)
         return self.narrow(x.astype(in_registers(dtype)), dtype)
+
+
+def _round_to_odd(x: Vector) -> Vector:
+    """Keep what float32 would drop as its last bit, so 1 + 2**-4 + 2**-40 is no tie in fp8."""
+    dropped = (1 << 29) - 1
+    return ((x.bits | ((x.bits & dropped) + dropped)) & ~dropped).view(x.dtype)
 
 
 def _to_integer(x: Vector, dtype: np.dtype, within: Bounds) -> Vector:

@@ -145,8 +145,4 @@ def _waiting_numbers(program: RowProgram, order: Sequence[Sweep], wide: set[Valu
         made = {step.result for step in sweep.prologue}
         used += (x for step in sweep.prologue for x in step.operands if x not in made)
         used += (x for step in (*sweep.steps, *sweep.reductions) for x in step.operands)
-    return [
-        x
-        for x in dict.fromkeys(used)
-        if (x not in wide and x.constant is None) or (x in program.inputs and x not in wide)
-    ]
+    return [x for x in dict.fromkeys(used) if x not in wide and x.constant is None]

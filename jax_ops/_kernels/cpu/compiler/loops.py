@@ -179,9 +179,10 @@ class _Writer:
         layout, code = self.layout, self.code
         lanes, width = layout.lanes, layout.width
         outputs = [self.program.outputs[i] for i in sweep.outputs]
+        reduced = [step.operands[0] for step in sweep.reductions]
         numbers = {
             x: self.memory.recall(x, row.slot, 1).shuffle([0] * lanes)
-            for x in self._numbers_for(sweep.steps, outputs)
+            for x in self._numbers_for(sweep.steps, [*outputs, *reduced])
         }
         # Narrow vectors take turns at the partial sums of a wide one.
         turns = max(1, min(SUM_LANES, ceil_power_of_two(width)) // lanes)
@@ -199,7 +200,7 @@ class _Writer:
             cursor.write(column, count, lambda x: self._read(x, values, lanes))
             following = []
             for s, (first, *others) in zip(sums, by_owner(partials), strict=True):
-                x = values[s.step.operands[0]].astype(s.dtype)
+                x = self._read(s.step.operands[0], values, lanes).astype(s.dtype)
                 x = x.resized(count).resized(lanes, s.identity)
                 following += [*others, s.combine(first, x)]
             self.lines_per_element += (

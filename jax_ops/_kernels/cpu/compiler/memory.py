@@ -96,7 +96,7 @@ class Memory:
 
     def recall(self, value: Value, at: Vector, lanes: int) -> Vector:
         held = dtypes.in_registers(value.dtype)
-        if value not in self.layout.slots:
+        if value.constant is not None:
             return self.code.constant(value.number.astype(held), held, lanes)
         return self.code.load(self._slot(value, at), dtypes.raw(held), lanes).astype(held)
 
@@ -169,6 +169,7 @@ class Cursor:
         if shares > 1:
             following = (self.row.number - self.row.slot) * layout.width + block
             share = following + passes.index(self.sweep) * block // shares
+            # This divides by `shares`, well enough for a prefetch.
             position = share + (
                 ((self.row.slot * layout.width + column) * (256 // shares + 1)) >> 8
             )

@@ -14,7 +14,6 @@ from jax_ops._kernels.cpu.compiler.ir import BOOL, Vector
 from jax_ops._kernels.rows import maths
 from jax_ops._kernels.rows.bounds import Bounds
 from jax_ops._kernels.rows.program import Step
-from jax_ops._kernels.rows.reducers import REDUCERS
 
 # The functions of `src/library.cc`, in its order. They take one float64 at a time.
 _LIBRARY = (
@@ -150,8 +149,9 @@ _FORMULAS: dict[str, Callable[..., Vector]] = {
     "select_n": _select,
 }
 _PARAMETERS = ("y", "rounding_method")
-# Steps whose results need no rounding. Narrower floats may lack -0, or a sign altogether.
+# These give one of their operands, which needs no rounding.
 _PICKS = ("select_n", "max", "min", "clamp")
+# Nor do these, except in the narrower floats, which may lack -0 or a sign altogether.
 _EXACT_IN_16_BITS = ("neg", "abs", "sign", "floor", "ceil", "round")
 
 
@@ -191,15 +191,16 @@ class Accumulator:
     """The partial results of one reduction. `of_magnitudes` says that no element has a sign."""
 
     def __init__(self, step: Step, of_magnitudes: bool) -> None:
-        self.step, self._of_magnitudes = step, of_magnitudes
-        reducer, dtype = REDUCERS[step.name], step.result.dtype
+        # The only NaN of some 8-bit floats has a sign.
+        self.step, self._of_magnitudes = step, of_magnitudes and step.result.dtype.itemsize > 1
+        reducer, dtype = step.reducer, step.result.dtype
         self._combine = reducer.combine.name
         self.dtype = np.dtype(np.uint8) if dtype == BOOL else dtypes.in_registers(dtype)
         self.is_ordered = self._combine == "add" and self.dtype.kind == "f"
         # Float sums of whole segments are added up in float64.
         self.total_dtype = np.dtype(np.float64) if self.is_ordered else self.dtype
         self.identity = reducer.identity
-        if self.dtype.kind != "f":
+        if self.dtype.kind != "f" and math.isinf(self.identity):
             limits = (0, 1) if dtype == BOOL else (jnp.iinfo(dtype).min, jnp.iinfo(dtype).max)
             self.identity = min(max(self.identity, limits[0]), limits[1])
 

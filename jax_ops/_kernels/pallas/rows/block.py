@@ -14,7 +14,6 @@ from jax_ops._kernels.pallas.rows import steps as row_steps
 from jax_ops._kernels.pallas.rows.tiles import Piece, Tiling
 from jax_ops._kernels.rows.bounds import UNBOUNDED, bounds
 from jax_ops._kernels.rows.program import RowProgram, Step, Value
-from jax_ops._kernels.rows.reducers import REDUCERS
 from jax_ops._kernels.rows.sweeps import Sweep
 
 AXIS = "block"
@@ -147,7 +146,7 @@ class _Block:
         folded = []
         for step, partial in zip(sweep.reductions, partials, strict=True):
             x = self._read(step.operands[0], values, piece)
-            if piece.overlap and not REDUCERS[step.name].ignores_repeats:
+            if piece.overlap and not step.reducer.ignores_repeats:
                 x = self._without_overlap(row_steps.widen(x), piece)
             folded.append(row_steps.fold(step, x, partial, self.tiling.lanes * piece.vector))
         return folded

@@ -13,7 +13,6 @@ from jax import Array, lax
 
 from jax_ops._kernels.rows.bounds import UNBOUNDED, Bounds
 from jax_ops._kernels.rows.program import RowProgram, Step, Value
-from jax_ops._kernels.rows.reducers import REDUCERS
 
 FLOAT8S = ("float8_e4m3fn", "float8_e5m2")
 _KINDS = {
@@ -195,7 +194,7 @@ def _is_packed(x: Array) -> bool:
 
 def fold(step: Step, x: Array, partial: Array | None, columns: int) -> Array:
     """Combine `partial` with every run of `columns` columns of `x`, within each thread."""
-    reducer = REDUCERS[step.name]
+    reducer = step.reducer
     x = x if _is_packed(x) and reducer.ignores_repeats else widen(x)
     runs = [lax.slice(x, (0, i), (len(x), i + columns)) for i in range(0, x.shape[1], columns)]
     return functools.reduce(reducer.combine.bind, runs if partial is None else [partial, *runs])
@@ -203,5 +202,5 @@ def fold(step: Step, x: Array, partial: Array | None, columns: int) -> Array:
 
 def finish(step: Step, partial: Array) -> Array:
     """The result of a reduction for each row, from what `fold` left in each thread."""
-    total = REDUCERS[step.name].finish(widen(partial), (1,))
+    total = step.reducer.finish(widen(partial), (1,))
     return convert(total, step.result.dtype)
