@@ -1,4 +1,4 @@
-"""What clipping to constants proves about values, so that a later cast need not clip again."""
+"""What clips and selects prove about values, so that a later cast need not test them again."""
 
 import math
 
@@ -28,3 +28,17 @@ def bounds(program: RowProgram) -> dict[Value, Bounds]:
                 low, high = np.array(ranges[0], np.float32).tolist()
             known[step.result] = low, high
     return known
+
+
+def never_nan(program: RowProgram) -> set[Value]:
+    """The values that come from `where(x != x, 0, x)` by rounding and clipping."""
+    found = {x for x in program.values if x.constant is not None and x.number == x.number}
+    tests = {step.result: step.operands for step in program.steps if step.name == "ne"}
+    for step in program.steps:
+        if step.name == "select_n" and len(step.operands) == 3:
+            condition, no, yes = step.operands
+            if yes in found and tests.get(condition) == (no, no):
+                found.add(step.result)
+        elif step.name in ("round", "max", "min") and found.issuperset(step.operands):
+            found.add(step.result)
+    return found

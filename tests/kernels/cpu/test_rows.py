@@ -115,6 +115,15 @@ def test_the_maximum_keeps_nan_when_it_is_written_in_jnp(width):
     assert_same(results, [x.max(-1)] * 3)
 
 
+def test_nan_becomes_the_integer_0_unless_a_select_has_replaced_it():
+    def function(x, y):
+        replaced = jnp.where(x != x, 3, x), jnp.where(y != y, 3, x), jnp.where(x != x, np.nan, x)
+        return [jnp.clip(value.round(), -9, 9).astype(np.int32) for value in replaced]
+
+    results = in_one_call(native(function), np.full(40, np.nan, f32), np.ones(40, f32))
+    assert [set(result.tolist()) for result in results] == [{3}, {0}, {0}]
+
+
 def test_each_step_rounds_to_its_own_dtype():
     """XLA makes an FMA of the first, and keeps the second in float32."""
     x = np.full(64, 25, f32)

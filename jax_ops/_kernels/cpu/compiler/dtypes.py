@@ -171,10 +171,12 @@ class Converter:
         spare = 8 - bit_width(dtype)
         return (x << spare) >> spare
 
-    def convert(self, x: Vector, dtype: np.dtype, within: Bounds = UNBOUNDED) -> Vector:
-        """`x` as `dtype`, given that it lies `within` these bounds."""
+    def convert(
+        self, x: Vector, dtype: np.dtype, within: Bounds = UNBOUNDED, may_be_nan: bool = True
+    ) -> Vector:
+        """`x` as `dtype`, given that it lies `within` these bounds. As an integer, NaN is 0."""
         if x.dtype.kind == "f" and not is_float(dtype) and dtype != BOOL:
-            return _to_integer(x, dtype, within)
+            return _to_integer(x.is_nan.select(0, x) if may_be_nan else x, dtype, within)
         if x.dtype.itemsize < 4 and is_float(dtype):
             x = x.astype(WORD)
         if x.dtype == np.float64 and is_float(dtype) and dtype.itemsize == 1:
@@ -189,14 +191,14 @@ def _round_to_odd(x: Vector) -> Vector:
 
 
 def _to_integer(x: Vector, dtype: np.dtype, within: Bounds) -> Vector:
-    """Truncate and saturate, with 0 for NaN. LLVM's own such conversion goes lane by lane."""
+    """Truncate and saturate. LLVM's own such conversion goes lane by lane."""
     limits = jnp.iinfo(dtype)
     low, high = int(limits.min), int(limits.max)
     beyond = x.dtype.type(high + 1)
     highest = np.nextafter(beyond, x.dtype.type(0))
     clipped = x if within[0] >= low else x.at_least(low)
     clipped = clipped if within[1] <= highest else clipped.at_most(float(highest))
-    whole = x.is_nan.select(0, clipped).astype(dtype if dtype.itemsize >= 4 else WORD)
+    whole = clipped.astype(dtype if dtype.itemsize >= 4 else WORD)
     if int(highest) != high:  # no float32 lies between 2**31 - 128 and 2**31
         whole = (x >= float(beyond)).select(high, whole)
     return whole.astype(in_registers(dtype))

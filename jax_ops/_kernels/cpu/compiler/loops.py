@@ -16,7 +16,7 @@ from jax_ops._kernels.cpu.compiler.layout import (
 from jax_ops._kernels.cpu.compiler.memory import Memory, Row
 from jax_ops._kernels.cpu.compiler.steps import Accumulator
 from jax_ops._kernels.cpu.compiler.targets import Target
-from jax_ops._kernels.rows.bounds import UNBOUNDED, bounds
+from jax_ops._kernels.rows.bounds import UNBOUNDED, bounds, never_nan
 from jax_ops._kernels.rows.program import Step, Value
 from jax_ops._kernels.rows.shapes import Extent
 from jax_ops._kernels.rows.sweeps import Sweep
@@ -53,7 +53,7 @@ class _Writer:
         self.code.lines += steps.LIBRARY_ARGUMENTS
         self.converter = dtypes.Converter(target.has_float16)
         self.memory = Memory(self.code, layout, self.converter)
-        self.bounds = bounds(self.program)
+        self.bounds, self.never_nan = bounds(self.program), never_nan(self.program)
         self.magnitudes = {step.result for step in self.program.steps if step.name == "abs"}
         self.stages: list[Stage] = []
         self.lines_per_element = 0
@@ -133,8 +133,9 @@ class _Writer:
     def _evaluate(self, todo: Sequence[Step], values: _Values, lanes: int) -> None:
         for step in todo:
             operands = [self._read(x, values, lanes) for x in step.operands]
-            within = self.bounds.get(step.operands[0], UNBOUNDED)
-            values[step.result] = steps.evaluate(step, operands, self.converter, within)
+            first = step.operands[0]
+            known = self.bounds.get(first, UNBOUNDED), first not in self.never_nan
+            values[step.result] = steps.evaluate(step, operands, self.converter, known)
 
     def _numbers_for(self, todo: Sequence[Step], more: Sequence[Value] = ()) -> list[Value]:
         """The values with one number a row that these steps take from their slots."""

@@ -164,12 +164,14 @@ def obstacle(step: Step) -> str | None:
 
 
 def evaluate(
-    step: Step, operands: Sequence[Vector], converter: Converter, within: Bounds
+    step: Step, operands: Sequence[Vector], converter: Converter, known: tuple[Bounds, bool]
 ) -> Vector:
-    """The result of an element-wise step. `within` bounds the first operand."""
+    """The result of an element-wise step. `known` has the bounds of the first operand, and
+    whether it may be NaN.
+    """
     name, dtype, x = step.name, step.result.dtype, operands[0]
     if name == "convert_element_type":
-        return converter.convert(x, dtype, within)
+        return converter.convert(x, dtype, *known)
     if name == "bitcast_convert_type":
         return converter.from_bits(converter.to_bits(x, step.operands[0].dtype), dtype)
     if step.params.get("out_dtype") is not None:
