@@ -20,8 +20,13 @@ from jax_ops._kernels.dispatch.primitive import kernel_p
 from jax_ops._kernels.rows import source
 from jax_ops._kernels.rows.reducers import OF_BOOL, REDUCERS, Reducer
 
-# Primitives that call one jaxpr and mean nothing else once gradients are out of the picture.
-_CALLS = {"jit", "closed_call", "custom_jvp_call", "custom_vjp_call", "remat2", "checkpoint"}
+# Primitives that mean nothing but a call once gradients are out of the picture, and the parameter
+# that holds the jaxpr.
+_CALLS = {
+    **dict.fromkeys(("jit", "remat2", "checkpoint"), "jaxpr"),
+    **dict.fromkeys(("closed_call", "custom_jvp_call", "custom_vjp_call"), "call_jaxpr"),
+    "jax_ops_fused_call": "fast",
+}
 # Primitives that only rearrange or retype; `frame.py` checks that dropping them is sound.
 RESHAPES = {
     *("broadcast_in_dim", "reshape", "squeeze", "copy", "stop_gradient", "name"),
@@ -143,7 +148,7 @@ class RowProgram:
         return {value: i for i, step in enumerate(self.steps) for value in step.results}
 
     def result_shapes(self, *operands: Any) -> list[tuple[int, ...]]:
-        *leading, width = np.broadcast_shapes(*(x.shape for x in operands))
+        *leading, width = jax.numpy.broadcast_shapes(*(x.shape for x in operands))
         return [(*leading, width if value in self.wide else 1) for value in self.outputs]
 
     def __repr__(self) -> str:
@@ -171,7 +176,7 @@ def flatten(
         operands, params = tuple(map(read, equation.invars)), equation.params
         stack = inherited or equation.source_info.traceback
         if equation.primitive.name in _CALLS:
-            inner, results = flatten(params.get("jaxpr") or params["call_jaxpr"], operands, stack)
+            inner, results = flatten(params[_CALLS[equation.primitive.name]], operands, stack)
             steps += inner
         else:
             results = [value_of(var.aval) for var in equation.outvars]
@@ -199,8 +204,9 @@ def assemble(
     inputs: Mapping[Value, bool], steps: Sequence[Step], outputs: Sequence[Value]
 ) -> RowProgram:
     """The program of these steps, without reshapes. `inputs` says of each whether it is wide."""
-    wide = {value for value, is_wide in inputs.items() if is_wide}
-    same: dict[Value, Value] = {}
+    same = {value: value_of(value) for value in inputs}  # a captured array is no constant now
+    fresh = tuple(same.values())
+    wide = {same[value] for value, is_wide in inputs.items() if is_wide}
     kept = []
     for traced in steps:
         step = traced.reading(same)
@@ -213,7 +219,7 @@ def assemble(
         elif not wide.isdisjoint(step.operands):
             wide.update(step.results)
     outputs = tuple(same.get(value, value) for value in outputs)
-    return RowProgram(tuple(inputs), tuple(live_steps(kept, outputs)), outputs, frozenset(wide))
+    return RowProgram(fresh, tuple(live_steps(kept, outputs)), outputs, frozenset(wide))
 
 
 def trace_rows(function: Callable[..., Any], matrix: jax.ShapeDtypeStruct) -> RowProgram:
