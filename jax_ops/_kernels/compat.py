@@ -3,9 +3,17 @@
 from typing import Any
 
 import jax
+from jax._src import checkify
 from jax._src.core import trace_state_clean
 from jax._src.dispatch import prim_requires_devices_during_lowering
+from jax._src.interpreters.ad import jvp_jaxpr as jvp_jaxpr
+from jax._src.interpreters.batching import batch_jaxpr2 as batch_jaxpr2
+from jax._src.interpreters.batching import batch_jaxpr_axes as batch_jaxpr_axes
+from jax._src.interpreters.mlir import core_call_lowering
+from jax._src.interpreters.mlir import full_like_aval as full_like_aval
+from jax._src.interpreters.mlir import iota as iota
 from jax._src.interpreters.partial_eval import trace_to_jaxpr
+from jax._src.lib import _jax
 from jax.extend.core import Primitive
 
 HAS_MOSAIC_GPU = jax.__version_info__ >= (0, 11, 2)
@@ -14,6 +22,35 @@ HAS_MOSAIC_GPU = jax.__version_info__ >= (0, 11, 2)
 def show_devices_to_lowering(primitive: Primitive) -> None:
     """Let the primitive's lowering rule call `custom_partitioning`, which needs real devices."""
     prim_requires_devices_during_lowering.add(primitive)
+
+
+def checkify_as(primitive: Primitive, parameter: str) -> None:
+    """Have `checkify` replace the primitive by the closed jaxpr in one of its parameters."""
+
+    def rule(*args: Any, **params: Any) -> Any:
+        jaxpr = params[parameter]
+        split = len(args) - len(jaxpr.in_avals)
+        *context, error, enabled = args[:split]  # jax 0.10.2 has no context
+        arguments = *context, jaxpr, enabled, error, *args[split:]
+        return checkify.checkify_jaxpr(*arguments)
+
+    checkify.error_checks[primitive] = rule
+
+
+def lower_call(ctx: Any, operands: Any, jaxpr: Any) -> Any:
+    """Lower a closed jaxpr as it stands. `mlir.lower_fun` would trace it again."""
+    return core_call_lowering(ctx, *operands, name="fuse", call_jaxpr=jaxpr)
+
+
+def register_on_cpu(handlers: dict[str, Any], types: dict[str, Any]) -> None:
+    """Register FFI handlers at once, or raise.
+
+    `jax.ffi` waits for the CPU back end to start, which a refused handler then keeps from starting.
+    """
+    for name, description in types.items():
+        _jax.register_custom_type(name, description)
+    for name, handler in handlers.items():
+        _jax.register_custom_call_target(name, handler, "cpu", 1)
 
 
 def runs_at_once() -> bool:

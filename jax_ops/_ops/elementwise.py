@@ -13,7 +13,8 @@ from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
 from jax_ops._errors import ShapeError
-from jax_ops._kernels.xla.rounding import convert, divide, rounded, working_dtype
+from jax_ops._kernels.xla import rounding
+from jax_ops._kernels.xla.rounding import convert, rounded, working_dtype
 from jax_ops._ops import alone, arguments, scalars
 from jax_ops._ops.arguments import FLOAT8S, FLOATS, NUMBERS, ORDERED
 from jax_ops._products.target import admit
@@ -102,7 +103,10 @@ def _binary(
         first, second, dtype = scalars.as_pair(name, x, y, dtypes)
         arguments.broadcast_shape(name, x=first, y=second)
         admit(name, first, second, dtype=dtype)
-        return _compute(formula, dtype, first, second)
+        result = _compute(formula, dtype, first, second)
+        if result.dtype != jnp.bool_:  # a predicate is right whatever the scalars hold
+            scalars.refuse_wrapping(name, dtype, x=first, y=second)
+        return result
 
     return _row(2, dtypes)(_named(function, name, doc))
 
@@ -127,20 +131,20 @@ def muls(x: ArrayLike, scalar: ArrayLike) -> Array:
     if factor.ndim:
         raise ShapeError(f"muls: scalar has shape {factor.shape}; use mul for two arrays.")
     admit("muls", array)
-    return _compute(jnp.multiply, array.dtype, array, factor)
+    return _compute(rounding.multiply, array.dtype, array, factor)
 
 
 cos = _unary("cos", FLOATS, jnp.cos, "The cosine of `x`.")
 sin = _unary("sin", FLOATS, jnp.sin, "The sine of `x`.")
 neg = _unary("neg", NUMBERS, jnp.negative, "`-x`.")
 logical_not = _unary("logical_not", ORDERED, jnp.logical_not, "`x == 0`, as bool.")
-add = _binary("add", NUMBERS, jnp.add, "`x + y`.")
-mul = _binary("mul", NUMBERS, jnp.multiply, "`x * y`.")
-realdiv = _binary("realdiv", FLOATS, divide, "`x / y`, a true division.")
+add = _binary("add", NUMBERS, rounding.add, "`x + y`.")
+mul = _binary("mul", NUMBERS, rounding.multiply, "`x * y`.")
+realdiv = _binary("realdiv", FLOATS, rounding.divide, "`x / y`, a true division.")
 logical_and = _binary("logical_and", ORDERED, jnp.logical_and, "Both are non-zero, as bool.")
 logical_or = _binary("logical_or", ORDERED, jnp.logical_or, "Either is non-zero, as bool.")
 less = _binary("less", ORDERED, jnp.less, "`x < y`, as bool.")
 greater = _binary("greater", ORDERED, jnp.greater, "`x > y`, as bool.")
-sub = _binary("sub", NUMBERS, jnp.subtract, "`x - y`.")
+sub = _binary("sub", NUMBERS, rounding.subtract, "`x - y`.")
 equal = _binary("equal", ORDERED, jnp.equal, "`x == y`, as bool.")
 tanh = _unary("tanh", FLOATS, jnp.tanh, "The hyperbolic tangent of `x`.")

@@ -24,7 +24,7 @@ def as_scalar(operator: str, name: str, scalar: Any, dtype: np.dtype) -> Any:
     integer cannot be checked and keeps its own type.
     """
     floats = jnp.issubdtype(dtype, jnp.floating)
-    if isinstance(scalar, jax.core.Tracer) or np.ndim(scalar):
+    if _is_traced(scalar) or np.ndim(scalar):
         scalar = as_array(operator, name, scalar, ORDERED)
         if not floats and (dtype == jnp.bool_ or jnp.issubdtype(scalar.dtype, jnp.floating)):
             raise DTypeError(f"{operator}: {name} is {scalar.dtype}, which {dtype} cannot hold.")
@@ -35,13 +35,30 @@ def as_scalar(operator: str, name: str, scalar: Any, dtype: np.dtype) -> Any:
     if floats:
         with np.errstate(over="ignore"):
             return np.asarray(value, working_dtype(dtype))
+    _check_fits(operator, f"{name} is", value, dtype)
+    return np.asarray(value, dtype)
+
+
+def _check_fits(operator: str, subject: str, value: float, dtype: np.dtype) -> None:
     low, high = (0, 1) if dtype == jnp.bool_ else (jnp.iinfo(dtype).min, jnp.iinfo(dtype).max)
     if isinstance(value, float) or not low <= value <= high:
         raise DTypeError(
-            f"{operator}: {name} is {value!r}, which {dtype} cannot hold; it holds the integers "
+            f"{operator}: {subject} {value!r}, which {dtype} cannot hold; it holds the integers "
             f"{low} to {high}. Cast the array to a wider type first."
         )
-    return np.asarray(value, dtype)
+
+
+def refuse_wrapping(operator: str, dtype: np.dtype, **operands: Any) -> None:
+    """Raise for an array of Python integers, as is `jnp.full(2, 300)`, that `dtype` cannot hold."""
+    for name, x in operands.items():
+        if x.dtype != dtype and dtype.kind in "iu" and not _is_traced(x) and x.size:
+            with jax.ensure_compile_time_eval():
+                for extreme in (x.min(), x.max()):
+                    _check_fits(operator, f"{name} holds", int(extreme), dtype)
+
+
+def _is_traced(x: Any) -> bool:
+    return isinstance(x, jax.core.Tracer)
 
 
 def as_pair(

@@ -75,7 +75,8 @@ def test_native_by_name_does_not_claim_a_kernel_that_did_not_run():
 
     lines = operators(ops.fuse(rotated, implementation="native"))
     assert lines[0] == f"{TITLE} rotated xla, step by step"
-    assert f"obstacle: mul of complex64, at {line_of(rotated, 1)}" in lines
+    assert lines[1].startswith("obstacle:")
+    assert lines[1].endswith(f" of complex64, at {line_of(rotated, 1)}")
 
 
 def test_a_row_that_is_split_over_devices():

@@ -1,7 +1,6 @@
 """The element-wise operators, alone and in chains that XLA would like to rewrite."""
 
 import functools
-import types
 
 import jax
 import ml_dtypes
@@ -15,6 +14,7 @@ import jax_ops as ops
 from jax_ops._ops.elementwise import TABLE
 from tests.support import oracle
 from tests.support.arrays import DTYPES, FLOATS, assert_same, mode_for, sample
+from tests.support.rounding_chains import NUMPY
 
 f32 = np.float32
 # The largest error of each function, in units in the last place.
@@ -22,14 +22,6 @@ ULPS = {"sin": 1, "cos": 1, "tanh": 7}
 BINARY = [name for name, row in TABLE.items() if row.arity == 2]
 EXACT = [name for name in TABLE if name not in (*ULPS, "cast", "muls")]
 CASTABLE = [*DTYPES, "float8_e4m3fn", "float8_e5m2"]
-# The oracle under the names of the package, so that one chain can run on both.
-NUMPY = types.SimpleNamespace(
-    **{name: functools.partial(oracle.elementwise, name) for name in oracle.ELEMENTWISE},
-    cast=oracle.cast,
-    quantize=oracle.quantize,
-    dequantize=oracle.dequantize,
-    reduce_max=functools.partial(oracle.reduce, "max"),
-)
 
 
 def with_edges(rng, dtype):

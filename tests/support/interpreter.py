@@ -8,6 +8,7 @@ import jax
 from jax_ops._kernels.dispatch import routing
 from jax_ops._kernels.dispatch.job import Place
 from jax_ops._kernels.dispatch.primitive import kernel_p
+from jax_ops._kernels.xla import rounding
 
 
 @contextlib.contextmanager
@@ -22,6 +23,8 @@ def interpreted():
         return
     from jax._src.pallas.mosaic_gpu.interpret import gpu_callbacks
     from jax.experimental.pallas import mosaic_gpu as plgpu
+
+    from jax_ops._kernels.pallas.rows import steps
 
     eager = kernel_p.impl
     new_detector = gpu_callbacks.GPURaceDetectionState
@@ -42,6 +45,8 @@ def interpreted():
             jax.disable_jit(False),
             plgpu.force_gpu_interpret_mode(parameters),
             mock.patch.object(gpu_callbacks, "GPURaceDetectionState", remembered),
+            # The interpreter is XLA:CPU, which unlike Mosaic multiplies by a constant's reciprocal.
+            mock.patch.dict(steps.ELEMENTWISE, div=("f", rounding.divide)),
         ):
             try:
                 results = jax.block_until_ready(run(*operands))

@@ -50,12 +50,18 @@ ELEMENTWISE = {
 
 
 @quietly
-def elementwise(name, x, *others):
-    """`others` are arrays of the dtype of `x`, or Python scalars."""
-    wide = widen(x)
-    others = [widen(y) if hasattr(y, "dtype") else wide.dtype.type(y) for y in others]
-    result = np.asarray(ELEMENTWISE[name](wide, *others))
+def elementwise(name, *operands):
+    """`operands` are arrays of one dtype, and perhaps a Python scalar."""
+    x = next(y for y in operands if hasattr(y, "dtype"))
+    wide = [widen(y) if hasattr(y, "dtype") else widen(x).dtype.type(y) for y in operands]
+    result = np.asarray(ELEMENTWISE[name](*wide))
     return result if result.dtype == bool else result.astype(x.dtype)
+
+
+def _to_8_bits(integer):
+    spacing = 2 ** max(abs(integer).bit_length() - 8, 0)
+    whole, rest = divmod(integer, spacing)
+    return float((whole + (2 * rest + whole % 2 > spacing)) * spacing)
 
 
 @quietly
@@ -67,6 +73,10 @@ def cast(x, dtype):
             0 if v != v else int(min(max(v, limits.min), limits.max)) for v in x.ravel().tolist()
         ]
         return np.array(clip, dtype).reshape(x.shape)
+    if x.dtype.kind in "iu" and dtype == ml_dtypes.bfloat16:
+        # ml_dtypes goes through float32, and float64 would round a 64-bit integer too.
+        distinct, positions = np.unique(x, return_inverse=True)
+        x = np.array([_to_8_bits(n) for n in distinct.tolist()], np.float64)[positions]
     if x.dtype == np.float64 and is_float(dtype) and dtype.itemsize < 4:
         # ml_dtypes rounds twice, through float32, so round to the target's spacing first.
         info = ml_dtypes.finfo(dtype)

@@ -110,8 +110,6 @@ def _cast(rng):
     dtype = rng.choice(DTYPES, p=[0.3, 0.1, 0.15, 0.09, *[0.04] * 9])
 
     def in_numpy(x):
-        if oracle.is_float(dtype) and x.dtype.kind in "iu" and np.dtype(dtype).itemsize < 4:
-            x = x.astype(f32)  # as XLA does
         distinct, positions = np.unique(x, return_inverse=True)
         slow = oracle.is_float(x.dtype) and np.dtype(dtype).kind in "iu"
         return oracle.cast(distinct, dtype)[positions] if slow else oracle.cast(x, dtype)

@@ -14,7 +14,7 @@ from jax_ops._kernels.cpu import rows as native
 from jax_ops._kernels.dispatch.job import Kernel, Place, traced_types, untimed
 from jax_ops._kernels.rows.program import JobStep, RowProgram, elementary
 from jax_ops._kernels.rows.replay import replay
-from jax_ops._kernels.rows.simplify import without_guards
+from jax_ops._kernels.rows.simplify import without_disguises, without_guards
 
 STEPWISE = "xla, step by step"
 _SPLIT_ROW = "each row is split over devices, which must exchange values between its steps"
@@ -83,7 +83,7 @@ class Fusion:
 
     @functools.cached_property
     def elementary(self) -> RowProgram:
-        return elementary(self.program)
+        return without_disguises(elementary(self.program))
 
     @functools.cached_property
     def simplified(self) -> RowProgram:

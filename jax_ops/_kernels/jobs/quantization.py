@@ -18,6 +18,7 @@ from jax_ops._kernels.dispatch.routing import Route
 from jax_ops._kernels.jobs.collapse import collapse, kept_shape
 from jax_ops._kernels.jobs.reduction import Reduction
 from jax_ops._kernels.rows.program import RowProgram, trace_rows
+from jax_ops._kernels.rows.simplify import without_disguises
 from jax_ops._kernels.xla import quantize as xla
 from jax_ops._kernels.xla.reduce import plain
 
@@ -57,7 +58,8 @@ def _natively(job: "Quantization", _place: Place, x: Array) -> list[Array]:
 
 
 def _program(job: "Quantization", matrix: Any) -> RowProgram:
-    return trace_rows(job.over_rows(2).definition, jax.ShapeDtypeStruct(matrix.shape, matrix.dtype))
+    spec = jax.ShapeDtypeStruct(matrix.shape, matrix.dtype)
+    return without_disguises(trace_rows(job.over_rows(2).definition, spec))
 
 
 def _pallas_refusal(job: "Quantization", place: Place, x: Array) -> str | None:

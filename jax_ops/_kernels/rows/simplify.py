@@ -1,50 +1,82 @@
 """Dropping the steps that only XLA needs, for a compiler that rounds where it is told to."""
 
+from collections.abc import Callable
 from dataclasses import replace
 
 import jax.numpy as jnp
 import numpy as np
+from jax.lax import convert_element_type_p as convert_p
 
 from jax_ops._kernels.rows.program import RowProgram, Step, Value, live_steps
 
 _PASS_NAN_ON = {"add", "sub", "mul", "div"}
 
 
-def without_guards(program: RowProgram) -> RowProgram:
-    """An elementary program without idle casts and selects, as are those of `xla/rounding.py`.
+def without_disguises(program: RowProgram) -> RowProgram:
+    """An elementary program without `opaque` and the selects that it feeds.
 
     A value that was wide may become a constant, or one with a number for each row.
     """
+    return _rewrite(program, lambda step, _: _undisguised(step) or step)
+
+
+def without_guards(program: RowProgram) -> RowProgram:
+    """Such a program without idle casts and the selects of `rounded`, which keep off an FMA."""
+    return _rewrite(
+        program,
+        lambda step, made_by: _unguarded(step, made_by) or _without_widening(step, made_by) or step,
+    )
+
+
+def _rewrite(
+    program: RowProgram, rule: Callable[[Step, dict[Value, Step]], Step | Value]
+) -> RowProgram:
+    """`rule` gives a step to run, or a constant or earlier value that the result always equals."""
     made_by: dict[Value, Step] = {}
     same: dict[Value, Value] = {}
+    wide_outputs = program.wide.intersection(program.outputs)
     for step in (step.reading(same) for step in program.steps):
-        if equal := _equal_value(step, made_by):
-            same[step.result] = equal
+        instead = rule(step, made_by)
+        if isinstance(instead, Step):
+            made_by[step.result] = instead
+        elif step.result in wide_outputs and instead not in program.wide:
+            # The step stays as an idle cast, since `instead` may be an output of another shape.
+            made_by[step.result] = Step(convert_p, {}, (instead,), step.results, step.source)
         else:
-            made_by[step.result] = _without_widening(step, made_by) or step
+            same[step.result] = instead
     outputs = tuple(same.get(value, value) for value in program.outputs)
-    steps = tuple(live_steps(list(made_by.values()), outputs))
-    wide = program.wide | {same[value] for value in program.wide if value in same}
-    return RowProgram(program.inputs, steps, outputs, wide)
+    return replace(
+        program, steps=tuple(live_steps(list(made_by.values()), outputs)), outputs=outputs
+    )
 
 
-def _equal_value(step: Step, made_by: dict[Value, Step]) -> Value | None:
-    """A constant or an earlier value that the step's result always equals, or None."""
+def _is_choice(step: Step) -> bool:
+    return (
+        step.name == "select_n" and len(step.operands) == 3 and step.operands[0].dtype == np.bool_
+    )
+
+
+def _undisguised(step: Step) -> Value | None:
+    first, *others = step.operands
+    if step.name == "jax_ops_opaque":
+        return first
+    if step.name == "and" and others[0].constant is not None and not others[0].constant:
+        return others[0]
+    if _is_choice(step) and first.constant is not None:
+        return others[bool(first.constant)]
+    return None
+
+
+def _unguarded(step: Step, made_by: dict[Value, Step]) -> Value | None:
     first, *others = step.operands
     dtype = step.result.dtype
-    if step.name == "jax_ops_at_most":
-        return Value(dtype, (), False)
     if step.name == "convert_element_type":
         if first.dtype == dtype:
             return first
         if first.constant is not None and dtype == np.float32:
             return Value(dtype, (), first.number)
-    if step.name == "select_n" and first.dtype == np.bool_ and len(others) == 2:
-        no, yes = others
-        if first.constant is not None:
-            return yes if first.constant else no
-        if _is_nan(yes) and _implies_nan(first, no, made_by):
-            return no
+    if _is_choice(step) and _is_nan(others[1]) and _implies_nan(first, others[0], made_by):
+        return others[0]
     return None
 
 

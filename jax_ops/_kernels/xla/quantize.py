@@ -11,7 +11,7 @@ from jax import Array, lax
 
 from jax_ops._kernels.formats import FORMATS
 from jax_ops._kernels.xla.reduce import Kind
-from jax_ops._kernels.xla.rounding import convert, divide, rounded
+from jax_ops._kernels.xla.rounding import add, convert, divide, multiply, rounded, subtract
 
 # Below this spread a row counts as zero, which keeps every multiplier and scale a normal float32.
 _SMALLEST_SPREAD = 2.0**-100
@@ -21,7 +21,7 @@ def _code(value: Array, dtype: np.dtype) -> Array:
     """Round to nearest even and saturate. Unclipped, 465 becomes NaN in float8_e4m3fn."""
     if jnp.issubdtype(dtype, jnp.integer):
         value = _round(value)
-    return jnp.clip(value, FORMATS[dtype].low, FORMATS[dtype].high).astype(dtype)
+    return convert(jnp.clip(value, FORMATS[dtype].low, FORMATS[dtype].high), dtype)
 
 
 def _round(value: Array) -> Array:
@@ -29,14 +29,14 @@ def _round(value: Array) -> Array:
 
 
 def _f32(x: Array) -> Array:
-    return lax.convert_element_type(x, jnp.float32)
+    return convert(x, np.dtype(np.float32))
 
 
 def quantize(x: Array, scale: Array, offset: Array | None, dtype: np.dtype) -> Array:
     """`code(x / scale + offset)`."""
     value = divide(_f32(x), _f32(scale))
     if offset is not None:
-        value = value + _f32(offset)
+        value = add(value, _f32(offset))
     if jnp.issubdtype(dtype, jnp.integer):
         value = jnp.where(value != value, 0.0, value)
     return _code(value, dtype)
@@ -44,8 +44,8 @@ def quantize(x: Array, scale: Array, offset: Array | None, dtype: np.dtype) -> A
 
 def dequantize(values: Array, scale: Array, offset: Array | None, dtype: np.dtype) -> Array:
     """`(values - offset) * scale`."""
-    centred = _f32(values) if offset is None else _f32(values) - _f32(offset)
-    return convert(rounded(centred * _f32(scale)), dtype)
+    centred = _f32(values) if offset is None else subtract(_f32(values), _f32(offset))
+    return convert(rounded(multiply(centred, _f32(scale))), dtype)
 
 
 def statistics(asymmetric: bool) -> tuple[Kind, ...]:
@@ -74,4 +74,4 @@ def _scaling(spread: Array, steps: float) -> tuple[Array, Array, Array]:
     finite = spread < np.inf
     usable = finite & (spread >= _SMALLEST_SPREAD)
     scale = jnp.where(usable, divide(spread, jnp.float32(steps)), 0.0)
-    return usable, rounded(steps / spread), jnp.where(finite, scale, np.nan)
+    return usable, divide(jnp.float32(steps), spread), jnp.where(finite, scale, np.nan)

@@ -1,11 +1,13 @@
 """Arithmetic that rounds where NumPy rounds, whatever XLA would like to rewrite."""
 
+from collections.abc import Callable
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jax_ops._kernels.xla.at_most import at_most
+from jax_ops._kernels.xla.opaque import opaque
 
 
 @jax.custom_jvp
@@ -21,19 +23,42 @@ def rounded(value: Array) -> Array:
 rounded.defjvps(lambda tangent, _result, _value: tangent)
 
 
+def _hidden(x: Array, y: Array) -> tuple[Array, Array]:
+    """Two operands in their joint shape, of which XLA knows nothing.
+
+    It would multiply by the reciprocal of a constant or broadcast divisor, so that 45.5 / 7 rounds
+    to 7 instead of 6. It would also leave `-0.0 + 0` negative, and make `float(False) * inf` zero.
+    """
+    nowhere, nan = opaque((x != y) & False), np.array(np.nan, x.dtype)
+    return jnp.where(nowhere, nan, x), jnp.where(nowhere, nan, y)
+
+
+def _as_written(formula: Callable[..., Array]) -> Callable[..., Array]:
+    """`formula` of two operands, which XLA must compute as it stands."""
+
+    @jax.custom_jvp
+    def exact(x: Array, y: Array) -> Array:
+        return formula(*_hidden(x, y))
+
+    @exact.defjvp
+    def _(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
+        return exact(*primals), jax.jvp(formula, primals, tangents)[1]
+
+    return lambda x, y: (exact if jnp.issubdtype(x.dtype, jnp.floating) else formula)(x, y)
+
+
+add, subtract, multiply = map(_as_written, (jnp.add, jnp.subtract, jnp.multiply))
+
+
 @jax.custom_jvp
 def divide(x: Array, y: Array) -> Array:
     """A true division.
 
-    XLA multiplies by the reciprocal of a constant or broadcast divisor, so that 45.5 / 7 rounds to
-    7 instead of 6. This divisor is neither, even where `x` is a constant or a broadcast too.
-
-    The outer select does the work of `rounded`, which would use the quotient twice. Before jax
-    0.12, XLA then writes it to memory, and `quantize` takes four times as long.
+    The select does the work of `rounded`, which would use the quotient twice. Before jax 0.12, XLA
+    then writes it to memory, and `quantize` takes four times as long.
     """
-    invalid = (x != x) | (y != y)
-    quotient = x / jnp.where(at_most(invalid), x, y)
-    return jnp.where(invalid, np.array(np.nan, quotient.dtype), quotient)
+    quotient = jnp.divide(*_hidden(x, y))
+    return jnp.where((x != x) | (y != y), np.array(np.nan, quotient.dtype), quotient)
 
 
 @divide.defjvp
@@ -49,7 +74,7 @@ def _round_to_odd(x: Array) -> Array:
     1.00098. Truncating, and setting the last bit when anything was lost, breaks that false tie.
     """
     nearest = x.astype(jnp.float32)
-    back = rounded(nearest).astype(x.dtype)
+    back = opaque(nearest).astype(x.dtype)
     bits = lax.bitcast_convert_type(nearest, jnp.uint32)
     truncated = bits - (abs(back) > abs(x)).astype(jnp.uint32)
     inexact = (back != x) & (x == x)
@@ -59,13 +84,33 @@ def _round_to_odd(x: Array) -> Array:
 _round_to_odd.defjvps(lambda tangent, _result, _x: tangent.astype(jnp.float32))
 
 
+def _shorten_to_odd(x: Array) -> Array:
+    """An integer that float32 holds exactly, and that rounds to the same bfloat16 as `x`.
+
+    XLA goes through float32, so `2**24 + 2**16 + 1` becomes 2**24 instead of `2**24 + 2**17`. Each
+    round keeps 11 to 24 bits of the numbers in its range, and sets the last if it drops any.
+    """
+    size = jnp.where(x < 0, ~x, x)
+    for top in range(24, 8 * x.dtype.itemsize, 14):
+        low = x.dtype.type(2 ** (top - 10) - 1)
+        x = jnp.where(size >= x.dtype.type(2**top), (x | (x & low) + low) & ~low, x)
+    return x
+
+
 def convert(x: Array, dtype: np.dtype) -> Array:
-    """`x` in another dtype, rounded once. XLA's float to integer conversion already saturates."""
+    """`x` in another dtype, rounded once. XLA's float to integer conversion already saturates.
+
+    XLA:GPU merges a chain of casts into one, so a cast to bfloat16 and back would be a copy.
+    """
     if x.dtype == dtype or not jnp.issubdtype(dtype, jnp.floating):
         return lax.convert_element_type(x, dtype)
     if x.dtype == jnp.float64 and dtype.itemsize < 4:
         x = _round_to_odd(x)
-    return lax.convert_element_type(x, dtype)
+    elif dtype == jnp.bfloat16 and jnp.issubdtype(x.dtype, jnp.integer) and x.dtype.itemsize > 2:
+        x = _shorten_to_odd(x)
+    result = lax.convert_element_type(x, dtype)
+    widens = jnp.issubdtype(x.dtype, jnp.floating) and x.dtype.itemsize < dtype.itemsize
+    return result if widens else opaque(result)
 
 
 def working_dtype(dtype: np.dtype) -> np.dtype:

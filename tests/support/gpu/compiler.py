@@ -75,6 +75,7 @@ class Compiled:
     registers: int  # per thread, in the kernel that takes most
     spill_bytes: int  # spill stores and stack frames, over all kernels
     temporary_bytes: int
+    hlo: str  # optimised
     ptx: str
     launches: list[dict]  # of each Pallas kernel: "blocks", "shared_bytes" and "buffers"
 
@@ -181,7 +182,7 @@ def _compile(case, name, architecture, device, dump):
     specs = [jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=where) for x in case.specs]
     # Mosaic takes the architecture from the default device.
     with case.mode(), jax.default_device(device), _compiled_afresh(name):
-        lowered = jax.jit(lambda *arrays: case.fn(*arrays)).lower(*specs)
+        lowered = jax.jit(lambda *arrays: case.fn(*arrays), keep_unused=True).lower(*specs)
         options = {"xla_dump_to": str(dump / "xla"), "xla_dump_emitter_re": "ptx"}
         executable = lowered.compile(options)
 
@@ -199,6 +200,7 @@ def _compile(case, name, architecture, device, dump):
         registers=max(map(int, re.findall(r"Used (\d+) registers", reports))),
         spill_bytes=sum(map(int, re.findall(r"(\d+) bytes (?:spill stores|stack frame)", reports))),
         temporary_bytes=executable.memory_analysis().temp_size_in_bytes,
+        hlo=executable.as_text(),
         ptx="".join(path.read_text() for path in files),
         launches=[_launch(path.read_text()) for path in sorted(dump.glob("mosaic/*passes.log"))],
     )

@@ -63,7 +63,6 @@ ELEMENTWISE: dict[str, tuple[str, Callable[..., Array] | None]] = {
     **dict.fromkeys(("div", "sqrt", "rsqrt", "exp", "exp2", "log", "log2"), ("f", None)),
     **dict.fromkeys(("sin", "cos", "tanh", "logistic", "round"), ("f", None)),
     **dict.fromkeys(("select_n", "convert_element_type", "bitcast_convert_type"), ("biuf", None)),
-    "jax_ops_at_most": ("b", lambda condition: condition),
     "add_any": ("iuf", lax.add),
     "square": ("iuf", lambda x: x * x),
     "one_minus_square": ("f", lambda x: (1 + x) * (1 - x)),
