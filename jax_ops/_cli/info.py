@@ -8,7 +8,7 @@ from importlib import metadata
 import jax
 
 from jax_ops._kernels.cpu import library, rows
-from jax_ops._kernels.dispatch import routing
+from jax_ops._kernels.dispatch import devices, routing
 from jax_ops._kernels.dispatch.job import Backend
 
 
@@ -27,10 +27,7 @@ def main() -> int:
 
 
 def _status(backend: Backend) -> str:
-    # A GPU's version is "PJRT C API\ncuda 13000" or the like; `platform` says only "gpu".
-    client = jax.devices()[0].client
-    here = "cuda" if "cuda" in client.platform_version else client.platform
-    if reason := routing.unavailable(backend, here):
+    if reason := routing.unavailable(backend, devices.default_platform()):
         return f"missing: {reason}"
     if backend == "native":
         if reason := library.problem():

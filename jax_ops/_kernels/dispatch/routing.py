@@ -11,6 +11,7 @@ from jax import Array
 
 from jax_ops._errors import UnsupportedError
 from jax_ops._kernels import compat
+from jax_ops._kernels.dispatch import devices
 from jax_ops._kernels.dispatch.job import Backend, Job, Place
 
 BACKENDS: tuple[Backend, ...] = ("xla", "native", "pallas")
@@ -85,6 +86,8 @@ def unavailable(backend: Backend, platform: str | None) -> str | None:
         return f"it needs the {wanted} platform, and a mesh on which each shard can be addressed"
     if platform != wanted:
         return f"it needs the {wanted} platform, and this runs on {platform}"
+    if backend == "pallas" and (reason := devices.older_than(8.0)):
+        return f"it needs {reason}"
     return None
 
 
@@ -92,6 +95,9 @@ def _obstacle(job: Job, backend: Backend, place: Place, operands: Sequence[Any])
     """Why none of a back end's kernels can serve, or None."""
     if reason := unavailable(backend, place.platform):
         return reason
+    symbolic = [x.shape for x in operands if any(map(jax.export.is_symbolic_dim, x.shape))]
+    if symbolic and backend != "xla":
+        return f"a kernel is made for one shape, and this is the symbolic shape {symbolic[0]}"
     first = None
     for kernel in job.kernels:
         if kernel.backend == backend:
@@ -104,6 +110,8 @@ def _obstacle(job: Job, backend: Backend, place: Place, operands: Sequence[Any])
 
 def _default(job: Job, place: Place, operands: Sequence[Any]) -> tuple[Backend, str | None]:
     """The back end of the first kernel with nothing against it, and what was against the best."""
+    if place.exported:
+        return "xla", "an exported function is portable StableHLO"
     against = None if place.platform else "no kernel serves this platform or this mesh"
     for kernel in job.kernels:
         if not unavailable(kernel.backend, place.platform):

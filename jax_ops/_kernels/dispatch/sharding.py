@@ -31,6 +31,7 @@ def lower(
     platform: str | None, ctx: Any, *values: Any, job: Job, implementation: Backend | None
 ) -> Any:
     """The lowering rule of the kernel primitive for one platform (None for any other)."""
+    platform = platform or " or ".join(ctx.platforms or ctx.module_context.platforms)
     operands, results = ctx.avals_in, ctx.avals_out
     context = ctx.module_context.axis_context
     mesh = max((x.sharding.mesh for x in (*operands, *results)), key=lambda m: len(m.axis_names))
@@ -79,18 +80,18 @@ def mesh_axes(entry: Any) -> tuple[Hashable, ...]:
 def _common_layout(operands: Sequence[Any]) -> _Layout:
     """The shardings of the operands as one. Where they disagree, the largest operand decides."""
     layout: _Layout = [()] * len(operands[0].shape)
-    for operand in sorted(operands, key=lambda x: -np.prod(x.shape)):
+    for operand in sorted(operands, key=lambda x: math.prod(x.shape), reverse=True):
         for axis, entry in enumerate(operand.sharding.spec):
             names = mesh_axes(entry)
             unused = not any(name in taken for taken in layout for name in names)
-            if unused and not layout[axis] and operand.shape[axis] > 1:
+            if unused and not layout[axis] and operand.shape[axis] != 1:
                 layout[axis] = names
     return layout
 
 
 def _specs(layout: _Layout, arrays: Sequence[Any]) -> tuple[PartitionSpec, ...]:
     return tuple(
-        PartitionSpec(*(s if s and n > 1 else None for s, n in zip(layout, x.shape, strict=True)))
+        PartitionSpec(*(s if s and n != 1 else None for s, n in zip(layout, x.shape, strict=True)))
         for x in arrays
     )
 

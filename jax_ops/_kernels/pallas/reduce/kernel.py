@@ -20,6 +20,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jax_ops._errors import UnsupportedError
 from jax_ops._kernels import compat
+from jax_ops._kernels.pallas.buffers import on_own_buffers
 from jax_ops._kernels.pallas.reduce import tiling as reduce_tiling
 from jax_ops._kernels.pallas.reduce.tiling import THREADS, WARP, Axis, Tiling
 from jax_ops._kernels.xla.reduce import Kind
@@ -57,7 +58,7 @@ def launch(x: Array, kind: Kind) -> Array:
     tiling = reduce_tiling.choose(x.shape, x.dtype.itemsize)
     if x.shape[2] == 1:
         x = x.reshape(x.shape[:2])  # vectors lie along the last axis
-    return plgpu.kernel(
+    kernel = plgpu.kernel(
         functools.partial(_body, tiling, kind),
         out_type=jax.ShapeDtypeStruct((tiling.reduced.blocks, len(x), *x.shape[2:]), x.dtype),
         # Only one grid axis may pass 65535 blocks, so there is only one.
@@ -65,7 +66,8 @@ def launch(x: Array, kind: Kind) -> Array:
         grid_names=("block",),
         kernel_name=f"reduce_{kind}",
         compiler_params=_PARAMETERS,
-    )(x)
+    )
+    return on_own_buffers(kernel, x)
 
 
 def _body(tiling: Tiling, kind: Kind, x_ref: Any, out_ref: Any) -> None:

@@ -8,8 +8,9 @@ import jax
 import numpy as np
 from jax import Array
 from jax.experimental.pallas import mosaic_gpu as plgpu
-from jax.extend.backend import get_default_device
 
+from jax_ops._kernels.dispatch import devices
+from jax_ops._kernels.pallas.buffers import on_own_buffers
 from jax_ops._kernels.pallas.rows import block, tiles
 from jax_ops._kernels.pallas.rows import steps as row_steps
 from jax_ops._kernels.pallas.rows.block import Plan
@@ -32,20 +33,15 @@ def refusal(program: RowProgram, *operands: Any) -> str | None:
     if obstacles := dict.fromkeys(found):
         return "\n".join(f"the GPU kernel cannot express {obstacle}" for obstacle in obstacles)
     values = (value for step in program.steps for value in (*step.operands, *step.results))
-    if any(value.dtype.name in row_steps.FLOAT8S for value in values) and not _has_float8():
-        return "fp8 needs a GPU of compute capability 8.9 or newer"
+    has_float8 = any(value.dtype.name in row_steps.FLOAT8S for value in values)
+    if has_float8 and (reason := devices.older_than(8.9)):
+        return f"fp8 needs {reason}"
     shape = np.broadcast_shapes(*(x.shape for x in operands))
     if 0 in shape:
         return "the GPU kernel reduces no empty row" if program.reduces and not shape[-1] else None
     if max(shape) >= INDEX_LIMIT or math.prod(plan_for(program, operands).grid) >= INDEX_LIMIT:
         return f"the GPU kernel counts each axis and its blocks in 32 bits, too few for {shape}"
     return None
-
-
-def _has_float8() -> bool:
-    """Mosaic compiles for the default device, and on an A100 only says "Pass pipeline failed"."""
-    device = get_default_device()
-    return float(getattr(device, "compute_capability", "9.0")) >= 8.9
 
 
 def run(program: RowProgram, *operands: Array) -> list[Array]:
@@ -75,11 +71,12 @@ def run(program: RowProgram, *operands: Array) -> list[Array]:
             unsafe_no_auto_barriers=True,
         ),
     )
-    results = kernel(
+    results = on_own_buffers(
+        kernel,
         *(
             x.reshape(shape).astype(block.stored_dtype(x.dtype))
             for x, shape in zip(operands, plan.input_shapes, strict=True)
-        )
+        ),
     )
     return [x.reshape(s).astype(d) for x, s, d in zip(results, shapes, dtypes, strict=True)]
 
