@@ -114,7 +114,7 @@ def _jitted(x: Any, w: QuantizedArray, bias: Array | None, dtype: np.dtype) -> A
     if bias is not None:
         bias = arguments.with_rank(bias.astype(jnp.float32), result.ndim)
         if mesh.explicit_axes and bias.ndim:
-            fitting = (entry if n > 1 else None for entry, n in zip(spec, bias.shape, strict=True))
+            fitting = (None if n == 1 else entry for entry, n in zip(spec, bias.shape, strict=True))
             bias = jax.sharding.reshard(bias, NamedSharding(mesh, PartitionSpec(*fitting)))
         result = result + bias
     return convert(result, dtype)

@@ -19,6 +19,7 @@ from tests.support.matmul import (
     exactly,
     symmetric_product,
 )
+from tests.support.rows import slow_unless
 
 f32, f64 = np.float32, np.float64
 
@@ -122,6 +123,53 @@ def test_a_long_contraction_does_not_overflow(length, offset, groups):
 
     x, w = lowest((2, length), (2, 1)), lowest((length, 3), (groups, 3))
     assert_product(ops.quantized_matmul(x, w), x, w)
+
+
+KINDS = {
+    "int8": {},
+    "int8 with offsets": ASYMMETRIC,
+    "uint8": UINT8,
+    "bare uint8": None,
+    "fp8": {"dtype": E4M3},
+}
+
+
+@pytest.mark.parametrize("left", KINDS)
+@pytest.mark.parametrize("right", KINDS)
+@pytest.mark.parametrize(
+    ("size", "groups"),
+    # One past what int32 holds for each number of offsets, and pieces of unequal length.
+    [slow_unless(False, size, 1) for size in (33_025, 33_026, 65_793, 65_794, 131_072)]
+    + [(131_075, 1), slow_unless(False, 65_795, 3)],
+)
+def test_every_mix_of_operands_across_the_ends_of_chunks(rng, left, right, size, groups):
+    def operand(kind, axis):
+        """Sparse, so that a wrong term is not lost among the others."""
+        x = np.zeros((2, groups * size), f32)
+        x[:, [0, size // 4, size // 2 - 1, size // 2, size // 2 + 1, -1]] = rng.random((2, 6)) + 1
+        x = np.moveaxis(x, 1, axis)
+        q = coded(x, axis, group_size=size, **(KINDS[kind] or {}))
+        return ops.QuantizedArray(q.values.view(np.uint8), q.scale) if KINDS[kind] is None else q
+
+    x, w = operand(left, 1), operand(right, 0)
+    assert_product(ops.quantized_matmul(x, w), x, w)
+
+
+def test_a_one_hot_row_times_its_transpose_is_one():
+    row = np.eye(1, 50257, 7, dtype=f32)
+    result = ops.quantized_matmul(coded(row, 1, **UINT8), coded(row.T, 0, **UINT8))
+    np.testing.assert_allclose(result, 1, rtol=1e-6)
+
+
+@pytest.mark.parametrize("rows", [(), (1,), (3,)], ids=str)
+@pytest.mark.parametrize("options", [{}, UINT8, {"group_size": 16}, {"dtype": E4M3}], ids=str)
+def test_weights_that_are_transposed_under_jit(rng, rows, options):
+    x, table = sample(rng, (*rows, 64), f32), coded(sample(rng, (16, 64), f32), 1, **options)
+
+    def tied(x, table):
+        return ops.quantized_matmul(x, jax.tree.map(jnp.transpose, table))
+
+    assert_same(jax.jit(tied)(x, table), tied(x, table))
 
 
 @pytest.mark.parametrize(("left", "right"), [(1e36, 1e-29), (1e-29, 1e36), (1e-18, 1e-18)])

@@ -84,7 +84,10 @@ def _longest_sum(x: Coded, w: Coded) -> float:
 
 
 def _chunks(operand: Coded, axis: int, groups: int, pieces: int, length: int) -> Coded:
-    """The chunks of `operand` along a new first axis. Zero codes fill up a group's last piece."""
+    """The chunks of `operand` along a new first axis.
+
+    A group's last piece is filled up with the code that `_split` turns into 0.
+    """
 
     def cut(array: Array, parts: int) -> Array:
         shape = array.shape
@@ -94,7 +97,7 @@ def _chunks(operand: Coded, axis: int, groups: int, pieces: int, length: int) ->
     values = cut(operand.values, groups)
     padding = [(0, 0)] * values.ndim
     padding[axis + 1] = (0, pieces * length - values.shape[axis + 1])
-    values = jnp.pad(values, padding)
+    values = jnp.pad(values, padding, constant_values=128 if values.dtype == jnp.uint8 else 0)
     count = groups * pieces
     values = values.reshape(*shape[:axis], count, length, *shape[axis + 1 :])
     parameters = jax.tree.map(lambda p: cut(_stretch(p, axis, count), count), operand[1:])
@@ -180,7 +183,7 @@ def _integer_sums(x: Coded, w: Coded, count: Any) -> Array:
     """
     a, a_zero, a_rest = _split(x)
     b, b_zero, b_rest = _split(w)
-    exact = dot(a, b, jnp.int32)
+    exact = _integer_dot(a, b)
     corrections = []
     if w.offset is not None:
         b_zero, b_rest = _as_row(b_zero, exact), _as_row(b_rest, exact)
@@ -206,4 +209,14 @@ def _integer_sums(x: Coded, w: Coded, count: Any) -> Array:
 
 def _column_sums(codes: Array) -> Array:
     """`codes.sum(0)`, for which XLA:CPU would write all of [4096, 4096] to memory as int32."""
-    return dot(jnp.ones((1, codes.shape[0]), jnp.int8), codes, jnp.int32)
+    return _integer_dot(jnp.ones((1, codes.shape[0]), jnp.int8), codes)
+
+
+def _integer_dot(x: Array, w: Array) -> Array:
+    """From jax 0.12.1, XLA:CPU fuses what makes `w` into a dot of one row, and cannot compile that.
+
+    int8 [1, 64] by the transpose of [16, 64] fails with "Failed to translate module to LLVM IR".
+    """
+    if x.shape[:-1] == (1,):
+        w = lax.platform_dependent(w, cpu=lax.optimization_barrier, default=lambda w: w)
+    return dot(x, w, jnp.int32)
