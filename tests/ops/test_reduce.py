@@ -107,6 +107,23 @@ def test_ties_share_the_gradient(kind, expected, implementation):
     assert_same(gradient(np.array([2, -2, 2, 1], np.float32)), np.array(expected, np.float32))
 
 
+@pytest.mark.parametrize("kind", REDUCTIONS)
+def test_a_nan_shows_in_the_gradient_of_its_slice(kind, implementation):
+    def total(x):
+        return REDUCTIONS[kind](x, 1, implementation=implementation).sum()
+
+    gradient = jax.grad(total)(np.float32([[1, np.nan], [2, 2]]))
+    assert_same(gradient, np.float32([[np.nan, np.nan], [0.5, 0.5]]))
+
+
+@pytest.mark.parametrize(("kind", "sign"), [("max", 1), ("min", -1), ("absmax", 1)])
+def test_an_infinite_tangent_of_a_loser_does_not_count(kind, sign):
+    def extreme(x):
+        return REDUCTIONS[kind](sign * jax.numpy.sqrt(x))
+
+    assert jax.jvp(extreme, (np.float32([0, 4]),), (np.float32([1, 1]),))[1] == sign * 0.25
+
+
 def test_70000_float16_ties_still_have_a_gradient():
     gradient = jax.grad(ops.reduce_max)(np.ones(70000, np.float16))
     assert_same(gradient, np.full(70000, 1 / 70000, np.float16))

@@ -62,10 +62,14 @@ def tangent(x: Array, x_dot: Array, result: Array, kind: Kind, axes: tuple[int, 
     """The tangent of the reduction, which ties share equally.
 
     Ties are counted in float32: 70,000 of them overflow float16 and would zero the gradient.
+    Tangents are picked, not multiplied by 0, because a loser's may be infinite. Where the result is
+    NaN, so is the gradient of the whole slice.
     """
     wide = working_dtype(x.dtype)
-    ties = ((abs(x) if kind == "absmax" else x) == result).astype(wide)
-    share = ties / jnp.sum(ties, axes, keepdims=True)
+    broken = result != result
+    ties = ((abs(x) if kind == "absmax" else x) == result) | broken
+    share = jnp.where(broken, np.nan, 1 / jnp.sum(ties.astype(wide), axes, keepdims=True))
+    picked = jnp.where(ties, x_dot.astype(wide), 0)
     if kind == "absmax":
-        share = jnp.where(x < 0, -share, share)
-    return jnp.sum(x_dot.astype(wide) * share, axes, keepdims=True).astype(x.dtype)
+        picked = jnp.where(x < 0, -picked, picked)
+    return jnp.sum(picked * share, axes, keepdims=True).astype(x.dtype)
