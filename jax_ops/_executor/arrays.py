@@ -16,14 +16,12 @@ def as_array(subject: str, x: Any) -> Any:
     """`x` as a JAX or NumPy array of numbers, copied only to fix its byte order."""
     if isinstance(x, jax.Array):
         return x
-    if isinstance(x, np.ma.MaskedArray):
-        raise DTypeError(f"{subject} is a masked array; pass its .filled(value).")
-    if not hasattr(x, "__array__"):
+    if not arguments.is_foreign(x):
         raise DTypeError(f"{subject} must be an array, but got {type(x).__name__}.")
-    array = np.asarray(x)
+    array = arguments.from_foreign(subject, x)
     if array.dtype.kind not in "biufc" and not jnp.issubdtype(array.dtype, jnp.number):
         raise DTypeError(f"{subject} must hold numbers, but its dtype is {array.dtype}.")
-    return arguments.in_native_order(array)
+    return array
 
 
 def placement(x: Any) -> jax.sharding.Sharding | None:

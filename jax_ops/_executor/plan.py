@@ -8,6 +8,7 @@ from typing import Any
 import jax
 from jax.tree_util import keystr, tree_leaves
 
+from jax_ops._errors import UnsupportedError
 from jax_ops._executor import executable, summary, tuning
 from jax_ops._executor.alone import fused_if_alone
 from jax_ops._executor.signature import Signature
@@ -29,7 +30,13 @@ def plan(
     """
     autotune = arguments.as_flag("plan", "autotune", autotune)
     with target.target(target.current() if product is None else product):
-        traced = fused_if_alone(trace("plan", fn, args))
+        traced = trace("plan", fn, args)
+        if any(isinstance(constant, jax.Ref) for constant in traced.constants):
+            raise UnsupportedError(
+                f"plan: {traced.name} closes over a jax.Ref, but a plan keeps no state. Pass the "
+                "array as an argument and return its new value, or use jax.jit."
+            )
+        traced = fused_if_alone(traced)
     if autotune:
         return Plan(traced, *tuning.tune(traced, args))
     return Plan(traced, executable.allocating(traced), ())

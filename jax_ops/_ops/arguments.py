@@ -1,5 +1,6 @@
 """Turning what callers pass into clean arrays, axes, dtypes and options, or into a clear error."""
 
+import array
 import operator as builtin
 from collections.abc import Collection, Sequence
 from typing import Any, SupportsIndex
@@ -44,31 +45,49 @@ def _check_dtype(operator: str, name: str, dtype: np.dtype, allowed: Collection[
     refuse_narrowing(operator, name, dtype)
 
 
-def in_native_order(x: Any) -> Any:
-    """An array in this machine's byte order, which is the only one that JAX takes."""
+def is_foreign(x: Any) -> bool:
+    """Whether `x` is an array, with a dtype of its own, of any library but JAX."""
+    is_buffer = isinstance(x, array.array | bytearray | memoryview)
+    return not isinstance(x, jax.Array) and (is_buffer or hasattr(x, "__array__"))
+
+
+def from_foreign(subject: str, x: Any) -> Any:
+    """Such an array as one that JAX takes, in its own dtype and this machine's byte order."""
+    if isinstance(x, np.ma.MaskedArray):
+        raise DTypeError(f"{subject} is a masked array; pass its .filled(value).")
+    try:
+        if str(getattr(x, "dtype", "")).startswith(("torch.bfloat16", "torch.float8")):
+            # NumPy lacks these, and torch refuses to hand them over. float32 holds them all.
+            return np.asarray(x.float()).astype(str(x.dtype).removeprefix("torch."))
+        x = np.asarray(x)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise DTypeError(
+            f"{subject} is a {type(x).__name__} that cannot be read: {error}"
+        ) from None
     return x if x.dtype.isnative else x.astype(x.dtype.newbyteorder("="))
 
 
 def as_array(operator: str, name: str, x: Any, allowed: Collection[np.dtype]) -> Any:
     """`x` as a JAX or NumPy array with one of the `allowed` dtypes."""
-    if isinstance(x, np.ma.MaskedArray):
-        raise DTypeError(f"{operator}: {name} is a masked array; pass {name}.filled(value).")
-    if isinstance(x, np.ndarray | np.generic):
-        x = in_native_order(np.asarray(x))
-    elif not isinstance(x, jax.Array):
-        x = _from_python(operator, name, x)
+    if not isinstance(x, jax.Array):
+        is_numpy = isinstance(x, np.ndarray | np.generic)
+        x = from_foreign(f"{operator}: {name}", x) if is_numpy else _from_python(operator, name, x)
     _check_dtype(operator, name, x.dtype, allowed)
     return x
 
 
 def _from_python(operator: str, name: str, x: Any) -> jax.Array:
     """A number, a nested list or another library's array, as a JAX array."""
-    for leaf in jax.tree.leaves(x):
-        if hasattr(leaf, "__array__"):
-            dtype = leaf.dtype if isinstance(leaf, jax.Array) else np.asarray(leaf).dtype
-            refuse_narrowing(operator, name, dtype)
+
+    def checked(leaf: Any) -> Any:
+        leaf = from_foreign(f"{operator}: {name}", leaf) if is_foreign(leaf) else leaf
+        if hasattr(leaf, "dtype"):
+            refuse_narrowing(operator, name, leaf.dtype)
+        return leaf
+
+    arrays = jax.tree.map(checked, x)
     try:
-        return jnp.asarray(x)
+        return jnp.asarray(arrays)
     except (TypeError, ValueError, OverflowError) as error:
         raise DTypeError(
             f"{operator}: {name} must be an array or a number, but this {type(x).__name__} "

@@ -254,6 +254,17 @@ def test_any_callable_and_any_pytree():
     assert_same(ops.plan(lambda: ops.neg(x))(), -x)
 
 
+def test_a_function_that_keeps_state_in_a_ref_is_refused():
+    total = jax.new_ref(jnp.zeros(2))
+
+    def add_up(x):
+        total[...] += x
+
+    with pytest.raises(ops.UnsupportedError, match=r"add_up closes over a jax\.Ref"):
+        ops.plan(add_up, jnp.ones(2))
+    assert not total[...].any()
+
+
 def test_other_jax_modes(x64, args):
     with jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):
         plan = ops.plan(layer, *args, autotune=True)

@@ -1,6 +1,9 @@
 """Bad input gets an error that names the operator and the cause, before anything runs."""
 
+import array
+
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
@@ -25,6 +28,9 @@ BAD_CALLS = [
     ("reduce_max", (x,), {"implementation": "cuda"}, ArgumentError, "'xla', 'native', 'pallas'"),
     ("reduce_max", (x.astype(np.complex64),), {}, DTypeError, "complex64, but must be one of"),
     ("reduce_max", (np.ma.masked_less(x, 0),), {}, DTypeError, "masked array"),
+    ("reduce_max", ([np.ma.masked_less(x, 0)] * 2,), {}, DTypeError, "masked array"),
+    ("reduce_max", (array.array("q", wide),), {}, DTypeError, "enable_x64"),
+    ("reduce_max", (memoryview(wide),), {}, DTypeError, "enable_x64"),
     ("reduce_max", (None,), {}, DTypeError, "must be an array"),
     ("reduce_max", ([[1], [2, 3]],), {}, DTypeError, "must be an array"),
     ("reduce_max", ([2**40 + 1, 5],), {}, DTypeError, "too large|out of bounds"),
@@ -74,6 +80,20 @@ def test_a_bad_call_is_refused_while_tracing(name, arguments, options, error, wo
         jax.eval_shape(lambda: getattr(ops, name)(*arguments, **options))
 
 
+@pytest.mark.parametrize("argument", [wide, array.array("q", wide), wide[0], np.ma.ones(2, "f4")])
+def test_fuse_loses_no_part_of_an_argument(argument):
+    with jax.enable_x64(False), pytest.raises(DTypeError, match=r"^fuse: .*(enable_x64|masked)"):
+        ops.fuse(abs)(argument)
+
+
+@pytest.mark.parametrize("function", [ops.add, ops.sub, ops.mul])
+@pytest.mark.parametrize("number", [300, -129])
+def test_an_array_of_python_integers_must_fit_the_other_type(function, number):
+    with pytest.raises(DTypeError, match=f"x holds {number}, which int8 cannot hold"):
+        function(jnp.full(6, number), codes)
+    assert function(jnp.full(6, 127), codes).dtype == np.int8
+
+
 def test_errors_are_also_the_builtin_kinds():
     assert issubclass(DTypeError, ops.JaxOpsError) and issubclass(DTypeError, TypeError)
     for error in (ShapeError, ArgumentError, UnsupportedError):
@@ -86,7 +106,9 @@ def test_a_traced_axis_is_refused():
 
 
 @pytest.mark.parametrize("function", [ops.reduce_max, ops.dynamic_quantize])
-@pytest.mark.parametrize(("implementation", "platform"), [("pallas", "cpu"), ("native", "cuda")])
+@pytest.mark.parametrize(
+    ("implementation", "platform"), [("pallas", "cpu"), ("native", "cuda"), ("native", "tpu")]
+)
 def test_a_named_implementation_never_falls_back(function, implementation, platform):
     traced = jax.jit(lambda x: function(x, implementation=implementation)).trace(x)
     with pytest.raises(UnsupportedError, match=f"'{implementation}' cannot run: it needs"):

@@ -1,5 +1,6 @@
 """Input in another form, or under JAX's stricter settings, gives the result of the clean form."""
 
+import array
 import contextlib
 
 import jax
@@ -9,31 +10,11 @@ import numpy as np
 import pytest
 
 import jax_ops as ops
-from jax_ops._ops.elementwise import TABLE
 from tests.support import oracle
 from tests.support.arrays import assert_same, sample
+from tests.support.operators import every_operator
 
 f32 = np.float32
-
-
-def every_operator(x):
-    """The result of each operator on a [6, 8] matrix of floats."""
-    row, integers = x[0], ops.cast(x, "int8")
-    weights = ops.dynamic_quantize(ops.cast(x, f32).T, 0)
-    plain = [entry for entry in TABLE.values() if entry.name not in ("cast", "muls")]
-    return [
-        [entry.function(*(x, row)[: entry.arity]) for entry in plain],
-        [entry.function(x, 2) for entry in plain if entry.arity == 2],
-        [ops.muls(x, 0.1), ops.add(integers, 1), ops.less(integers, 3), ops.muls(integers, 2)],
-        [reduce(x, 0) for reduce in (ops.reduce_max, ops.reduce_min, ops.reduce_absmax)],
-        [ops.quantize(x, 0.05, 3), ops.quantize(x, row, integers[0])],
-        [ops.dequantize(integers, 0.5, 3), ops.dequantize(integers, row)],
-        ops.dynamic_quantize(x, asymmetric=True, group_size=4).dequantize(),
-        ops.dynamic_quantize(x, 0, dtype=jnp.float8_e4m3fn, implementation="xla"),
-        ops.fake_quantize(x),
-        ops.quantized_matmul(x, weights, x[:, 0]),
-        ops.fuse(lambda x: ops.dynamic_quantize(ops.add(x, x)))(x),
-    ]
 
 
 def read_only(x):
@@ -66,6 +47,39 @@ def test_array_layouts(rng, form, dtype):
 def test_the_other_byte_order(rng):
     x = sample(rng, (6, 8), f32)
     assert_same(every_operator(x.astype(x.dtype.newbyteorder())), every_operator(x))
+
+
+def as_tensor(x):
+    torch = pytest.importorskip("torch")
+    return torch.from_numpy(x.astype(f32)).to(getattr(torch, x.dtype.name))
+
+
+@pytest.mark.parametrize(
+    ("form", "dtype"),
+    [
+        (lambda x: array.array("f", x), "float32"),
+        (memoryview, "int16"),
+        (lambda x: bytearray(x.tobytes()), "uint8"),
+        (lambda x: pytest.importorskip("pandas").Series(x), "float32"),
+        (as_tensor, "float32"),
+        (as_tensor, "bfloat16"),
+        (as_tensor, "float8_e4m3fn"),
+    ],
+    ids=["array", "memoryview", "bytearray", "pandas", "torch", "torch bfloat16", "torch fp8"],
+)
+def test_arrays_of_other_libraries(rng, form, dtype):
+    def widen(x):
+        return ops.cast(x, f32)
+
+    x = sample(rng, 8, dtype)
+    for function in (widen, ops.fuse(widen), ops.plan(widen, form(x))):
+        assert_same(function(form(x)), x.astype(f32))
+    assert_same(widen([form(x)] * 2), np.stack([x, x]).astype(f32))
+
+
+def test_a_tensor_that_numpy_cannot_read_is_refused():
+    with pytest.raises(ops.DTypeError, match=r"reduce_max: x is a Tensor .*requires grad"):
+        ops.reduce_max(as_tensor(np.ones(2, f32)).requires_grad_())
 
 
 SETTINGS = {
