@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 import jax_ops
+from tests.support.flax import require_flax
 
 ROOT = Path(__file__).parents[1]
 every_page = pytest.mark.parametrize(
@@ -30,6 +31,8 @@ def test_code_blocks_run(page):
     for language, code in blocks(page):
         assert language in ("python", "sh", "text"), f"a {language!r} block would go unchecked"
         if language == "python":
+            if "flax" in code:
+                require_flax()
             exec(compile(code, page, "exec"), namespace)
         elif language == "sh":
             for words in filter(None, (shlex.split(line, True) for line in code.splitlines())):

@@ -8,15 +8,15 @@ from typing import Any, ParamSpec, TypeVar, overload
 import jax
 import numpy as np
 from jax import Array, lax
-from jax.custom_derivatives import SymbolicZero
+from jax.extend.core import jaxpr_as_fun
 
 from jax_ops._errors import ArgumentError, UnsupportedError
 from jax_ops._kernels import compat
-from jax_ops._kernels.dispatch import primitive
+from jax_ops._kernels.dispatch import fused_call, primitive
 from jax_ops._kernels.dispatch.job import Backend
 from jax_ops._kernels.jobs.fusion import Fusion
 from jax_ops._kernels.rows import frame
-from jax_ops._ops import arguments
+from jax_ops._ops import arguments, modules
 from jax_ops._ops.static import Static
 from jax_ops._products import target
 from jax_ops._products.call import describe
@@ -25,6 +25,7 @@ from jax_ops._products.record import Record
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
 _SHARDED_APART = "arrays that are sharded in different ways"
+_narrow = jax.dtypes.canonicalize_dtype
 
 
 _Numbers = int | Iterable[int] | None
@@ -59,7 +60,7 @@ def fuse(
     axis, and the quantisation operators. Its inputs broadcast, and its results are any pytree.
     With `implementation=None` any function works, and printing a `plan` shows what ran. A named
     back end raises and names what it cannot express. Static arguments are as in `jax.jit`.
-    The gradient is that of `fn`.
+    The gradient is that of `fn`. For a module with weights, the result is a pytree that holds it.
     """
     backend = arguments.as_implementation("fuse", implementation)
     if fn is None:
@@ -68,18 +69,28 @@ def fuse(
     if not callable(fn):
         raise ArgumentError(f"fuse: fn must be a function, but got {type(fn).__name__}.")
     static = Static.of("fuse", fn, static_argnums, static_argnames)
+    name = getattr(fn, "__name__", type(fn).__name__)
+    if modules.holder(fn) is None:
+        call = _fused(fn, name, backend, static)
+    else:
+        of_module = _fused(modules.Module.__call__, name, backend, static.after_one())
+        call = modules.reading_weights(fn, of_module)
+    return functools.update_wrapper(call, fn, updated=())
 
+
+def _fused(
+    fn: Callable[..., Any], name: str, backend: Backend | None, static: Static
+) -> Callable[..., Any]:
     @functools.partial(jax.jit, static_argnums=static.numbers, static_argnames=static.names)
     def fused(*args: Any, **kwargs: Any) -> Any:
+        args, kwargs = static.map_others(_as_traced, args, kwargs)
         arrays = [x for x in jax.tree.leaves((args, kwargs)) if isinstance(x, Array)]
-        name = getattr(fn, "__name__", type(fn).__name__)
         with target.chain(f"fuse({describe(arrays)}) of {name}") as record:
             if backend != "xla":
                 return _trace(lambda: fn(*args, **kwargs), backend, record)
             record.obstacles.append("implementation is 'xla'")
             return fn(*args, **kwargs)
 
-    @functools.wraps(fn, updated=())
     def call(*args: Any, **kwargs: Any) -> Any:
         args, kwargs = static.map_others(_as_argument, args, kwargs)
         return fused(*args, **kwargs)
@@ -88,75 +99,71 @@ def fuse(
 
 
 def _as_argument(leaf: Any) -> Any:
-    dtype = getattr(leaf, "dtype", None)
-    if not isinstance(dtype, np.dtype):
+    if not arguments.is_foreign(leaf):
         return leaf
-    leaf = arguments.in_native_order(leaf)
+    # `jax.jit` narrows the result of `np.sqrt(2.0)` or `np.prod(shape)` as it does a Python number.
+    is_number = isinstance(leaf, np.generic)
+    leaf = arguments.from_foreign("fuse: an argument", leaf)
+    if is_number and (leaf.dtype.kind in "fc" or leaf == leaf.astype(_narrow(leaf.dtype))):
+        return leaf.astype(_narrow(leaf.dtype))
     arguments.refuse_narrowing("fuse", "an argument", leaf.dtype)
     return leaf
 
 
+def _as_traced(leaf: Any) -> Any:
+    """With `jax.disable_jit`, a function of NumPy arrays would run in NumPy, and leave no chain."""
+    return jax.numpy.asarray(leaf) if isinstance(leaf, np.ndarray | np.generic) else leaf
+
+
 def _trace(call: Callable[[], Any], backend: Backend | None, record: Record) -> Any:
     traced, results = jax.make_jaxpr(call, return_shape=True)()
-    jaxpr, captured = compat.open_jaxpr(traced)
-
     # The arguments count as captured. All are operands, as any may be being differentiated.
-    def plain(*operands: Array) -> list[Array]:
-        return jax.core.eval_jaxpr(jaxpr, operands)
-
-    @jax.custom_jvp
-    def run(*operands: Array) -> list[Array]:
-        return _as_one_job(plain, backend, operands, record)
-
-    @functools.partial(run.defjvp, symbolic_zeros=True)
-    def _(operands: Sequence[Array], tangents: Sequence[Any]) -> tuple[Any, Any]:
-        record.obstacles.append("its derivative, for which there is no kernel")
-        # Only what is really differentiated is perturbed: a quantised side input must not raise.
-        moving = [i for i, t in enumerate(tangents) if not isinstance(t, SymbolicZero)]
-
-        def of_moving(*values: Array) -> list[Array]:
-            changed = dict(zip(moving, values, strict=True))
-            return plain(*(changed.get(i, x) for i, x in enumerate(operands)))
-
-        primals = [operands[i] for i in moving]
-        outputs, out_tangents = jax.jvp(of_moving, primals, [tangents[i] for i in moving])
-        # The derivative needs the plain values, so a kernel would compute them a second time.
-        return outputs if backend is None else run(*operands), out_tangents
-
-    # A `custom_jvp` takes no side effects.
-    outputs = _as_one_job(plain, backend, captured, record) if jaxpr.effects else run(*captured)
+    jaxpr, captured = compat.open_jaxpr(traced)
+    function = functools.partial(_evaluate, jaxpr)
+    plain = jax.make_jaxpr(function)(*captured)
+    try:
+        fast = jax.make_jaxpr(functools.partial(_as_one_job, plain, backend, record))(*captured)
+    except frame.Inexpressible as obstacles:
+        _leave_to_xla(plain, obstacles.args, backend, record)
+        outputs = function(*captured)
+    else:
+        outputs = fused_call.bind(
+            *captured, plain=plain, fast=fast, insist=backend is not None, on_plain=record.obstruct
+        )
     return jax.tree.unflatten(jax.tree.structure(results), outputs)
 
 
-def _as_one_job(
-    plain: Callable[..., list[Array]],
-    backend: Backend | None,
-    operands: Sequence[Array],
-    record: Record,
-) -> list[Array]:
-    traced = jax.make_jaxpr(plain)(*operands)
-    try:
-        job, results = _job_results(traced, backend, operands)
-    except frame.Inexpressible as obstacles:
-        if not all(x.size for x in (*operands, *traced.out_avals)):
-            # On these `jnp.where` ignores its arguments, which leaves no chain to read.
-            record.obstacles.append("an empty array")
-            return plain(*operands)
-        if backend is None:
-            record.obstacles += obstacles.args
-            return plain(*operands)
+def _evaluate(jaxpr: Any, *constants: Array) -> list[Array]:
+    return jax.core.eval_jaxpr(jaxpr, constants)
+
+
+def _leave_to_xla(
+    plain: Any, obstacles: Sequence[str], backend: Backend | None, record: Record
+) -> None:
+    if any(0 in getattr(x, "shape", ()) for x in (*plain.in_avals, *plain.out_avals)):
+        # On these `jnp.where` ignores its arguments, which leaves no chain to read.
+        record.obstacles.append("an empty array")
+    elif backend is None:
+        record.obstacles += obstacles
+    else:
         raise UnsupportedError(
-            f"fuse: implementation {backend!r} cannot express {'; '.join(obstacles.args)}. "
+            f"fuse: implementation {backend!r} cannot express {'; '.join(obstacles)}. "
             "Move it out of the function, or pass implementation=None."
         ) from None
+
+
+def _as_one_job(
+    plain: Any, backend: Backend | None, record: Record, *operands: Array
+) -> list[Array]:
+    job, results = _job_results(plain, backend, operands)
     record.jobs.append(job)
-    count, jaxpr = len(traced.out_avals), compat.open_jaxpr(traced)[0]
+    count, jaxpr = len(plain.out_avals), compat.open_jaxpr(plain)[0]
     made = [var for equation in jaxpr.eqns for var in equation.outvars]
     left = (var for position, var in enumerate(jaxpr.outvars) if position not in results)
     record.partial = not {*map(id, made)}.isdisjoint(map(id, left))
     if len(results) < count:
         # XLA computes the results that are not the job's; the rest of this call is dead code.
-        results = dict(enumerate(plain(*operands))) | results
+        results = dict(enumerate(jaxpr_as_fun(plain)(*operands))) | results
     return [results[position] for position in range(count)]
 
 

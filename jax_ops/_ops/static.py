@@ -37,6 +37,10 @@ class Static:
                 names.append(p.name)
         return cls(tuple(sorted(numbers)), tuple(sorted(set(names))))
 
+    def after_one(self) -> Self:
+        """The same arguments, of a function that takes one more before all others."""
+        return type(self)(tuple(n + (n >= 0) for n in self.numbers), self.names)
+
     def map_others(self, function: Callable[[Any], Any], args: Any, kwargs: Any) -> Any:
         """Both kinds of arguments, with `function` applied to the leaves of those not static."""
 

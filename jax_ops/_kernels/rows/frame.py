@@ -79,11 +79,20 @@ def _link(steps: Sequence[Step], axes: Axes, implementation: Backend | None) -> 
         if isinstance(step, JobStep) and step.implementation not in (None, implementation):
             own = step.implementation
             yield step.at_source(f"a {step.name} that asks for implementation {own!r}")
-        elif obstacle := axes.link(step):
+        elif obstacle := _odd_type(step) or axes.link(step):
             yield step.at_source(obstacle)
         elif step.reduced_axes and step.reduced_axes != [long_axes(step.operands[0])[-1][1]]:
             yield _not_a_row(step)
     yield from axes.match_splits()
+
+
+def _odd_type(step: Step) -> str | None:
+    for x in (*step.operands, *step.results):
+        if not isinstance(x.dtype, np.dtype):
+            return f"{step.name} of {x.dtype}"
+        if any(map(jax.export.is_symbolic_dim, x.shape)):
+            return f"{step.name} of the symbolic shape {x.shape}"
+    return None
 
 
 def _side_effects(jaxpr: Any) -> list[str]:

@@ -1,7 +1,6 @@
 """A row program as ordinary JAX operations on any number of rows."""
 
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 
 from jax_ops._kernels import x64
@@ -28,7 +27,7 @@ def replay(program: RowProgram, place: Place, *operands: Array) -> list[Array]:
 
 
 def _map(step: Step, place: Place, operands: list[Array]) -> list[Array]:
-    shape = np.broadcast_shapes(*(x.shape for x in operands))
+    shape = jnp.broadcast_shapes(*(x.shape for x in operands))
     # These parameters describe the types of the whole arrays, not of a shard or a block.
     params = {key: None if "sharding" in key else value for key, value in step.params.items()}
     return [step.primitive.bind(*(jnp.broadcast_to(x, shape) for x in operands), **params)]

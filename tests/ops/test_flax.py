@@ -1,17 +1,18 @@
-"""The operators and `QuantizedArray` inside Flax NNX and Equinox modules, with no adapter."""
+"""The operators, `QuantizedArray` and `fuse` inside Flax NNX modules, with no adapter."""
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from flax import nnx
 
 import jax_ops as ops
 from tests.support import oracle
 from tests.support.arrays import assert_same, sample
+from tests.support.flax import require_flax
 from tests.support.matmul import coded, exactly, symmetric_product
-from tests.support.oracle import round_trip
+
+require_flax()
+from flax import nnx  # noqa: E402
 
 f32 = np.float32
 
@@ -42,17 +43,6 @@ class BareNnxLinear(nnx.Module):
         return ops.quantized_matmul(x, self.weights, self.bias[...])
 
 
-class EquinoxLinear(eqx.Module):
-    weights: ops.QuantizedArray
-    bias: jax.Array
-
-    def __init__(self, weights, bias):
-        self.weights, self.bias = ops.dynamic_quantize(weights, axis=0), jnp.asarray(bias)
-
-    def __call__(self, x):
-        return ops.quantized_matmul(x, self.weights, self.bias)
-
-
 @pytest.fixture
 def x(rng):
     return sample(rng, (4, 16), f32)
@@ -76,15 +66,15 @@ def total(layer, x):
     return layer(x).sum()
 
 
-@pytest.mark.parametrize(
-    ("module", "jit"),
-    [(NnxLinear, nnx.jit), (BareNnxLinear, nnx.jit), (EquinoxLinear, eqx.filter_jit)],
-    ids=["nnx variable", "nnx data", "equinox"],
-)
-def test_a_layer_runs_eagerly_and_under_the_frameworks_jit(module, jit, x, weights, bias):
+def norm_total(norm, x):
+    return (norm(x) * x).sum()
+
+
+@pytest.mark.parametrize("module", [NnxLinear, BareNnxLinear])
+def test_a_layer_runs_eagerly_and_under_jit(module, x, weights, bias):
     layer = module(weights, bias)
     expected = symmetric_product(x, coded(weights, 0), bias)
-    assert_same([layer(x), jit(call)(layer, x)], [expected] * 2)
+    assert_same([layer(x), nnx.jit(call)(layer, x)], [expected] * 2)
 
 
 def test_nnx_state_holds_the_codes_and_the_calibration(x, weights, bias):
@@ -114,32 +104,38 @@ def test_nnx_scans_over_a_stack_of_layers(rng, x):
     assert_same(result, x)
 
 
-def test_equinox_differentiates_the_floats_and_leaves_the_codes(x, weights, bias):
-    w = coded(weights, 0)
-    gradient = eqx.filter_jit(eqx.filter_grad(total))(EquinoxLinear(weights, bias), x)
-    assert gradient.weights.values is None
-    assert_same(gradient.bias, np.full(16, len(x), f32))
-    expected = exactly(coded(x, -1)).sum(0) @ w.values
-    np.testing.assert_allclose(gradient.weights.scale[0], expected, rtol=1e-4)
+def test_a_fused_nnx_module_keeps_its_weights_alive(x):
+    norm = nnx.RMSNorm(16, rngs=nnx.Rngs(0))
+    whole, method = ops.fuse(norm), ops.fuse(norm.__call__)
+    for _ in range(2):
+        for fused in (whole, method):
+            np.testing.assert_allclose(fused(x), norm(x), rtol=1e-6)
+        norm.scale[...] *= 3
+    expected = jax.tree.leaves(nnx.grad(norm_total)(norm, x))
+    for gradient in (
+        jax.grad(norm_total)(whole, x),
+        nnx.grad(lambda norm: norm_total(ops.fuse(norm), x))(norm),
+    ):
+        np.testing.assert_allclose(jax.tree.leaves(gradient), expected, rtol=1e-5)
 
 
-def test_equinox_trains_through_fake_quantize(x):
-    layer = eqx.nn.Linear(16, 8, use_bias=False, key=jax.random.key(0))
+def test_a_fused_module_inside_a_model_is_trained(x):
+    class Model(nnx.Module):
+        def __init__(self, wrap):
+            self.norm = nnx.data(wrap(nnx.RMSNorm(16, rngs=nnx.Rngs(0))))
 
-    def loss(layer):
-        rounded = eqx.tree_at(lambda m: m.weight, layer, replace_fn=ops.fake_quantize)
-        return (rounded(x[0]) ** 2).sum() / 2
+        def __call__(self, x):
+            return self.norm(x)
 
-    gradient = eqx.filter_jit(eqx.filter_grad(loss))(layer)
-    expected = np.outer(round_trip(np.asarray(layer.weight)) @ x[0].astype(np.float64), x[0])
-    np.testing.assert_allclose(gradient.weight, expected, atol=1e-5)
+    step = nnx.jit(nnx.grad(norm_total))
+    fused, plain = (jax.tree.leaves(step(Model(wrap), x)) for wrap in (ops.fuse, lambda m: m))
+    assert len(plain) == 1
+    np.testing.assert_allclose(fused, plain, rtol=1e-5)
 
 
-def test_equinox_builds_an_ensemble_and_saves_it(rng, x, tmp_path):
-    weights, biases = sample(rng, (3, 16, 16), f32), sample(rng, (3, 16), f32)
-    build = eqx.filter_vmap(EquinoxLinear)
-    eqx.tree_serialise_leaves(tmp_path / "layers.eqx", build(weights, biases))
-    loaded = eqx.tree_deserialise_leaves(tmp_path / "layers.eqx", build(0 * weights, 0 * biases))
-    results = eqx.filter_vmap(call, in_axes=(0, None))(loaded, x)
-    for result, w, bias in zip(results, weights, biases, strict=True):
-        assert_same(result, symmetric_product(x, coded(w, 0), bias))
+def test_a_module_that_changes_its_state_is_refused(x):
+    norm = nnx.BatchNorm(16, rngs=nnx.Rngs(0))
+    with pytest.raises(ops.UnsupportedError, match="changes its own state"):
+        ops.fuse(norm)(x)
+    norm.eval()
+    np.testing.assert_allclose(ops.fuse(norm)(x), norm(x), rtol=1e-6)
