@@ -1,6 +1,7 @@
 """The public surface, what importing does, and the command line."""
 
 import inspect
+import shutil
 
 import pytest
 
@@ -67,6 +68,35 @@ def test_info_says_why_a_back_end_is_missing():
     assert result.returncode == 0
     assert lines["pallas"].startswith("missing: it needs")
     assert lines["native"].startswith("missing: " if library.problem() else "available, using")
+
+
+def test_info_says_when_a_checkout_hides_the_installation(tmp_path):
+    shutil.copytree(ROOT / "jax_ops", tmp_path / "jax_ops", ignore=shutil.ignore_patterns("*.so"))
+    script = f"""
+import runpy, sys
+sys.meta_path[:] = [f for f in sys.meta_path if "ScikitBuild" not in type(f).__name__]
+sys.path.insert(0, {str(tmp_path)!r})
+sys.argv[1:] = ["info"]
+runpy.run_module("jax_ops", run_name="__main__")
+"""
+    assert "hides any installed jax_ops" in python("-c", script).stdout
+
+
+def test_xla_serves_if_jaxlib_refuses_the_handlers(native):
+    script = """
+import jax, numpy as np
+# Another handler under one of our names gets the refusal that an outdated one would.
+import ctypes, importlib.metadata
+(path,) = (f for f in importlib.metadata.files("jax_ops") if f.name == "libjax_ops.so")
+other = jax.ffi.pycapsule(ctypes.CDLL(str(path.locate())).jax_ops_quantize_rows)
+jax._src.lib._jax.register_custom_call_target("jax_ops_reduce", other, "cpu", 1)
+import jax_ops
+from jax_ops._cli import info
+assert jax_ops.reduce_max(np.arange(5, dtype="f4")) == 4
+info.main()
+"""
+    result = python("-c", script)
+    assert "missing: this jaxlib refuses the C++ kernels" in result.stdout, result.stderr
 
 
 def test_an_unknown_command_lists_the_known_ones():

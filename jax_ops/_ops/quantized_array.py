@@ -43,6 +43,15 @@ class QuantizedArray:
         return _dequantize(checked(operator, self), result)
 
 
+# Exported functions store this name.
+jax.export.register_pytree_node_serialization(
+    QuantizedArray,
+    serialized_name="jax_ops.QuantizedArray",
+    serialize_auxdata=lambda _: b"",
+    deserialize_auxdata=lambda _: (),
+)
+
+
 def checked(operator: str, array: QuantizedArray) -> QuantizedArray:
     """`array`, once it is known to keep the invariants of its class.
 

@@ -10,6 +10,7 @@ from typing import Any
 import jax
 
 from jax_ops._errors import ArgumentError
+from jax_ops._kernels import compat
 
 _TARGETS = ("jax_ops_reduce", "jax_ops_quantize_rows")
 
@@ -19,29 +20,43 @@ def _load() -> ctypes.CDLL | str:
     """The registered library, or the reason why there is none."""
     path = importlib.resources.files(__package__) / "libjax_ops.so"
     if not path.is_file():
-        return "the C++ kernels were not built; reinstall jax_ops with a C++17 compiler on the PATH"
+        return _not_built()
     try:
         library = ctypes.CDLL(str(path))
     except OSError as error:
         return f"the C++ kernels do not load ({error})"
     library.jax_ops_instruction_set.restype = ctypes.c_char_p
-    for target in _TARGETS:
-        jax.ffi.register_ffi_target(target, jax.ffi.pycapsule(library[target]), platform="cpu")
-    _register_rows(library)
+    try:
+        _register(library)
+    except (RuntimeError, ValueError) as error:  # XLA serves an FFI version for 12 months
+        return (
+            f"this jaxlib refuses the C++ kernels ({error}); build them against its headers with "
+            "`pip install --no-build-isolation`"
+        )
     return library
 
 
-def _register_rows(library: ctypes.CDLL) -> None:
-    """Generated kernels are loaded when XLA builds an executable, and are its state."""
-    state: Any = {}
+def _not_built() -> str:
+    folder = importlib.resources.files(__package__)
+    if (folder / "src").is_dir():  # a wheel has no sources
+        return (
+            f"{folder} is a source tree with no built C++ kernels, and hides any installed "
+            "jax_ops; run from another folder, or install with `pip install --editable .`"
+        )
+    return "the C++ kernels were not built; reinstall jax_ops with a C++17 compiler on the PATH"
+
+
+def _register(library: ctypes.CDLL) -> None:
+    handlers: dict[str, Any] = {target: jax.ffi.pycapsule(library[target]) for target in _TARGETS}
+    # Generated kernels are loaded when XLA builds an executable, and are its state.
+    stages = {"instantiate": library.jax_ops_load_rows, "execute": library.jax_ops_rows}
+    handlers["jax_ops_rows"] = {stage: jax.ffi.pycapsule(f) for stage, f in stages.items()}
+    state = {}
     for key in ("type_id", "type_info"):
         address = library[f"jax_ops_rows_{key}"]
         address.restype = ctypes.c_void_p
         state[key] = jax.ffi.pycapsule(ctypes.c_void_p(address()))
-    jax.ffi.register_ffi_type("jax_ops_rows", state, platform="cpu")
-    stages = {"instantiate": library.jax_ops_load_rows, "execute": library.jax_ops_rows}
-    handlers = {stage: jax.ffi.pycapsule(handler) for stage, handler in stages.items()}
-    jax.ffi.register_ffi_target("jax_ops_rows", handlers, platform="cpu")
+    compat.register_on_cpu(handlers, {"jax_ops_rows": state})
 
 
 def problem() -> str | None:
@@ -72,3 +87,6 @@ def forced_instruction_set() -> str:
 def instruction_set() -> str:
     """The set that the next kernel is compiled for."""
     return forced_instruction_set() or instruction_sets()[0]
+
+
+_load()  # a serialised executable calls the handlers without any lowering

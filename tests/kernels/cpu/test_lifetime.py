@@ -96,9 +96,10 @@ def test_the_persistent_cache_serves_a_new_process_the_right_kernel(tmp_path):
 
 WITHOUT = """
 import importlib.resources, pathlib, sys
-import numpy as np, jax_ops as ops
-from jax_ops._cli import info
+import jax, numpy as np
 {removal}
+import jax_ops as ops
+from jax_ops._cli import info
 def function(x):
     return x - x.max(-1, keepdims=True)
 x = np.arange(2**18, dtype=np.float32).reshape(256, -1)
