@@ -2,6 +2,7 @@
 
 import functools
 import math
+import re
 from dataclasses import dataclass
 
 import jax
@@ -11,7 +12,7 @@ import numpy as np
 import jax_ops as ops
 from benchmarks import gpu_peers
 from tests.support import arrays as support
-from tests.support import chains, oracle
+from tests.support import chains, oracle, rounding_chains
 from tests.support.gpu import compiler
 
 # Larger inputs repeat. The periods are prime, so that a wrong address finds another value.
@@ -157,6 +158,89 @@ class Batched(Reduce):
         return jax.vmap(super().ours(implementation))
 
 
+@dataclass(frozen=True)
+class _Around:
+    """A case with something around its call that XLA would like to fold into the kernel's."""
+
+    case: Reduce | Quantize | Fuse
+
+    by_row = False
+
+    @property
+    def shape(self):
+        return self.case.shape
+
+    @property
+    def dtype(self):
+        return self.case.dtype
+
+
+class Sliced(_Around):
+    """On all but the first row of an array, so that its input starts off any boundary."""
+
+    def __str__(self):
+        return f"sliced {self.case}"
+
+    def inputs(self, rng):
+        x, *others = self.case.inputs(rng)
+        return [np.concatenate([x[-1:], x]), *others]
+
+    def ours(self, implementation):
+        return lambda x, *others: self.case.ours(implementation)(x[1:], *others)
+
+    def verify(self, results, x, *others):
+        self.case.verify(results, x[1:], *others)
+
+
+class InPlace(_Around):
+    """On one matrix of a stack, which takes the result in its place."""
+
+    def __str__(self):
+        return f"in-place {self.case}"
+
+    def inputs(self, rng):
+        x, *others = self.case.inputs(rng)
+        return [np.stack([-x, x, 2 * x]), *others]
+
+    def ours(self, implementation):
+        return lambda b, *others: b.at[1].set(self.case.ours(implementation)(b[1], *others))
+
+    def verify(self, results, b, *others):
+        (stack,) = results
+        support.assert_same(stack[::2], b[::2])
+        self.case.verify([stack[1]], b[1], *others)
+
+
+@dataclass(frozen=True)
+class Rounding:
+    """A step of `rounding_chains` and then a widening, which must have the oracle's bits."""
+
+    name: str
+    shape: tuple[int, int] = (64, 100)
+    dtype: str = "bfloat16"
+
+    by_row = True
+
+    def __str__(self):
+        return f"{self.name} {self.dtype}{list(self.shape)}"
+
+    def inputs(self, rng):
+        return list(support.sample(rng, (2, *self.shape), self.dtype))
+
+    def ours(self, implementation):
+        function = functools.partial(rounding_chains.chain, [self.name], ops)
+        return ops.fuse(function, implementation=implementation) if implementation else function
+
+    def verify(self, results, x, y):
+        """A GPU's division moves a few results by a step, and a lost rounding nearly all."""
+        expected = rounding_chains.chain([self.name], rounding_chains.NUMPY, x, y)
+        if re.search("div|quantize", self.name):
+            assert np.mean(results[0] != expected) < 0.02
+            np.testing.assert_allclose(results[0], expected, rtol=0.25, atol=0.1)
+        else:
+            support.assert_same(results, expected)
+
+
 _WIDTHS = (7, 100, 768, 1076, 4096, 11008, 50257)
 _PAST_2_TO_THE_31 = (2**19 + 8, 4096)
 
@@ -179,6 +263,13 @@ CHECKED = [
     Quantize((300, 768), None),
     Quantize(_PAST_2_TO_THE_31),
     *(Fuse(name, (67, width)) for name in chains.CHAINS for width in (100, 1076, 11008, 50257)),
+    *(Rounding(name) for name in rounding_chains.STEPS),
+    Sliced(Reduce((4096,), None)),
+    Sliced(Reduce((67, 1076))),
+    Sliced(Quantize((67, 1076))),
+    Sliced(Fuse("softmax", (67, 100))),
+    InPlace(Rounding("add a number", dtype="float32")),
+    InPlace(Fuse("softmax", (67, 1076))),
 ]
 
 # 512 MiB of bfloat16 or a little less: ten times the L2 cache of an H100.
@@ -186,9 +277,11 @@ TIMED = [
     *(Reduce((2**28 // width, width)) for width in (64, 768, 1076, 4096, 16384, 50257, 2**25)),
     Reduce((65536, 4096), 0),
     Reduce((65536, 4096), None),
-    *(Quantize((2**28 // width, width)) for width in (768, 4096, 11008, 16384)),
+    *(Quantize((2**28 // width, width)) for width in (768, 4096, 11008, 16384, 49152)),
     Quantize((65536, 4096), code="float8_e4m3fn"),
     *(Fuse(name, (65536, 4096)) for name in chains.CHAINS),
+    # The longest row that stays in shared memory, where it leaves room for two blocks on a core.
+    Fuse("softmax", (2**28 // 49152, 49152)),
 ]
 
 COMPILED = {

@@ -1,4 +1,4 @@
-"""Check every GPU kernel against NumPy, then time it against XLA, a copy and torch.compile.
+"""Check every GPU kernel and the default route against NumPy, then time them beside the peers.
 
 Needs an NVIDIA GPU, jax[cuda13] 0.11.2 or newer and chex; nothing has to be built or installed.
 The exit status is 0 only if every kernel ran and was right.
@@ -25,7 +25,7 @@ import numpy as np
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 from benchmarks import gpu_cases, gpu_peers
-from jax_ops._kernels.dispatch import routing
+from jax_ops._kernels.dispatch import devices, routing
 from tests.support import arrays as support
 from tests.support.gpu import compiler
 
@@ -58,27 +58,39 @@ def verify(case, results, inputs):
     case.verify(results, *inputs)
 
 
+def verify_both(case, kernel, default, arrays, inputs):
+    """Raise if the kernel or the default route is wrong, and say which."""
+    wrong = []
+    for name, function in {"kernel": kernel, "default": default}.items():
+        try:
+            verify(case, function(*arrays), inputs)
+        except AssertionError as error:
+            wrong.append(f"{name}: {' '.join(str(error).split())[:220]}")
+    assert not wrong, "; ".join(wrong)
+
+
 def check(case, implementation):
     inputs = case.inputs(np.random.default_rng(0))
+    kernel, default = (jax.jit(case.ours(name)) for name in (implementation, None))
     with support.mode_for(case.dtype):
-        verify(case, jax.jit(case.ours(implementation))(*inputs), inputs)
+        verify_both(case, kernel, default, inputs, inputs)
 
 
 def measure(case, implementation):
-    """Bytes moved and seconds for each contender, once the kernel is known to be right."""
+    """Bytes moved and seconds for each contender, once ours are known to be right."""
     inputs = case.inputs(np.random.default_rng(0))
     arrays = jax.device_put(inputs)
-    kernel = jax.jit(case.ours(implementation))
-    results = kernel(*arrays)
-    verify(case, results, inputs)
-    moved = sum(x.nbytes for x in jax.tree.leaves((arrays, results)))
+    kernel, default = (jax.jit(case.ours(name)) for name in (implementation, None))
+    verify_both(case, kernel, default, arrays, inputs)
+    results = jax.tree.leaves(jax.eval_shape(kernel, *arrays))
+    moved = sum(x.size * x.dtype.itemsize for x in (*arrays, *results))
 
     def timed(function, *arguments):
         return seconds_per_call(lambda: function(*arguments), jax.block_until_ready)
 
     return {
         "kernel": (moved, timed(kernel, *arrays)),
-        "default": (moved, timed(jax.jit(case.ours(None)), *arrays)),
+        "default": (moved, timed(default, *arrays)),
         "jnp": (moved, timed(jax.jit(case.peer(gpu_peers.Jnp())), *arrays)),
         "copy": (2 * arrays[0].nbytes, timed(jax.jit(jnp.copy), arrays[0])),
     }
@@ -234,9 +246,9 @@ def main(arguments=None):
 
     # This process, its child and torch share the GPU.
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
-    if not options.compiled and (platform := jax.default_backend()) != "gpu":
+    if not options.compiled and (platform := devices.default_platform()) != "cuda":
         sys.exit(
-            f"No GPU: JAX runs on {platform}, so nothing was checked or timed. "
+            f"No NVIDIA GPU: JAX runs on {platform}, so nothing was checked or timed. "
             "--compiled reports on the kernels without one."
         )
     if reason := routing.unavailable("pallas", "cuda"):

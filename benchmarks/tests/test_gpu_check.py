@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 from benchmarks import gpu_cases, gpu_check, gpu_peers
-from benchmarks.gpu_cases import Fuse, Quantize, Reduce
+from benchmarks.gpu_cases import Fuse, InPlace, Quantize, Reduce, Rounding, Sliced
 from jax_ops._kernels import compat
 from tests.support.gpu import compiler
 from tests.support.interpreter import interpreted
@@ -22,12 +22,18 @@ SMALL = [
     Quantize((6, 128), asymmetric=True),
     Fuse("add_norm_quantize", (6, 128)),
 ]
+SURROUNDED = [case for case in gpu_cases.CHECKED if isinstance(case, Sliced | InPlace | Rounding)]
 PEERS = list(dict.fromkeys(dataclasses.replace(case, shape=(9, 256)) for case in gpu_cases.TIMED))
 
 
 class Wrong(Reduce):
     def ours(self, implementation):
         return Reduce(self.shape, kind="min").ours(implementation)
+
+
+class WrongByDefault(Reduce):
+    def ours(self, implementation):
+        return Reduce(self.shape, kind="max" if implementation else "min").ours(implementation)
 
 
 class Crashing(Reduce):
@@ -40,7 +46,7 @@ def test_without_a_gpu_it_says_so_and_fails(tmp_path):
     command = [sys.executable, gpu_check.__file__]
     child = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
     assert (child.returncode, child.stdout) == (1, "")
-    assert "No GPU" in child.stderr
+    assert "No NVIDIA GPU" in child.stderr
 
 
 @needs_mosaic_gpu
@@ -48,6 +54,36 @@ def test_without_a_gpu_it_says_so_and_fails(tmp_path):
 def test_the_kernels_pass_in_the_interpreter(case):
     with interpreted():
         gpu_check.check(case, "pallas")
+
+
+@pytest.mark.parametrize("case", SURROUNDED, ids=str)
+def test_xla_passes_what_a_wrong_result_fails(rng, case):
+    gpu_check.check(case, "xla")
+    inputs = case.inputs(rng)
+    first, *others = jax.tree.leaves(jax.jit(case.ours("xla"))(*inputs))
+    with pytest.raises(AssertionError):
+        gpu_check.verify(case, [first + 2, *others], inputs)
+
+
+@needs_mosaic_gpu
+@pytest.mark.slow
+@pytest.mark.parametrize("case", SURROUNDED, ids=str)
+def test_those_cases_pass_in_the_interpreter(case):
+    with interpreted():
+        gpu_check.check(case, "pallas")
+
+
+def test_a_lost_rounding_to_fp8_is_noticed(rng):
+    case = Rounding("fake_quantize to fp8")
+    x, y = case.inputs(rng)
+    with pytest.raises(AssertionError):
+        gpu_check.verify(case, x.astype(np.float32), [x, y])
+
+
+@pytest.mark.parametrize("task", [gpu_check.check, gpu_check.measure])
+def test_a_wrong_default_route_is_noticed(task):
+    with pytest.raises(AssertionError, match=r"^default: "):
+        task(WrongByDefault((4, 8)), "xla")
 
 
 @pytest.mark.parametrize("case", SMALL, ids=str)
