@@ -2,6 +2,7 @@
 
 import dataclasses
 import re
+import types
 
 import jax
 import jax.numpy as jnp
@@ -47,6 +48,23 @@ def test_each_operator_gets_its_fastest_back_end(prefer, first, second, rng):
     for compiled in (plan._allocating, plan._reusing):
         assert ('"jax_ops_reduce"' in compiled.as_text()) == (first == "native")
     assert_same(plan(x, out=plan(x)), (x.max(-1), oracle.dynamic_quantize(x)))
+
+
+def test_a_race_gives_each_entrant_its_own_best_time(monkeypatch):
+    now = [0.0]
+
+    def entrant(*seconds):
+        remaining = list(seconds)
+
+        def call():
+            now[0] += remaining.pop(0)
+
+        return types.SimpleNamespace(compiled=call)
+
+    monkeypatch.setattr(tuning, "time", types.SimpleNamespace(perf_counter=lambda: now[0]))
+    assert tuning._race([entrant(9, 5, 4, 6, 7), entrant(8, 8, 8, 8, 2)], ()) == [4, 2]
+    # Quick calls go on beyond the fewest rounds.
+    assert tuning._race([entrant(*[2**-10] * 9, *[2**-11] * 99)], ()) == [2**-11]
 
 
 def test_a_named_implementation_is_left_alone(prefer):

@@ -119,6 +119,14 @@ def test_zero_constant_tiny_huge_and_broken_rows(rng, dtype, codes, asymmetric, 
         check(np.ascontiguousarray(x.T), implementation, 0, dtype=codes, asymmetric=asymmetric)
 
 
+@pytest.mark.parametrize("asymmetric", [False, True])
+def test_a_spread_counts_as_zero_only_below_2_to_the_minus_100(asymmetric, implementation):
+    x = np.zeros((2, 64), f32)
+    x[:, 5] = 2.0**-100, np.nextafter(f32(2.0**-100), f32(0))
+    result = check(x, implementation, asymmetric=asymmetric)
+    assert result.values[:, 5].tolist() == [127, 0]
+
+
 @pytest.mark.parametrize(("codes", "asymmetric"), SCHEMES[:3])
 def test_the_round_trip_error_is_half_a_step(rng, codes, asymmetric):
     x = sample(rng, (64, 512), f32) * np.logspace(-20, 20, 64, dtype=f32)[:, None]

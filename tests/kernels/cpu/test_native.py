@@ -1,5 +1,7 @@
 """The C++ kernels through JAX: each instruction set, the threaded paths, and the FFI's checks."""
 
+import re
+
 import jax
 import numpy as np
 import pytest
@@ -59,12 +61,19 @@ def test_threaded_reductions(rng, shape, axis):
     assert_same(reduced(x, axis), x.max(axis))
 
 
-@pytest.mark.parametrize("axis", [0, 1])
-@pytest.mark.parametrize("function", [ops.reduce_max, ops.dynamic_quantize])
-def test_large_arrays_take_the_kernels_and_need_no_temporary(function, axis):
+@pytest.mark.parametrize(
+    ("function", "axis", "kernel"),
+    [
+        (ops.reduce_max, 0, "reduce"),
+        (ops.reduce_max, 1, "reduce"),
+        (ops.dynamic_quantize, 0, "reduce"),
+        (ops.dynamic_quantize, 1, "quantize_rows"),
+    ],
+)
+def test_large_arrays_take_the_kernels_and_need_no_temporary(function, axis, kernel):
     x = jax.ShapeDtypeStruct((8192, 4096), jax.numpy.bfloat16)
     compiled = jax.jit(lambda x: function(x, axis)).lower(x).compile()
-    assert 'custom_call_target="jax_ops_' in compiled.as_text()
+    assert re.findall(r'custom_call_target="jax_ops_(\w+)', compiled.as_text()) == [kernel]
     assert compiled.memory_analysis().temp_size_in_bytes < 2 * x.size / 100
 
 
