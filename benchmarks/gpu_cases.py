@@ -203,7 +203,8 @@ class InPlace(_Around):
         return [np.stack([-x, x, 2 * x]), *others]
 
     def ours(self, implementation):
-        return lambda b, *others: b.at[1].set(self.case.ours(implementation)(b[1], *others))
+        inner = self.case.ours(implementation)
+        return lambda b, *others: jnp.asarray(b).at[1].set(inner(b[1], *others))
 
     def verify(self, results, b, *others):
         (stack,) = results

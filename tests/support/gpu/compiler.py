@@ -69,8 +69,8 @@ class Case:
 class Compiled:
     """What the compilers made of a case. The figures cover Mosaic's kernels and XLA's alike."""
 
-    kernels: int  # launches
-    mosaic_kernels: int  # those of them that are Pallas kernels
+    kernels: int  # launches, of which a loop counts as one
+    mosaic_kernels: int  # Pallas kernels, in loops too
     passes: int  # kernels that read an array as large as the largest argument
     registers: int  # per thread, in the kernel that takes most
     spill_bytes: int  # spill stores and stack frames, over all kernels
@@ -187,7 +187,7 @@ def _compile(case, name, architecture, device, dump):
         executable = lowered.compile(options)
 
     kernels = _kernels(executable.as_text())
-    mosaic = [line for line, _ in kernels if 'custom_call_target="mosaic_gpu' in line]
+    mosaic = re.findall(r'custom_call_target="mosaic_gpu.*', executable.as_text())
     hashes = {re.search(r'kernel_hash = "(.*?)", ', line)[1] for line in mosaic}
     assert len(list(dump.glob("mosaic/*.ptx"))) == len(hashes), "a kernel's PTX was not dumped"
     files = sorted(dump.glob("*/*.ptx"))

@@ -113,6 +113,9 @@ def _compute(opcode, dtype, shape, inside, operands, get):
         return operands[0].view(dtype)
     if opcode == "reshape":
         return operands[0].reshape(shape)
+    if opcode == "slice":
+        ranges = re.findall(r"\[(.*?)\]", get("slice"))
+        return operands[0][tuple(slice(*_numbers(text)) for text in ranges)]
     if opcode == "transpose":
         return operands[0].transpose(_numbers(get("dimensions")))
     if opcode == "dot":
