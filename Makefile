@@ -1,5 +1,5 @@
 # Every target makes the virtual environment that it needs. To try another Python or jax:
-#   make test PYTHON=python3.12 JAX=0.12.1 VENV=.venv-0.12.1
+#   make test PYTHON=python3.12 JAX=0.12.2 VENV=.venv-0.12.2
 PYTHON ?= python3
 VENV ?= .venv
 JAX ?=
