@@ -50,6 +50,18 @@ def test_each_operator_gets_its_fastest_back_end(prefer, first, second, rng):
     assert_same(plan(x, out=plan(x)), (x.max(-1), oracle.dynamic_quantize(x)))
 
 
+def test_a_tie_keeps_xla(prefer):
+    prefer(reduce_max=None)
+    plan = ops.plan(ops.reduce_max, np.ones(8, "f4"), autotune=True)
+    assert backends(plan) == {"reduce_max": "xla"}
+
+
+def test_a_winner_does_not_meet_the_loser_again(prefer):
+    prefer(reduce_max="native")
+    plan = ops.plan(ops.reduce_max, np.ones(8, "f4"), autotune=True)
+    assert re.findall(r"\) on (\w+)", str(plan)) == ["native"]
+
+
 def test_a_race_gives_each_entrant_its_own_best_time(monkeypatch):
     now = [0.0]
 
@@ -116,14 +128,15 @@ def test_a_fused_function_with_specs_of_every_kind_on_the_real_clock(rng):
     [
         ("int8", 1, 17, True),
         ("int8", 1, 18, False),
-        ("int8", 50, 17, False),
+        ("int8", 2, 17, True),
+        ("int8", 3, 17, False),
         ("float8_e4m3fn", 1, 18, True),
         ("float8_e4m3fn", 1, 22, False),
         ("int32", 1, 17, False),
         ("bfloat16", 200, 16.125, True),
         ("bfloat16", 1, 16.5, False),
-        ("float32", 200, 16.00001, True),
-        ("float32", 1, 16.01, False),
+        ("float32", 200, 16.0002, True),
+        ("float32", 1, 16.0003, False),
         ("float32", 1, np.inf, False),
     ],
 )
@@ -132,3 +145,7 @@ def test_what_counts_as_agreement(dtype, changed, value, agrees):
     result = reference.copy()
     result[:changed] = value
     assert tuning._agrees(result, reference) == agrees
+
+
+def test_one_large_value_does_not_excuse_errors_in_the_others():
+    assert not tuning._agrees(np.float32([1e6, 1, 1, 2]), np.float32([1e6, 1, 1, 1]))

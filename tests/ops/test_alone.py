@@ -84,6 +84,12 @@ def test_a_plan_with_more_than_the_operator_leaves_it_to_xla(rng, kernels):
     assert not kernels
 
 
+@pytest.mark.parametrize(("size", "count"), [(4095, 0), (4096, 1)])
+def test_a_small_array_is_not_worth_a_kernel(kernels, size, count):
+    ops.neg(np.ones(size, f32))
+    assert len(kernels) == count
+
+
 def test_eager_transformations(rng):
     x = sample(rng, SHAPE, f32)
     assert_same(jax.grad(lambda x: ops.mul(x, x).sum())(x), 2 * x)

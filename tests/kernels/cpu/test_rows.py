@@ -152,6 +152,13 @@ def test_one_long_row_is_work_for_many_threads(function):
     assert {stage.units for stage in stages if stage.work} == {1024}
 
 
+@pytest.mark.parametrize(("width", "kept"), [(2**17, True), (2**17 + 1, False)])
+def test_a_row_waits_between_sweeps_only_while_it_fits_the_cache(width, kept):
+    shape = (4096, width)
+    program = trace_rows(jax.nn.softmax, jax.ShapeDtypeStruct(shape, f32))
+    assert (layout.lay_out(program, [shape] * 2, 16).size >= 4 * width) == kept
+
+
 @pytest.mark.parametrize("shape", [(64, 4096), (1, 2**20)], ids=["kept", "split"])
 def test_code_grows_linearly_with_the_number_of_reductions(shape):
     def lines(rounds):

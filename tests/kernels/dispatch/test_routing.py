@@ -1,0 +1,75 @@
+"""Which kernel a job gets, on both sides of each threshold."""
+
+import functools
+
+import jax
+import numpy as np
+import pytest
+
+import jax_ops as ops
+from jax_ops._kernels import compat
+from jax_ops._kernels.cpu import library
+from jax_ops._kernels.dispatch import routing
+from tests.support.gpu.compiler import spec
+from tests.support.programs import generated_kernels
+
+pytestmark = pytest.mark.usefixtures("native")
+f32 = np.float32
+
+
+def routes(function, *shapes, platform="cpu", steering=None):
+    traced = jax.jit(lambda *xs: function(*xs)).trace(*(spec(shape, f32) for shape in shapes))
+    with routing.watch(steering) as found:
+        traced.lower(lowering_platforms=(platform,))
+    return found
+
+
+@pytest.mark.parametrize(
+    ("width", "kernel"), [(2**20, "native"), (2**20 + 1, "native reduction, then xla")]
+)
+def test_threads_share_a_very_long_row_in_two_passes(width, kernel):
+    assert [route.ran for route in routes(ops.dynamic_quantize, (2, width))] == [kernel]
+
+
+@pytest.mark.skipif(not compat.HAS_MOSAIC_GPU, reason="needs jax 0.11.2")
+@pytest.mark.parametrize(
+    ("shape", "kernel"),
+    [((127, 2**16), "pallas"), ((128, 2**17), "pallas"), ((127, 2**17), "pallas reduction")],
+)
+def test_a_gpu_splits_a_few_long_rows(shape, kernel):
+    function = functools.partial(ops.dynamic_quantize, implementation="pallas")
+    (route,) = routes(function, shape, platform="cuda")
+    assert route.ran.removesuffix(", then xla") == kernel
+
+
+@pytest.mark.parametrize(("width", "backend"), [(7, "xla"), (8, "native")])
+def test_a_broadcast_over_narrow_rows_stays_with_xla(width, backend):
+    (route,) = routes(ops.fuse(ops.add), (64, width), (width,))
+    assert route.backend == backend
+
+
+def test_the_default_passes_over_a_kernel_that_refuses(monkeypatch):
+    monkeypatch.setattr(library, "problem", lambda: "it is missing")
+    function = jax.jit(lambda x: (ops.reduce_max(x), ops.fuse(lambda x: x * x)(x)))
+    compiled = function.lower(spec((3, 77), f32)).compile()
+    assert not generated_kernels(compiled)
+    assert "jax_ops_reduce" not in compiled.as_text()
+
+
+def test_only_back_ends_that_can_serve_are_eligible():
+    assert routes(ops.reduce_max, (8,))[0].eligible == ("xla", "native")
+
+
+def test_a_steered_route_has_no_obstacle():
+    narrow = ops.fuse(ops.add), (64, 3), (3,)
+    assert "rows of 3" in routes(*narrow)[0].obstacles
+    (route,) = routes(*narrow, steering=lambda _: "native")
+    assert (route.ran, route.obstacles) == ("native, one generated kernel", None)
+
+
+def test_equal_calls_are_one_route():
+    def twice(x):
+        """JAX lowers the two apart, because the second array is weakly typed."""
+        return ops.reduce_max(x, -1), ops.reduce_max(jax.numpy.full(x.shape, 1.0), -1)
+
+    assert len(routes(twice, (4, 8))) == 1
