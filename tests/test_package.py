@@ -117,6 +117,12 @@ def test_the_demo_agrees_with_numpy(native, small_demo, capsys):
     assert rows[0].startswith("fuse: add, norm, quantise") and rows[0].endswith(("close", "exact"))
 
 
+def test_the_demo_agrees_with_numpy_when_xla_serves(small_demo, monkeypatch, capsys):
+    monkeypatch.setattr(library, "problem", lambda: "it is missing")
+    assert demo.main() == 0
+    assert capsys.readouterr().out.count(" xla ") == 6
+
+
 def test_the_demo_fails_on_a_wrong_result(small_demo, monkeypatch, capsys):
     monkeypatch.setattr(demo, "reduce_max", jax_ops.reduce_min)
     assert demo.main() == 1

@@ -12,6 +12,7 @@ import numpy as np
 
 from jax_ops._kernels.dispatch import routing
 from jax_ops._kernels.jobs.fusion import STEPWISE
+from jax_ops._ops.elementwise import add
 from jax_ops._ops.fuse import fuse
 from jax_ops._ops.quantize import dynamic_quantize
 from jax_ops._ops.reduce import reduce_max
@@ -29,20 +30,19 @@ def _plain_quantize(xp: Any, x: Any) -> tuple[Any, Any]:
     return xp.round(x * (127 / largest)).astype(np.int8), largest / 127
 
 
-def _add_and_norm(xp: Any, x: Any, residual: Any, gain: Any) -> tuple[Any, Any]:
-    h = x + residual
+def _norm(xp: Any, h: Any, gain: Any) -> Any:
     f = h.astype(np.float32)
-    return h, f * (1 / xp.sqrt(xp.mean(f * f, -1, keepdims=True) + 1e-6)) * gain
+    return f * (1 / xp.sqrt(xp.mean(f * f, -1, keepdims=True) + 1e-6)) * gain
 
 
 def _chain(x: Any, residual: Any, gain: Any) -> tuple[Any, Any]:
-    h, normed = _add_and_norm(jnp, x, residual, gain)
-    return h, dynamic_quantize(normed)
+    h = add(x, residual)  # where XLA serves, it would take the norm of an unrounded `x + residual`
+    return h, dynamic_quantize(_norm(jnp, h, gain))
 
 
 def _plain_chain(xp: Any, x: Any, residual: Any, gain: Any) -> tuple[Any, Any]:
-    h, normed = _add_and_norm(xp, x, residual, gain)
-    return h, _plain_quantize(xp, normed)
+    h = x + residual
+    return h, _plain_quantize(xp, _norm(xp, h, gain))
 
 
 def _plain_max(xp: Any, x: Any, axis: int) -> Any:
