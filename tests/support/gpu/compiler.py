@@ -90,6 +90,18 @@ class Compiled:
         loads = re.findall(r"\bld(?:\.global[.\w:]*?)?(?:\.v(\d))?\.[bfsu](\d+)\s", self.ptx)
         return [int(count or 1) * int(bits) for count, bits in loads]
 
+    @property
+    def operands(self):
+        """The position among the case's arguments of each operand of its one Pallas kernel."""
+        entry = self.hlo.split("\nENTRY ")[1]
+        source = dict(re.findall(r"(%\S+) = \S+ (?:parameter|bitcast)\((.*?)\)", entry))
+        (call,) = re.findall(r'custom-call\((.*?)\), custom_call_target="mosaic_gpu', entry)
+
+        def position(name):
+            return int(name) if name.isdigit() else position(source[name])
+
+        return [position(name) for name in re.findall(r"%[\w.-]+", call)]
+
 
 class CompileError(Exception):
     """A case did not compile."""
