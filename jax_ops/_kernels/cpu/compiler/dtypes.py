@@ -13,6 +13,7 @@ import numpy as np
 
 from jax_ops._kernels.cpu.compiler.ir import BOOL, Vector
 from jax_ops._kernels.rows.bounds import UNBOUNDED, Bounds
+from jax_ops._kernels.xla.rounding import working_dtype
 
 F32, WORD = np.dtype(np.float32), np.dtype(np.int32)
 
@@ -35,7 +36,7 @@ def bit_width(dtype: np.dtype) -> int:
 @functools.cache
 def in_registers(dtype: np.dtype) -> np.dtype:
     if is_float(dtype):
-        return dtype if dtype.itemsize >= 4 else F32
+        return working_dtype(dtype)
     if bit_width(dtype) < 8:
         return np.dtype(np.int8 if jnp.iinfo(dtype).min else np.uint8)
     return dtype

@@ -202,13 +202,9 @@ class Vector(Lanes):
         if name == "neg":
             return self.of(f"fneg {self}") if kind == "f" else 0 - self
         if name == "abs":
-            return (
-                self.apply("fabs")
-                if kind == "f"
-                else self.apply("max", -self)
-                if kind == "i"
-                else self
-            )
+            if kind == "f":
+                return self.apply("fabs")
+            return self.apply("max", -self) if kind == "i" else self
         if name == "not":
             return self ^ -1
         if name in ("max", "min") and kind == "b":

@@ -15,6 +15,7 @@ from jax_ops._kernels.rows.shapes import Extent, extents, merge_axes
 from jax_ops._kernels.rows.sweeps import Sweep
 
 CACHE_LINE = 64
+MOST_LANES = 64
 # A float sum adds element i to partial sum i % SUM_LANES, and starts afresh in each segment of the
 # row. So its order depends on the width alone, whatever the processor and the threads.
 SUM_LANES, SEGMENT = 32, 4096
@@ -73,7 +74,7 @@ def ceil_power_of_two(n: int) -> int:
 
 def padded(width: int) -> int:
     """The length of a kept row, which is read and written in whole vectors."""
-    return -(-width // CACHE_LINE) * CACHE_LINE if width > CACHE_LINE else ceil_power_of_two(width)
+    return -(-width // MOST_LANES) * MOST_LANES if width > MOST_LANES else ceil_power_of_two(width)
 
 
 def slot_size(value: Value) -> int:
@@ -111,7 +112,7 @@ def lay_out(program: RowProgram, shapes: Sequence[tuple[int, ...]], register_byt
 
     # Two registers of the widest type hide the latency of a step, and rarely spill.
     lanes = min(
-        2 * register_bytes // max(map(slot_size, wide)), CACHE_LINE, ceil_power_of_two(width)
+        2 * register_bytes // max(map(slot_size, wide)), MOST_LANES, ceil_power_of_two(width)
     )
     return Layout(program, merged, shape, found, order, lanes, block, split, slots, partials, size)
 

@@ -13,7 +13,7 @@ from jax_ops._kernels.cpu.compiler.layout import (
     Layout,
     ceil_power_of_two,
 )
-from jax_ops._kernels.cpu.compiler.memory import Memory, Row
+from jax_ops._kernels.cpu.compiler.memory import Cursor, Memory, Row
 from jax_ops._kernels.cpu.compiler.steps import Accumulator
 from jax_ops._kernels.cpu.compiler.targets import Target
 from jax_ops._kernels.rows.bounds import UNBOUNDED, bounds, never_nan
@@ -125,10 +125,7 @@ class _Writer:
         self.stages.append(Stage(units, int(cost * math.prod(self.layout.shape))))
 
     def _read(self, value: Value, values: _Values, lanes: int) -> Vector:
-        if value in values:
-            return values[value]
-        held = dtypes.in_registers(value.dtype)
-        return self.code.constant(value.number.astype(held), held, lanes)
+        return values[value] if value in values else self.memory.constant(value, lanes)
 
     def _evaluate(self, todo: Sequence[Step], values: _Values, lanes: int) -> None:
         for step in todo:
@@ -189,7 +186,7 @@ class _Writer:
         turns = max(1, min(SUM_LANES, ceil_power_of_two(width)) // lanes)
         owners = [s for s in sums for _ in range(turns if s.is_ordered else 1)]
         partials = [code.constant(s.identity, s.dtype, lanes) for s in owners]
-        cursor = self.memory.cursor(sweep, row)
+        cursor = Cursor(self.memory, sweep, row)
 
         def by_owner(partials: Sequence[Vector]) -> list[list[Vector]]:
             return [[x for x, o in zip(partials, owners, strict=True) if o is s] for s in sums]

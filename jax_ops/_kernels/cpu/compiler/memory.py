@@ -94,10 +94,14 @@ class Memory:
     def keep(self, value: Value, at: Vector, x: Vector) -> None:
         self.code.store(self._slot(value, at), x.astype(dtypes.raw(x.dtype)))
 
-    def recall(self, value: Value, at: Vector, lanes: int) -> Vector:
+    def constant(self, value: Value, lanes: int) -> Vector:
         held = dtypes.in_registers(value.dtype)
+        return self.code.constant(value.number.astype(held), held, lanes)
+
+    def recall(self, value: Value, at: Vector, lanes: int) -> Vector:
         if value.constant is not None:
-            return self.code.constant(value.number.astype(held), held, lanes)
+            return self.constant(value, lanes)
+        held = dtypes.in_registers(value.dtype)
         return self.code.load(self._slot(value, at), dtypes.raw(held), lanes).astype(held)
 
     def _partial(self, accumulator: Accumulator, row: Row, segment: Vector) -> str:
@@ -111,9 +115,6 @@ class Memory:
 
     def set_partial(self, accumulator: Accumulator, row: Row, segment: Vector, x: Vector) -> None:
         self.code.store(self._partial(accumulator, row, segment), x)
-
-    def cursor(self, sweep: Sweep, row: Row) -> "Cursor":
-        return Cursor(self, sweep, row)
 
 
 class Cursor:

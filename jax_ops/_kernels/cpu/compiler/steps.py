@@ -11,6 +11,7 @@ from jax import lax
 from jax_ops._kernels.cpu.compiler import dtypes
 from jax_ops._kernels.cpu.compiler.dtypes import F32, Converter
 from jax_ops._kernels.cpu.compiler.ir import BOOL, Vector
+from jax_ops._kernels.cpu.compiler.layout import MOST_LANES
 from jax_ops._kernels.rows import maths
 from jax_ops._kernels.rows.bounds import Bounds
 from jax_ops._kernels.rows.program import Step
@@ -20,7 +21,6 @@ _LIBRARY = (
     *("sin", "cos", "tan", "asin", "acos", "atan", "atan2"),
     *("cbrt", "pow", "rem", "erf", "erfc", "erf_inv"),
 )
-MOST_LANES = 64
 LIBRARY_ARGUMENTS = [f"%{name} = alloca <{MOST_LANES} x double>, align 8" for name in "xy"]
 
 
