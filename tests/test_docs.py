@@ -3,14 +3,13 @@
 import re
 import shlex
 import subprocess
-from pathlib import Path
 
 import pytest
 
 import jax_ops
 from tests.support.flax import require_flax
+from tests.support.processes import ROOT
 
-ROOT = Path(__file__).parents[1]
 every_page = pytest.mark.parametrize(
     "page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda page: page.name
 )

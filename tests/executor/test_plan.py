@@ -17,15 +17,11 @@ from jax.sharding import AxisType, NamedSharding, PartitionSpec
 import jax_ops as ops
 from jax_ops._executor import trace_cache
 from jax_ops._kernels import compat
-from jax_ops._kernels.cpu import library
 from tests.support import oracle
 from tests.support.arrays import assert_same, sample
 from tests.support.compilations import compilations
 
 S = jax.ShapeDtypeStruct
-needs_native = pytest.mark.skipif(
-    jax.default_backend() != "cpu" or library.problem() is not None, reason="no native back end"
-)
 
 
 def addresses(tree):
@@ -90,11 +86,11 @@ def test_the_workspace_is_what_xla_measures():
     assert ops.plan(ops.neg, spec).workspace_size == 0
 
 
-@pytest.mark.parametrize("backend", ["xla", pytest.param("native", marks=needs_native)])
-def test_out_is_written_in_place(backend, rng):
+@pytest.mark.parametrize("implementation", ["xla", "native"], indirect=True)
+def test_out_is_written_in_place(implementation, rng):
     def fn(x):
-        coded = ops.dynamic_quantize(x, asymmetric=True, implementation=backend)
-        return coded, ops.reduce_max(x, 0, implementation=backend)
+        coded = ops.dynamic_quantize(x, asymmetric=True, implementation=implementation)
+        return coded, ops.reduce_max(x, 0, implementation=implementation)
 
     plan = ops.plan(fn, S((64, 256), "bfloat16"))
     y = jax.block_until_ready(plan(sample(rng, (64, 256), "bfloat16")))
@@ -106,7 +102,7 @@ def test_out_is_written_in_place(backend, rng):
         assert all(leaf.is_deleted() for leaf in jax.tree.leaves(given))
     assert_same(y, (oracle.dynamic_quantize(x, asymmetric=True), oracle.reduce("max", x, 0)))
     # A result that XLA first put in its workspace, and then copied, would show here.
-    assert backend == "xla" or plan.workspace_size < 64 * 256
+    assert implementation == "xla" or plan.workspace_size < 64 * 256
 
 
 def deleted(shape):
@@ -303,7 +299,7 @@ def test_sharded_specs(kind, rng):
     assert "'d'" in str(plan)
 
 
-@needs_native
+@pytest.mark.usefixtures("native")
 def test_print_shows_types_back_ends_and_bytes_even_for_cached_functions():
     @jax.jit
     def fn(x, bias):

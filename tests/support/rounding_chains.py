@@ -6,8 +6,8 @@ import types
 import numpy as np
 
 from tests.support import oracle
+from tests.support.matmul import E4M3, E5M2
 
-E4M3, E5M2 = "float8_e4m3fn", "float8_e5m2"
 # The oracle under the names of the package, so that one chain can run on both.
 NUMPY = types.SimpleNamespace(
     **{name: functools.partial(oracle.elementwise, name) for name in oracle.ELEMENTWISE},

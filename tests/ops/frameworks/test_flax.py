@@ -9,6 +9,7 @@ import jax_ops as ops
 from tests.support import oracle
 from tests.support.arrays import assert_same, sample
 from tests.support.flax import require_flax
+from tests.support.layers import call, norm_total, total
 from tests.support.matmul import coded, exactly, symmetric_product
 
 require_flax()
@@ -41,33 +42,6 @@ class BareNnxLinear(nnx.Module):
 
     def __call__(self, x):
         return ops.quantized_matmul(x, self.weights, self.bias[...])
-
-
-@pytest.fixture
-def x(rng):
-    return sample(rng, (4, 16), f32)
-
-
-@pytest.fixture
-def weights(rng):
-    return sample(rng, (16, 16), f32)
-
-
-@pytest.fixture
-def bias(rng):
-    return sample(rng, 16, f32)
-
-
-def call(layer, x):
-    return layer(x)
-
-
-def total(layer, x):
-    return layer(x).sum()
-
-
-def norm_total(norm, x):
-    return (norm(x) * x).sum()
 
 
 @pytest.mark.parametrize("module", [NnxLinear, BareNnxLinear])

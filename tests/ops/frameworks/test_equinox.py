@@ -4,10 +4,10 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-import pytest
 
 import jax_ops as ops
 from tests.support.arrays import assert_same, sample
+from tests.support.layers import call, norm_total, total
 from tests.support.matmul import coded, exactly, symmetric_product
 from tests.support.oracle import round_trip
 
@@ -23,33 +23,6 @@ class EquinoxLinear(eqx.Module):
 
     def __call__(self, x):
         return ops.quantized_matmul(x, self.weights, self.bias)
-
-
-@pytest.fixture
-def x(rng):
-    return sample(rng, (4, 16), f32)
-
-
-@pytest.fixture
-def weights(rng):
-    return sample(rng, (16, 16), f32)
-
-
-@pytest.fixture
-def bias(rng):
-    return sample(rng, 16, f32)
-
-
-def call(layer, x):
-    return layer(x)
-
-
-def total(layer, x):
-    return layer(x).sum()
-
-
-def norm_total(norm, x):
-    return (norm(x) * x).sum()
 
 
 def test_a_layer_runs_eagerly_and_under_jit(x, weights, bias):
