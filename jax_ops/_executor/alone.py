@@ -7,7 +7,7 @@ import jax
 from jax_ops._executor.trace import Trace
 from jax_ops._kernels import compat, x64
 from jax_ops._kernels.rows import source
-from jax_ops._kernels.rows.program import flatten, value_of
+from jax_ops._kernels.rows.traced import flatten, value_of
 from jax_ops._ops.alone import worth_a_kernel
 from jax_ops._ops.fuse import fuse
 from jax_ops._products import target

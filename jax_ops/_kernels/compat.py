@@ -3,12 +3,11 @@
 from typing import Any
 
 import jax
-from jax._src import checkify
+from jax._src import checkify, source_info_util
 from jax._src.core import trace_state_clean
 from jax._src.dispatch import prim_requires_devices_during_lowering
 from jax._src.interpreters.ad import jvp_jaxpr as jvp_jaxpr
 from jax._src.interpreters.batching import batch_jaxpr2 as batch_jaxpr2
-from jax._src.interpreters.batching import batch_jaxpr_axes as batch_jaxpr_axes
 from jax._src.interpreters.mlir import core_call_lowering
 from jax._src.interpreters.mlir import full_like_aval as full_like_aval
 from jax._src.interpreters.mlir import iota as iota
@@ -35,6 +34,15 @@ def checkify_as(primitive: Primitive, parameter: str) -> None:
         return checkify.checkify_jaxpr(*arguments)
 
     checkify.error_checks[primitive] = rule
+
+
+def bind_again(equation: Any, operands: Any, stack: Any) -> list[Any]:
+    """One equation of a jaxpr on other operands, as `eval_jaxpr` would run it."""
+    primitive = equation.primitive
+    names = source_info_util.current_name_stack() + equation.source_info.name_stack
+    with source_info_util.user_context(stack, name_stack=names), equation.ctx.manager:
+        results = primitive.bind(*operands, **primitive.get_bind_params(equation.params))
+    return list(results) if primitive.multiple_results else [results]
 
 
 def lower_call(ctx: Any, operands: Any, jaxpr: Any) -> Any:

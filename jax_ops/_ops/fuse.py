@@ -1,21 +1,18 @@
 """`fuse`: a row-wise chain of operators as one job."""
 
-import contextlib
 import functools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, ParamSpec, TypeVar, overload
 
 import jax
 import numpy as np
-from jax import Array, lax
-from jax.extend.core import jaxpr_as_fun
+from jax import Array
 
 from jax_ops._errors import ArgumentError, UnsupportedError
 from jax_ops._kernels import compat
-from jax_ops._kernels.dispatch import fused_call, primitive
+from jax_ops._kernels.chains.compiler import Compiler
 from jax_ops._kernels.dispatch.job import Backend
-from jax_ops._kernels.jobs.fusion import Fusion
-from jax_ops._kernels.rows import frame
+from jax_ops._kernels.rows.frame import Inexpressible
 from jax_ops._ops import arguments, modules
 from jax_ops._ops.static import Static
 from jax_ops._products import target
@@ -24,7 +21,6 @@ from jax_ops._products.record import Record
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
-_SHARDED_APART = "arrays that are sharded in different ways"
 _narrow = jax.dtypes.canonicalize_dtype
 
 
@@ -119,17 +115,13 @@ def _trace(call: Callable[[], Any], backend: Backend | None, record: Record) -> 
     traced, results = jax.make_jaxpr(call, return_shape=True)()
     # The arguments count as captured. All are operands, as any may be being differentiated.
     jaxpr, captured = compat.open_jaxpr(traced)
-    function = functools.partial(_evaluate, jaxpr)
-    plain = jax.make_jaxpr(function)(*captured)
+    plain = jax.make_jaxpr(functools.partial(_evaluate, jaxpr))(*captured)
+    compiler = Compiler(backend, record)
     try:
-        fast = jax.make_jaxpr(functools.partial(_as_one_job, plain, backend, record))(*captured)
-    except frame.Inexpressible as obstacles:
-        _leave_to_xla(plain, obstacles.args, backend, record)
-        outputs = function(*captured)
-    else:
-        outputs = fused_call.bind(
-            *captured, plain=plain, fast=fast, insist=backend is not None, on_plain=record.obstruct
-        )
+        outputs = compiler.whole(plain, *captured)
+    except Inexpressible as error:
+        _note_or_refuse(plain, list(dict.fromkeys(map(str, error.args))), backend, record)
+        outputs = compiler.in_parts(plain, *captured)
     return jax.tree.unflatten(jax.tree.structure(results), outputs)
 
 
@@ -137,7 +129,7 @@ def _evaluate(jaxpr: Any, *constants: Array) -> list[Array]:
     return jax.core.eval_jaxpr(jaxpr, constants)
 
 
-def _leave_to_xla(
+def _note_or_refuse(
     plain: Any, obstacles: Sequence[str], backend: Backend | None, record: Record
 ) -> None:
     if any(0 in getattr(x, "shape", ()) for x in (*plain.in_avals, *plain.out_avals)):
@@ -150,58 +142,3 @@ def _leave_to_xla(
             f"fuse: implementation {backend!r} cannot express {'; '.join(obstacles)}. "
             "Move it out of the function, or pass implementation=None."
         ) from None
-
-
-def _as_one_job(
-    plain: Any, backend: Backend | None, record: Record, *operands: Array
-) -> list[Array]:
-    job, results = _job_results(plain, backend, operands)
-    record.jobs.append(job)
-    count, jaxpr = len(plain.out_avals), compat.open_jaxpr(plain)[0]
-    made = [var for equation in jaxpr.eqns for var in equation.outvars]
-    left = (var for position, var in enumerate(jaxpr.outvars) if position not in results)
-    record.partial = not {*map(id, made)}.isdisjoint(map(id, left))
-    if len(results) < count:
-        # XLA computes the results that are not the job's; the rest of this call is dead code.
-        results = dict(enumerate(jaxpr_as_fun(plain)(*operands))) | results
-    return [results[position] for position in range(count)]
-
-
-def _job_results(
-    traced: Any, backend: Backend | None, operands: Sequence[Array]
-) -> tuple[Fusion, dict[int, Array]]:
-    """One job, and by position those of its results that can stand in for a jaxpr's."""
-    types = traced.out_avals
-    with _shardings_must_agree():
-        reading = frame.read(traced, operands, backend)
-        job = Fusion(reading.program)
-        arrays = primitive.bind(job, backend, *reading.operands)
-        pairs = zip(reading.positions, arrays, strict=True)
-        results = {i: _shaped_like(types[i], x) for i, x in pairs}
-    # On a mesh, a job's results all vary over the axes of all its operands.
-    results = {i: x for i, x in results.items() if jax.typeof(x) == types[i]}
-    if not results:
-        raise frame.Inexpressible(_SHARDED_APART)
-    return job, results
-
-
-@contextlib.contextmanager
-def _shardings_must_agree() -> Iterator[None]:
-    """On an explicit mesh `(x + 1, y + 1)` takes any two shardings, and one job over both does not.
-
-    JAX does not export the classes of the errors that say so.
-    """
-    try:
-        yield
-    except Exception as error:
-        if type(error).__name__ in ("ShardingTypeError", "DuplicateSpecError"):
-            raise frame.Inexpressible(_SHARDED_APART) from error
-        raise
-
-
-def _shaped_like(model: Any, x: Array) -> Array:
-    """`x` with the shape of `model`, and weakly typed if that is, as `where(c, 1.0, 0.0)` is."""
-    x = x.reshape(model.shape)
-    if not model.weak_type:
-        return x
-    return lax.convert_element_type_p.bind(x, new_dtype=x.dtype, weak_type=True, sharding=None)

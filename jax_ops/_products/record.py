@@ -20,9 +20,6 @@ class Record:
     obstacles: list[str] = field(default_factory=list)
     partial: bool = False
 
-    def obstruct(self, obstacle: str) -> None:
-        self.obstacles.append(obstacle)
-
     def calls(self) -> Iterator[Call]:
         """The calls, with those inside fused functions."""
         for entry in self.entries:

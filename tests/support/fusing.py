@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 from jax_ops._kernels.dispatch import routing
+from jax_ops._kernels.rows import reading, traced
 
 f32 = np.float32
 every_implementation = pytest.mark.parametrize(
@@ -29,3 +30,11 @@ def jobs(function, *args):
     with routing.watch() as routes:
         results = jax.jit(lambda *arrays: function(*arrays))(*args)
     return [route.operator for route in routes], results
+
+
+def read(function, *arrays):
+    """The reading of a function as one row program, its inputs, and the program's operands."""
+    jaxpr = jax.make_jaxpr(function)(*arrays)
+    inputs = dict(zip(map(traced.value_of, jaxpr.in_avals), arrays, strict=True))
+    found = reading.read(*traced.flatten(jaxpr, list(inputs)), "native")
+    return found, inputs, found.prepare(inputs)

@@ -5,12 +5,15 @@ import struct
 import subprocess
 import tempfile
 
-import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jax_ops._kernels.cpu.compiler import image, targets
+from jax_ops._kernels.dispatch.job import Place
 from jax_ops._kernels.jobs.fusion import Fusion
-from jax_ops._kernels.rows import frame
+from jax_ops._kernels.rows.replay import from_kernel
+from jax_ops._kernels.rows.shapes import Geometry
+from tests.support.fusing import read
 from tests.support.processes import ROOT
 
 SOURCE = ROOT / "jax_ops/_kernels/cpu/src"
@@ -44,14 +47,13 @@ def run_image(kernel, operands, target):
 
 
 def run(function, operands, target):
-    """By position, those of the function's results that its kernel computes."""
-    traced = jax.make_jaxpr(function)(*operands)
-    reading = frame.read(traced, operands, "native")
-    program = Fusion(reading.program).simplified
-    shapes = [*(x.shape for x in reading.operands), *program.result_shapes(*reading.operands)]
-    alone, shared = run_image(image.build(program, shapes, target), reading.operands, target)
-    results = {}
-    for position, one, other in zip(reading.positions, alone, shared, strict=False):
+    """The leaves of the function's result, with its kernel run outside JAX."""
+    reading, inputs, operands = read(function, *operands)
+    geometry = Geometry(Fusion(reading.program).simplified, [x.shape for x in operands])
+    kernel = image.build(geometry, target)
+    alone, shared = run_image(kernel, [operands[i] for i in kernel.inputs], target)
+    arrays = []
+    for one, other, shape in zip(alone, shared, kernel.shapes, strict=False):
         assert one.tobytes() == other.tobytes(), "threads or alignment changed a result"
-        results[position] = one.reshape(traced.out_avals[position].shape)
-    return results
+        arrays.append(jnp.asarray(one.reshape(shape)))
+    return reading.finish(inputs, from_kernel(geometry, Place(None), arrays))

@@ -4,13 +4,14 @@ import math
 from typing import Any
 
 import jax
-import numpy as np
 from jax import Array
 
 from jax_ops._kernels.cpu import library
-from jax_ops._kernels.cpu.compiler import image, steps, targets
+from jax_ops._kernels.cpu.compiler import dtypes, image, steps, targets
+from jax_ops._kernels.dispatch.job import Place
 from jax_ops._kernels.rows.program import RowProgram
-from jax_ops._kernels.rows.shapes import Extent, extents, merge_axes
+from jax_ops._kernels.rows.replay import from_kernel
+from jax_ops._kernels.rows.shapes import Extent, Geometry
 
 _NARROWEST = 8
 # Where the kernel calls the C library for these, XLA is up to 40 times as fast.
@@ -25,18 +26,18 @@ def problem() -> str | None:
 def refusal(program: RowProgram) -> str | None:
     """Why there is no kernel for an elementary program, with a line for each reason, or None."""
     found = (step.at_source(why) for step in program.steps if (why := steps.obstacle(step)))
-    return "\n".join(dict.fromkeys(found)) or problem()
+    moved = (f"an array of {x.dtype}" for x in program.outputs if not dtypes.is_real(x.dtype))
+    return "\n".join(dict.fromkeys(found) or dict.fromkeys(moved)) or problem()
 
 
 def drawback(program: RowProgram, *operands: Any) -> str | None:
     """Why XLA measures faster for an elementary program on such operands, or None."""
-    shapes = merge_axes([x.shape for x in operands], keep_last=program.reduces)
-    *leading, width = np.broadcast_shapes(*shapes)
-    found, reasons = extents(program, shapes), []
+    geometry = Geometry(program, [x.shape for x in operands])
+    (*leading, width), reasons = geometry.shape, []
     if not program.reduces and width < _NARROWEST and math.prod(leading) > 1:
         reasons.append(f"a broadcast over rows of {width}, which leave a vector mostly empty")
     for step in program.steps:
-        extent = found[step.result]
+        extent = geometry.extents[step.result]
         one_by_one = not steps.obstacle(step) and steps.calls_library(step)
         if extent is Extent.COLUMN and (one_by_one or step.name == "pow"):
             reasons.append(step.at_source(f"{step.name} that the kernel would repeat in each row"))
@@ -45,12 +46,11 @@ def drawback(program: RowProgram, *operands: Any) -> str | None:
     return "\n".join(dict.fromkeys(reasons)) or None
 
 
-def run(program: RowProgram, *operands: Array) -> list[Array]:
+def run(program: RowProgram, place: Place, *operands: Array) -> list[Array]:
     """The results of an elementary program that has no `refusal`."""
-    shapes = program.result_shapes(*operands)
+    geometry = Geometry(program, [x.shape for x in operands])
     target = targets.TARGETS[targets.architecture(), library.instruction_set()]
-    kernel = image.build(program, [*(x.shape for x in operands), *shapes], target)
-    flat = [x.ravel().astype(spec.dtype) for x, spec in zip(operands, kernel.inputs, strict=True)]
+    kernel = image.build(geometry, target)
+    flat = [operands[i].ravel().astype(spec.dtype) for i, spec in kernel.inputs.items()]
     results = jax.ffi.ffi_call("jax_ops_rows", kernel.results)(*flat, kernel=kernel.content)
-    outputs = zip(results, shapes, program.outputs, strict=False)
-    return [x.reshape(shape).astype(value.dtype) for x, shape, value in outputs]
+    return from_kernel(geometry, place, list(map(jax.lax.reshape, results, kernel.shapes)))

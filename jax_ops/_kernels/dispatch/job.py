@@ -1,6 +1,6 @@
 """What the kernel primitive needs to know about an operator."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, Protocol
 
@@ -17,12 +17,18 @@ class Place:
 
     `platform` is None when the job sees whole arrays that XLA will still partition, or an unknown
     platform. `across` names the mesh axes over which the reduced axes are split. An `exported`
-    job is lowered for `jax.export`, and may run on another machine.
+    job is lowered for `jax.export`, and may run on another machine. On a shard, `layout` has the
+    mesh axes that split each axis.
     """
 
     platform: str | None
     across: tuple[Hashable, ...] = ()
     exported: bool = False
+    layout: tuple[tuple[Hashable, ...], ...] = ()
+
+    def splitting(self, axes: Iterable[int]) -> tuple[Hashable, ...]:
+        """The mesh axes that split any of these axes."""
+        return tuple(name for axis in axes for name in self.layout[axis]) if self.layout else ()
 
 
 def _no_reason(*_: Any) -> None:
@@ -53,7 +59,7 @@ class Job(Protocol):
     """An operator with its static options.
 
     Operands and results all have one rank. On each axis their length is the full one or 1, so that
-    one rule shards every job.
+    one rule shards every job. Only along its `cut_axes` may they have any length.
     """
 
     @property
@@ -72,6 +78,10 @@ class Job(Protocol):
     def ignores_repeats(self) -> bool:
         """Whether seeing an element of a reduced slice twice changes nothing."""
 
+    @property
+    def cut_axes(self) -> tuple[int, ...]:
+        """The axes that it slices or joins along, which a device must have whole."""
+
     def reduced_axes(self, ndim: int) -> tuple[int, ...]:
         """The axes along which a result depends on more than one position."""
 
@@ -84,14 +94,14 @@ class Job(Protocol):
     def result_types(self, *operands: ShapedArray) -> list[ShapedArray]:
         """The types of the results, with their explicit shardings and varying mesh axes."""
 
+
+class Transformable(Job, Protocol):
+    """A job that may meet a vmap or a differentiation. Any other is bound inside a fused call."""
+
     def batched(
         self, operands: Sequence[Array], axes: Sequence[int | None]
-    ) -> tuple["Job", Sequence[Array], int]:
+    ) -> tuple[Job, Sequence[Array], int]:
         """The job and operands that do the work of a vmap, and the batch axis of its results."""
-
-
-class Differentiable(Job, Protocol):
-    """A job that may meet a differentiation. Any other is bound inside a `custom_jvp`."""
 
     def tangents(
         self, operands: Sequence[Array], tangents: Sequence[Array], results: Sequence[Array]

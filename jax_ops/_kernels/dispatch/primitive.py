@@ -11,7 +11,7 @@ from jax.interpreters import ad, batching, mlir
 
 from jax_ops._kernels import compat
 from jax_ops._kernels.dispatch import sharding
-from jax_ops._kernels.dispatch.job import Backend, Differentiable, Job
+from jax_ops._kernels.dispatch.job import Backend, Job, Transformable
 
 kernel_p = Primitive("jax_ops_kernel")
 kernel_p.multiple_results = True
@@ -39,17 +39,20 @@ def _result_types(*avals: Any, job: Job, implementation: Backend | None) -> list
 
 
 def _batch(
-    operands: Sequence[Array], axes: Sequence[int | None], job: Job, implementation: Backend | None
+    operands: Sequence[Array],
+    axes: Sequence[int | None],
+    job: Transformable,
+    implementation: Backend | None,
 ) -> tuple[list[Array], list[int]]:
-    job, operands, axis = job.batched(operands, axes)
-    results = bind(job, implementation, *operands)
+    batched, operands, axis = job.batched(operands, axes)
+    results = bind(batched, implementation, *operands)
     return results, [axis] * len(results)
 
 
 def _jvp(
     operands: Sequence[Array],
     tangents: Sequence[Array],
-    job: Differentiable,
+    job: Transformable,
     implementation: Backend | None,
 ) -> tuple[list[Array], list[Array]]:
     results = bind(job, implementation, *operands)

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import hashlib
+import itertools
 import math
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
@@ -23,7 +24,7 @@ from jax_ops._kernels.dispatch.job import Backend, Job, Place
 
 # For each array axis, the mesh axes that split it.
 _Layout = list[tuple[Hashable, ...]]
-# Takes the mesh axes that split the reduced axes, then one shard of each operand.
+# Takes the layout, then one shard of each operand.
 _PerShard = Callable[..., list[Array]]
 
 
@@ -52,16 +53,17 @@ def lower(
     if automatic and route.backend == "xla":
         platform = None
 
-    def per_shard(across: tuple[Hashable, ...], *shards: Array) -> list[Array]:
+    def per_shard(layout: _Layout, *shards: Array) -> list[Array]:
+        across = _across(layout, job) if layout else ()
         with x64.mode_for([*operands, *results]):
-            return route.run(Place(platform, across, exported), *shards)
+            return route.run(Place(platform, across, exported, tuple(layout)), *shards)
 
     if mesh.explicit_axes:
         function = _on_explicit_mesh(per_shard, job, mesh, operands, results)
     else:
         # The kernels know nothing of varying mesh axes, so they get plain types.
         ctx = ctx.replace(avals_in=_plain(operands), avals_out=_plain(results))
-        function = functools.partial(per_shard, ())
+        function = functools.partial(per_shard, [])
         if automatic and platform:
             function = _on_automatic_mesh(per_shard, job, operands, results)
     with x64.mode_for([*operands, *results]):
@@ -89,6 +91,10 @@ def _common_layout(operands: Sequence[Any]) -> _Layout:
     return layout
 
 
+def _whole_along(axes: Sequence[int], layout: _Layout) -> _Layout:
+    return [() if axis in axes else names for axis, names in enumerate(layout)]
+
+
 def _specs(layout: _Layout, arrays: Sequence[Any]) -> tuple[PartitionSpec, ...]:
     return tuple(
         PartitionSpec(*(s if s and n != 1 else None for s, n in zip(layout, x.shape, strict=True)))
@@ -103,11 +109,11 @@ def _across(layout: _Layout, job: Job) -> tuple[Hashable, ...]:
 def _on_explicit_mesh(
     per_shard: _PerShard, job: Job, mesh: Any, operands: Sequence[Any], results: Sequence[Any]
 ) -> Callable[..., Any]:
-    layout = _common_layout(operands)
+    layout = _whole_along(job.cut_axes, _common_layout(operands))
     in_specs = _specs(layout, operands)
     single = {axis for axis in mesh.auto_axes if mesh.shape[axis] == 1}
     mapped = jax.shard_map(
-        lambda *shards: tuple(per_shard(_across(layout, job), *shards)),
+        lambda *shards: tuple(per_shard(layout, *shards)),
         mesh=mesh,
         in_specs=in_specs,
         out_specs=_specs(layout, results),
@@ -121,15 +127,17 @@ def _on_explicit_mesh(
 def _on_automatic_mesh(
     per_shard: _PerShard, job: Job, operands: Sequence[Any], results: Sequence[Any]
 ) -> Callable[..., Any]:
-    shape = np.broadcast_shapes(*(x.shape for x in operands))
+    lengths = zip(*(x.shape for x in operands), strict=True)
+    shape = tuple(max(own, key=lambda n: (n != 1, n)) for own in lengths)
     reduced = job.reduced_axes(len(shape))
 
     def partition(_mesh: Any, sharded: Sequence[Any], _results: Any) -> tuple[Any, ...]:
         mesh, layout = _fitting_mesh(sharded, shape)
+        layout = _whole_along(job.cut_axes, layout)
         uneven = [a for a in reduced if shape[a] % math.prod(mesh.shape[n] for n in layout[a])]
         if uneven and not job.ignores_repeats:
             # A sum would count the padding.
-            layout, uneven = [() if a in uneven else names for a, names in enumerate(layout)], []
+            layout, uneven = _whole_along(uneven, layout), []
 
         def shardings(arrays: Sequence[Any]) -> tuple[NamedSharding, ...]:
             return tuple(NamedSharding(mesh, spec) for spec in _specs(layout, arrays))
@@ -138,25 +146,32 @@ def _on_automatic_mesh(
             if uneven:
                 with x64.mode_for(operands):
                     shards = tuple(_fill_padding(x, shape, layout, job) for x in shards)
-            return tuple(per_shard(_across(layout, job), *shards))
+            return tuple(per_shard(layout, *shards))
 
         return mesh, run, shardings(results), shardings(operands)
 
-    def factors(arrays: Sequence[Any]) -> tuple[Any, ...]:
-        return tuple(
-            tuple(f"{'n' if n == shape[axis] else 'one'}{axis}" for axis, n in enumerate(x.shape))
-            for x in arrays
-        )
+    def factor(axis: int, length: int) -> str:
+        if axis in job.cut_axes and length != 1:
+            return f"cut{axis}_{length}"
+        return f"{'n' if length == shape[axis] and axis not in job.cut_axes else 'one'}{axis}"
 
-    in_results = {factor for result in factors(results) for factor in result}
+    of_operands, of_results = (
+        tuple(tuple(itertools.starmap(factor, enumerate(x.shape))) for x in arrays)
+        for arrays in (operands, results)
+    )
+    in_results = set(itertools.chain(*of_results))
+    used = dict.fromkeys(itertools.chain(*of_operands, *of_results))
     rule = SdyShardingRule(
-        factors(operands),
-        factors(results),
-        reduction_factors=tuple(f"n{axis}" for axis in reduced if f"n{axis}" not in in_results),
+        of_operands,
+        of_results,
+        reduction_factors=tuple(
+            name for name in used if name not in in_results and name in {f"n{a}" for a in reduced}
+        ),
+        need_replication_factors=tuple(name for name in used if name.startswith("cut")),
     )
 
     def call(*arrays: Array) -> Any:
-        traced = jax.make_jaxpr(functools.partial(per_shard, ()))(*arrays)
+        traced = jax.make_jaxpr(functools.partial(per_shard, []))(*arrays)
         whole = functools.partial(jax.core.eval_jaxpr, *compat.open_jaxpr(traced))
         partitioned = custom_partitioning(lambda *arrays: tuple(whole(*arrays)))
         partitioned.def_partition(partition, decode_shardings=False, sharding_rule=rule)

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+from typing import Literal
 
 import jax.numpy as jnp
 from jax import Array
@@ -12,51 +12,58 @@ from jax_ops._kernels import x64
 from jax_ops._kernels.cpu import library
 from jax_ops._kernels.cpu import rows as native
 from jax_ops._kernels.dispatch.job import Kernel, Place, traced_types, untimed
-from jax_ops._kernels.rows.program import JobStep, RowProgram, elementary
-from jax_ops._kernels.rows.replay import replay
+from jax_ops._kernels.rows.program import Result, RowProgram, elementary
+from jax_ops._kernels.rows.replay import joined, replay, viewed
 from jax_ops._kernels.rows.simplify import without_disguises, without_guards
 
+# What a transformation has made of a fused function.
+Role = Literal["forward", "tangents", "backward"]
 STEPWISE = "xla, step by step"
-_SPLIT_ROW = "each row is split over devices, which must exchange values between its steps"
 
 
 def _step_by_step(job: "Fusion", place: Place, *operands: Array) -> list[Array]:
     return replay(job.program, place, *operands)
 
 
+def _split_row(job: "Fusion", place: Place) -> str | None:
+    program = job.program
+    if (program.reduces or program.column) and place.splitting([*program.groups, -1]):
+        return "each row is split over devices, and a step needs to see the whole of it"
+    return None
+
+
 def _native_refusal(job: "Fusion", place: Place, *_: Array) -> str | None:
     if place.exported:
         return "an exported function holds no machine code"
-    return _SPLIT_ROW if place.across else native.refusal(job.simplified)
+    return _split_row(job, place) or native.refusal(job.simplified)
 
 
 def _native_drawback(job: "Fusion", _place: Place, *operands: Array) -> str | None:
-    first, *others = job.program.steps
-    if isinstance(first, JobStep) and not others:
-        return f"nothing but a {first.name}, which has a faster kernel of its own"
     return native.drawback(job.simplified, *operands)
 
 
-def _natively(job: "Fusion", _place: Place, *operands: Array) -> list[Array]:
-    return native.run(job.simplified, *operands)
+def _natively(job: "Fusion", place: Place, *operands: Array) -> list[Array]:
+    return native.run(job.simplified, place, *operands)
 
 
 def _pallas_refusal(job: "Fusion", place: Place, *operands: Array) -> str | None:
     from jax_ops._kernels.pallas.rows import kernel  # importing Pallas is slow
 
     with x64.mode_for(job.program.values):
-        return _SPLIT_ROW if place.across else kernel.refusal(job.elementary, *operands)
+        return _split_row(job, place) or kernel.refusal(job.elementary, *operands)
 
 
-def _with_pallas(job: "Fusion", _place: Place, *operands: Array) -> list[Array]:
+def _with_pallas(job: "Fusion", place: Place, *operands: Array) -> list[Array]:
     from jax_ops._kernels.pallas.rows import kernel
 
     with x64.mode_for(job.program.values):
-        return kernel.run(job.elementary, *operands)
+        return kernel.run(job.elementary, place, *operands)
 
 
-def _whole_rows(_job: "Fusion", place: Place, *_: Array) -> str | None:
-    return None if place.across else "the rows are whole"
+def _as_written(job: "Fusion", place: Place, *_: Array) -> str | None:
+    """Users can take a step out of their function, but not out of its derivative."""
+    derived = job.role in ("tangents", "backward")
+    return None if derived or _split_row(job, place) else "the rows are whole"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -64,6 +71,7 @@ class Fusion:
     """Run a row program."""
 
     program: RowProgram
+    role: Role | None = None
 
     name = "fuse"
     composite = True
@@ -77,7 +85,7 @@ class Fusion:
         Kernel(
             "native", STEPWISE, _step_by_step, lambda *_: library.problem(), lambda *_: STEPWISE
         ),
-        Kernel("pallas", STEPWISE, _step_by_step, _whole_rows, lambda *_: STEPWISE),
+        Kernel("pallas", STEPWISE, _step_by_step, _as_written, lambda *_: STEPWISE),
         Kernel("xla", STEPWISE, _step_by_step),
     )
 
@@ -89,8 +97,13 @@ class Fusion:
     def simplified(self) -> RowProgram:
         return without_guards(self.elementary)
 
+    @property
+    def cut_axes(self) -> tuple[int, ...]:
+        return self.program.cut_axes
+
     def reduced_axes(self, ndim: int) -> tuple[int, ...]:
-        return (ndim - 1,) if self.program.reduces else ()
+        row = (*self.program.groups, ndim - 1) if self.program.reduces else ()
+        return tuple(sorted({*row, *(a for result in self.program.results for a in result.folded)}))
 
     def over_rows(self, ndim: int) -> "Fusion":
         return self
@@ -102,21 +115,13 @@ class Fusion:
         """One kernel computes all results, so each is sharded as all the operands together."""
 
         def of_all(*operands: Array) -> list[Array]:
-            whole = functools.reduce(jnp.logical_or, (x != x for x in operands))
-            per_row = whole.any(-1, keepdims=True)
-            return [
-                (whole if value in self.program.wide else per_row).astype(value.dtype)
-                for value in self.program.outputs
-            ]
+            inputs = (viewed(view, operands) for view in self.program.views)
+            whole = functools.reduce(jnp.logical_or, (x != x for x in inputs))
+
+            def of_one(result: Result) -> Array:
+                part = whole.any((*result.folded, *(() if result.wide else (-1,))), keepdims=True)
+                return joined(result, [part] * result.count).astype(result.dtype)
+
+            return list(map(of_one, self.program.results))
 
         return traced_types(of_all, *operands)
-
-    def batched(
-        self, operands: Sequence[Array], axes: Sequence[int | None]
-    ) -> tuple["Fusion", Sequence[Array], int]:
-        # The leading axes of a row program are interchangeable, so a batch axis among them stays.
-        pairs = list(zip(operands, axes, strict=True))
-        largest, at = max(((x, a) for x, a in pairs if a is not None), key=lambda p: p[0].size)
-        at = min(at, largest.ndim - 2)
-        moved = [jnp.expand_dims(x, at) if a is None else jnp.moveaxis(x, a, at) for x, a in pairs]
-        return self, moved, at

@@ -72,11 +72,11 @@ def _pallas_refusal(job: "Quantization", place: Place, x: Array) -> str | None:
     return kernel.refusal(_program(job, matrix), matrix)
 
 
-def _with_pallas(job: "Quantization", _place: Place, x: Array) -> list[Array]:
+def _with_pallas(job: "Quantization", place: Place, x: Array) -> list[Array]:
     from jax_ops._kernels.pallas.rows import kernel
 
     matrix = x.reshape(collapse(x.shape, job.axes)[:2])
-    return _from_matrix(job, x, kernel.run(_program(job, matrix), matrix))
+    return _from_matrix(job, x, kernel.run(_program(job, matrix), place, matrix))
 
 
 def _in_two_passes(backend: Backend, job: "Quantization", place: Place, x: Array) -> list[Array]:
@@ -99,6 +99,7 @@ class Quantization:
 
     name = "dynamic_quantize"
     composite = False
+    cut_axes = ()
     ignores_repeats = True
     kernels = (
         # It beats XLA at every size, from a single row of 768 on.

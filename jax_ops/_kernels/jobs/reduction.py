@@ -62,6 +62,7 @@ class Reduction:
     axes: tuple[int, ...]
 
     composite = False
+    cut_axes = ()
     ignores_repeats = True
     kernels = (
         # It beats XLA at every size, from a single row of 768 on.

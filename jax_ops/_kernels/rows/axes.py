@@ -3,8 +3,10 @@
 import itertools
 import math
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 
-from jax_ops._kernels.rows.program import RESHAPES, Step, Value
+from jax_ops._kernels.rows.moves import MOST_PARTS, Move
+from jax_ops._kernels.rows.traced import RESHAPES, Step, Value
 
 ELEMENTWISE = {
     *("add", "add_any", "sub", "mul", "div", "rem", "neg", "abs", "sign", "max", "min", "clamp"),
@@ -17,100 +19,118 @@ ELEMENTWISE = {
     *("real", "imag", "complex", "conj"),
 }
 
-Axis = tuple[Value, int]
+
+def is_basic(step: Step) -> bool:
+    """Whether a step needs no rewriting to be part of a row program."""
+    return step.name in ELEMENTWISE or step.name in RESHAPES or step.name == "iota" or step.reduces
 
 
-def long_axes(value: Value, without: Sequence[int] = ()) -> list[Axis]:
-    return [(value, i) for i, length in enumerate(value.shape) if length != 1 and i not in without]
+@dataclass(eq=False)
+class Axis:
+    """An axis that is the `same` as some others, outermost first, or else stands for a class."""
+
+    length: int
+    same: "list[Axis] | None" = None
+
+
+def classes(axes: Iterable[Axis]) -> list[Axis]:
+    """The classes that these axes are made of. One of length 1 has none."""
+    found, pending = [], list(axes)[::-1]
+    while pending:
+        axis = pending.pop()
+        if axis.same is None:
+            found += [axis] if axis.length != 1 else []
+            continue
+        if len(axis.same) == 1 and axis.same[0].same:
+            axis.same = axis.same[0].same  # halves the path
+        pending += axis.same[::-1]
+    return found
 
 
 def lengths(axes: Iterable[Axis]) -> list[int]:
-    return [value.shape[i] for value, i in axes]
+    return [axis.length for axis in axes]
+
+
+def join(first: Sequence[Axis], second: Sequence[Axis]) -> bool:
+    """Make two runs of axes the same, splitting classes where they differ, if that can be done.
+
+    So [64] and [2, 32] and [32, 2] all become [2, 16, 2], and [2, 3] and [3, 2] do not join.
+    """
+    while (first := classes(first)) and (second := classes(second)):
+        one, other = first[0], second[0]
+        if one.length == other.length:
+            other.same = None if other is one else [one]
+            first, second = first[1:], second[1:]
+            continue
+        short, long = sorted((one, other), key=lambda axis: axis.length)
+        if long.length % short.length:
+            return False
+        long.same = [Axis(short.length), Axis(long.length // short.length)]
+    return True
 
 
 class Axes:
-    """Classes of axes that run together (a union-find). Axes of length 1 belong to none."""
+    """The axes of the values of some steps.
 
-    def __init__(self) -> None:
-        self._parent: dict[Axis, Axis] = {}
-        self._splits: list[tuple[Step, Axis, list[Axis]]] = []
-        self._parts: dict[Axis, list[Axis]] = {}  # of a class that is split
+    A move splits its axis into one of equal parts and one within a part. `moves` has, for each,
+    the length of a part and the axes of parts of its operands and its result.
+    """
 
-    def _find(self, axis: Axis) -> Axis:
-        while (parent := self._parent.get(axis)) is not None:
-            self._parent[axis] = self._parent.get(parent, parent)  # halves the path
-            axis = self._parent[axis]
-        return axis
+    def __init__(self, steps: Sequence[Step]) -> None:
+        self._axes: dict[Value, list[Axis]] = {}
+        self.moves: dict[Step, tuple[int, list[Axis]]] = {}
+        # Halves of 96 out of 128 need parts of 16 in both moves, where each would take longer ones.
+        units = (step.unit for step in steps if isinstance(step, Move) and step.stride == 1)
+        self._common_unit = math.gcd(*(unit for unit in units if unit > 1)) or 1
 
-    def join(self, first: Iterable[Axis], second: Iterable[Axis]) -> None:
-        for one, other in zip(map(self._find, first), map(self._find, second), strict=True):
-            if one != other:
-                self._parent[other] = one
-                if parts := self._parts.pop(other, None):
-                    self._parts.setdefault(one, parts)
+    def at(self, value: Value, positions: Iterable[int] | None = None) -> list[Axis]:
+        if value not in self._axes:
+            self._axes[value] = list(map(Axis, value.shape))
+        axes = self._axes[value]
+        return axes if positions is None else [axes[i] for i in positions]
 
-    def classes(self, axes: Iterable[Axis]) -> list[Axis]:
-        """The class of each axis, or the classes of its parts."""
-        found = []
-        for root in map(self._find, axes):
-            found += self.classes(self._parts[root]) if root in self._parts else [root]
-        return found
-
-    def of(self, value: Value) -> list[Axis]:
-        return self.classes(long_axes(value))
+    def of(self, value: Value, positions: Iterable[int] | None = None) -> list[Axis]:
+        """The classes of a value, or of the axes at some positions of it."""
+        return classes(self.at(value, positions))
 
     def link(self, step: Step) -> str | None:
         """Join the axes of a step's operands to those of its results, or say why not."""
         name = step.name
-        if name not in ELEMENTWISE and name not in RESHAPES and not step.reduces:
+        if isinstance(step, Move):
+            return self._link_move(step)
+        if not is_basic(step):
             return f"{name}, which is neither element-wise nor a reduction of rows"
-        if name == "reshape":
-            return self._link_reshape(step)
         for x, result in itertools.product(step.operands, step.results):
-            source = long_axes(x)
+            own = [i for i, length in enumerate(x.shape) if length != 1]
+            targets = None
             if name == "broadcast_in_dim":
-                targets = step.params["broadcast_dimensions"]
-                self.join(source, [(result, targets[i]) for _, i in source])
+                targets = [step.params["broadcast_dimensions"][i] for i in own]
             elif name == "bitcast_convert_type" and x.shape != result.shape:
                 return f"a bitcast from {x.dtype} to {result.dtype}"
             elif name in ELEMENTWISE:
-                self.join(source, [(result, i) for _, i in source])
-            else:
-                kept = source if x.shape == result.shape else long_axes(x, step.reduced_axes)
-                self.join(kept, long_axes(result))
+                targets = own
+            elif name in ("transpose", "reshape"):
+                own = step.params.get("permutation") or step.params.get("dimensions") or own
+            elif x.shape != result.shape:
+                own = [i for i in own if i not in step.reduced_axes]
+            if not join(self.at(x, own), self.at(result, targets)):
+                return (
+                    f"a {name} from {x.shape} to {result.shape}, which splits an axis in two ways"
+                )
         return None
 
-    def _link_reshape(self, step: Step) -> str | None:
-        """Each axis must stay, be split, or be merged from whole axes."""
-        (x,), (result,) = step.operands, step.results
-        if step.params.get("dimensions") is not None:
-            return "a reshape that transposes"
-        sides = [long_axes(x), long_axes(result)]
-        while all(sides):
-            fine, coarse = sorted(sides, key=lambda side: lengths(side)[0])
-            whole, parts = coarse.pop(0), [fine.pop(0)]
-            (length,) = lengths([whole])
-            while fine and math.prod(lengths(parts)) < length:
-                parts.append(fine.pop(0))
-            if math.prod(lengths(parts)) != length:
-                break
-            if len(parts) == 1:
-                self.join([whole], parts)
-            else:
-                self._splits.append((step, whole, parts))
-        else:
-            if not any(sides):
-                return None
-        return f"a reshape from {x.shape} to {result.shape}"
-
-    def match_splits(self) -> list[str]:
-        """Join the parts of the splits of each axis, once every step is linked. Gives obstacles."""
-        for _, whole, parts in self._splits:
-            first = self._parts.setdefault(self._find(whole), parts)
-            if lengths(first) == lengths(parts):
-                self.join(first, parts)
-        return [
-            step.at_source(f"an axis of {lengths([whole])[0]} that is split in two ways")
-            for step, whole, parts in self._splits
-            if self.classes([whole]) != self.classes(parts)
-        ]
+    def _link_move(self, move: Move) -> str | None:
+        unit = move.unit
+        if not move.fits(unit):
+            return f"a {move.name} that cuts an axis into more than {MOST_PARTS} equal parts"
+        if move.stride == 1 and unit > 1 and move.fits(self._common_unit):
+            unit = self._common_unit
+        within, parts = Axis(unit), []
+        for x in move.values:
+            parts.append(Axis(x.shape[move.axis] // unit if x.shape else 1))
+            split = [within, parts[-1]] if move.stride > 1 else [parts[-1], within]
+            for i, axis in enumerate(self.at(x)):
+                if not join(split if i == move.axis else self.at(move.result, [i]), [axis]):
+                    return f"a {move.name} of an axis of {axis.length} that is split in two ways"
+        self.moves[move] = unit, parts
+        return None

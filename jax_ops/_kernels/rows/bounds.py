@@ -4,7 +4,8 @@ import math
 
 import numpy as np
 
-from jax_ops._kernels.rows.program import RowProgram, Value
+from jax_ops._kernels.rows.program import RowProgram
+from jax_ops._kernels.rows.traced import Value
 
 # The lowest and highest number that a value can hold. It may also be NaN.
 Bounds = tuple[float, float]

@@ -1,191 +1,169 @@
-"""Reading a user's function as a row program: which axis of each value is which axis of the whole.
+"""The *frame* of a function: the axes that all its values broadcast into, with the row last.
 
-The *frame* is the shape that every value broadcasts into. Axes are matched by how the function
-uses them, not by position, so `scale[:, None]` and the functions that vmap produces are read right.
-An axis that a reshape splits, as for groups, is as many axes of the frame as it has parts.
+Axes are matched by how the function uses them, not by position, so `scale[:, None]` and the
+functions that vmap produces are read right. An axis that a reshape splits, as for groups, is as
+many axes of the frame as it has parts. An axis whose parts a move takes one by one is not in it.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any
+import math
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import NamedTuple
 
-import jax
-import numpy as np
+from jax_ops._kernels.rows.axes import Axes, Axis, classes, join, lengths
+from jax_ops._kernels.rows.moves import MOST_PARTS
+from jax_ops._kernels.rows.traced import JobStep, Step, Value, inputs_of
 
-from jax_ops._kernels import compat
-from jax_ops._kernels.dispatch.job import Backend
-from jax_ops._kernels.rows import source
-from jax_ops._kernels.rows.axes import Axes, Axis, lengths, long_axes
-from jax_ops._kernels.rows.program import (
-    JobStep,
-    RowProgram,
-    Step,
-    Value,
-    assemble,
-    flatten,
-    live_steps,
-    value_of,
-)
+# One thread, or one block of a GPU, takes all the groups of a row.
+_MOST_GROUPED_ELEMENTS = 2**17
+# Where the rows share such a value, XLA computes it once before the kernel.
+_COSTLY = ("pow", "sin", "cos", "tan", "exp", "exp2", "log", "log1p", "sqrt", "rsqrt", "logistic")
+_FEWEST_SHARING_ROWS = 4
+
+
+class Obstacle(NamedTuple):
+    """Something that keeps a function from being a row program, and the step that shows it."""
+
+    text: str
+    step: Step | None = None
+
+    def __str__(self) -> str:
+        return self.step.at_source(self.text) if self.step else self.text
 
 
 class Inexpressible(Exception):
-    """The function is no row program. Each of `args` names something that stands in the way."""
+    """The function is no row program. Each of `args` is an `Obstacle`."""
 
 
-def _refuse(obstacles: Iterable[str]) -> None:
-    if distinct := dict.fromkeys(obstacles):
-        raise Inexpressible(*distinct)
+def refuse(obstacles: Iterable[Obstacle]) -> None:
+    if found := list(obstacles):
+        raise Inexpressible(*found)
 
 
-@dataclass(frozen=True)
-class Reading:
-    """A function as a row program.
+class Frame:
+    """What one `order` of the axes makes of linked steps. `parts` are the axes of parts.
 
-    `operands` are the arguments and captured arrays that the program reads, reshaped to the frame's
-    rank. `positions` says which of the function's results the program's outputs are; the others
-    (constants, inputs passed through, results smaller than one value per row) are left to XLA.
+    XLA computes the `early` values before the kernel, and the `late` ones from its folds after it.
+    Only `separable` values can be early, as XLA runs the steps as they were traced.
     """
 
-    program: RowProgram
-    operands: list[Any]
-    positions: list[int]
+    def __init__(
+        self,
+        steps: Sequence[Step],
+        axes: Axes,
+        parts: set[Axis],
+        order: list[Axis],
+        separable: Collection[Value],
+    ) -> None:
+        self.axes, self.parts, self.order = axes, parts, order
+        self.row, self.leading = order[-1], set(order[:-1])
+        # A broadcast gives a value axes along which it does not vary.
+        self.varies: dict[Value, set[Axis]] = defaultdict(set)
+        self.early: set[Value] = set()
+        self.late: set[Value] = set()
+        self.groups: set[Axis] = set()
+        self.obstacles: list[Obstacle] = []
+        self._follow(steps, separable)
+        self._place_reductions(steps)
+
+    def of(self, value: Value, positions: Iterable[int] | None = None) -> set[Axis]:
+        """The axes of the frame that a value has."""
+        return set(self.axes.of(value, positions)) - self.parts
+
+    def parts_of(self, value: Value, positions: Iterable[int] | None = None) -> list[Axis]:
+        return [axis for axis in self.axes.of(value, positions) if axis in self.parts]
+
+    def reduced(self, step: Step) -> set[Axis]:
+        return self.of(step.operands[0], step.reduced_axes) if step.reduces else set()
+
+    def _follow(self, steps: Sequence[Step], separable: Collection[Value]) -> None:
+        self.varies.update({x: self.of(x) for x in inputs_of(steps)})
+        touched = defaultdict(set, self.varies)  # the axes of all that a value was made from
+        for step in steps:
+            along = set().union(*(self.varies[x] for x in step.operands))
+            if step.name == "iota":
+                along = self.of(step.result, [step.params["dimension"]])
+            seen = along.union(*(touched[x] for x in step.operands))
+            for value in step.results:
+                own, touched[value] = self.of(value), seen
+                sharing = math.prod(lengths(self.leading - seen - own))
+                repeated = step.name in _COSTLY and self.row in along
+                is_early = (repeated and sharing >= _FEWEST_SHARING_ROWS) or (
+                    self.reduced(step) & self.leading and len(seen) < len(self.order)
+                )
+                if is_early and value in separable:
+                    self.early.add(value)
+                self.varies[value] = own if value in self.early else along & own
+
+    def _place_reductions(self, steps: Sequence[Step]) -> None:
+        """One over leading axes is a fold if nothing spreads its result over them again."""
+        later: dict[Value, set[Axis]] = defaultdict(set)
+        for step in reversed(steps):
+            spread = set().union(*(self.varies[x] | later[x] for x in step.results))
+            for value in step.operands:
+                later[value] |= spread
+        for step in steps:
+            across = self.reduced(step) & self.leading
+            if self.early.issuperset(step.results):
+                continue
+            if any(across & (self.varies[x] | later[x]) for x in step.results):
+                self._place_over_groups(step, across)
+            elif across or not self.late.isdisjoint(step.operands):
+                self.late.update(step.results)
+
+    def _place_over_groups(self, step: Step, across: set[Axis]) -> None:
+        longer_row = self.order[-1 - len(across) :]
+        if (
+            across == set(longer_row[:-1]) == (self.groups or across)
+            and self.row not in self.of(step.operands[0]) - self.reduced(step)
+            and math.prod(lengths(longer_row)) <= _MOST_GROUPED_ELEMENTS
+        ):
+            self.groups = across
+        else:
+            text = f"{step.name} over other axes than the row, whose result the rows then use"
+            self.obstacles.append(Obstacle(text, step))
+
+    def keeps_job(self, step: JobStep) -> bool:
+        """Whether a job reduces the row alone, and so can stay one step."""
+        return self.axes.of(step.operands[0], step.reduced_axes) == [self.row]
 
 
-def _open_jobs(
-    steps: Sequence[Step], outputs: Sequence[Value], implementation: Backend | None
-) -> tuple[list[Step], list[Value]]:
-    """Replace by their steps the jobs that reduce no row: a nested `fuse`, or a row of length 1."""
-    opened: list[Step] = []
-    same: dict[Value, Value] = {}
-    for step in (step.reading(same) for step in steps):
-        if not isinstance(step, JobStep):
-            opened.append(step)
-            continue
-        insists = step.implementation not in (None, implementation)
-        if insists or (step.reduced_axes and not step.job.composite):
-            opened.append(step)
-            continue
-        specs = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in step.operands]
-        jaxpr = jax.make_jaxpr(step.job.definition)(*specs)
-        inner, results = flatten(jaxpr, step.operands, step.source)
-        opened += inner
-        same.update(zip(step.results, results, strict=True))
-    return opened, [same.get(value, value) for value in outputs]
-
-
-def _link(steps: Sequence[Step], axes: Axes, implementation: Backend | None) -> Iterator[str]:
-    """Link the axes of every step, and give the obstacles that a step shows by itself."""
-    for step in steps:
-        if isinstance(step, JobStep) and step.implementation not in (None, implementation):
-            own = step.implementation
-            yield step.at_source(f"a {step.name} that asks for implementation {own!r}")
-        elif obstacle := _odd_type(step) or axes.link(step):
-            yield step.at_source(obstacle)
-        elif step.reduced_axes and step.reduced_axes != [long_axes(step.operands[0])[-1][1]]:
-            yield _not_a_row(step)
-    yield from axes.match_splits()
-
-
-def _odd_type(step: Step) -> str | None:
-    for x in (*step.operands, *step.results):
-        if not isinstance(x.dtype, np.dtype):
-            return f"{step.name} of {x.dtype}"
-        if any(map(jax.export.is_symbolic_dim, x.shape)):
-            return f"{step.name} of the symbolic shape {x.shape}"
-    return None
-
-
-def _side_effects(jaxpr: Any) -> list[str]:
-    equations = compat.open_jaxpr(jaxpr)[0].eqns
-    return [source.at("side effects", e.source_info.traceback) for e in equations if e.effects]
-
-
-def _complex_steps(steps: Sequence[Step]) -> list[str]:
-    """A row program may hold these, but no kernel does, so they would be the next obstacle."""
-    found = ((step, x.dtype) for step in steps for x in step.results)
-    return [s.at_source(f"{s.name} of {dtype}") for s, dtype in found if "complex" in str(dtype)]
-
-
-def _not_a_row(step: Step) -> str:
-    return step.at_source(f"{step.name} over other axes than the last one alone")
-
-
-def _find_frame(steps: Sequence[Step], axes: Axes) -> list[Axis]:
-    """The axis classes of the frame, in order, once every step is known to fit it."""
+def find_frame(
+    steps: Sequence[Step], odd: Mapping[Step | None, Obstacle], separable: Collection[Value]
+) -> Frame:
+    """The frame of rewritten steps, or raise `Inexpressible`. The `odd` ones are known obstacles."""
+    axes = Axes([step for step in steps if step not in odd])
+    found = (odd.get(step) or Obstacle(axes.link(step) or "", step) for step in steps)
+    refuse(obstacle for obstacle in found if obstacle.text)
     # Each value, with the first step that uses or makes it.
-    values = {
-        x: step for step in reversed(steps) for x in reversed((*step.operands, *step.results))
-    }
-    largest = max(reversed(values), key=lambda value: len(axes.of(value)))
-    frame = axes.of(largest)
-    for value in reversed(values):
+    users = {x: step for step in reversed(steps) for x in step.values}
+    values = list(dict.fromkeys([*inputs_of(steps), *(x for s in steps for x in s.results)]))
+    parts = set(classes(axis for _, cut in axes.moves.values() for axis in cut))
+
+    def whole(value: Value) -> list[Axis]:
+        return [axis for axis in axes.of(value) if axis not in parts]
+
+    largest = max(values, key=lambda x: (math.prod(lengths(whole(x))), len(whole(x))))
+    for value in values:
         # Arrays of one shape that never meet can still share the kernel.
-        if lengths(own := axes.of(value)) == lengths(frame):
-            apart = [i for i, axis in enumerate(own) if axis not in frame]
-            axes.join([frame[i] for i in apart], [own[i] for i in apart])
-    frame = axes.of(largest)
+        own, frame = whole(value), whole(largest)
+        if lengths(own) == lengths(frame):
+            apart = [i for i in range(len(own)) if own[i] not in frame and frame[i] not in own]
+            join([frame[i] for i in apart], [own[i] for i in apart])
+    spanned = set(whole(largest))
 
-    def fits(own: list[Axis]) -> bool:
-        return len(set(own)) == len(own) and own == [axis for axis in frame if axis in own]
+    def misfit(x: Value) -> str | None:
+        own = axes.of(x)
+        if len(set(own)) < len(own) or not spanned.issuperset(whole(x)):
+            return f"shapes {x.shape} and {largest.shape} on unrelated axes"
+        if math.prod(lengths(parts.intersection(own))) > 2 * MOST_PARTS:
+            return f"an array that is cut into more than {2 * MOST_PARTS} parts"
+        return None
 
-    _refuse(
-        values[x].at_source(f"shapes {x.shape} and {largest.shape} on unrelated axes")
-        for x in reversed(values)
-        if not fits(axes.of(x))
-    )
-    reduced = {s: axes.classes((s.operands[0], i) for i in s.reduced_axes) for s in steps}
-    _refuse(_not_a_row(step) for step in steps if reduced[step] not in ([], frame[-1:]))
-    return frame
-
-
-def read(jaxpr: Any, arguments: Sequence[Any], implementation: Backend | None) -> Reading:
-    """Read a jaxpr applied to `arguments` as a row program, or raise `Inexpressible`."""
-    arrays = {value_of(x): x for x in arguments}
-    steps, results = flatten(jaxpr, list(arrays))
-    steps, results = _open_jobs(live_steps(steps, results), results, implementation)
-    steps = live_steps(steps, results)
-    axes = Axes()
-    if obstacles := [*_side_effects(jaxpr), *_link(steps, axes, implementation)]:
-        _refuse([*obstacles, *_complex_steps(steps)])
-    if not steps:
-        raise Inexpressible("a function that computes nothing")
-    frame = _find_frame(steps, axes)
-
-    for value in (value for step in steps for value in step.operands):
-        is_number = isinstance(value.constant, np.ndarray | np.generic | int | float)
-        if value.constant is not None and (value.shape or not is_number):
-            arrays[value] = value.constant
-    # A broadcast gives a value axes along which it does not vary, and is dropped from the program.
-    varies = {value: set(axes.of(value)) for value in arrays}
-    computed: set[Value] = set()
-    obstacles = []
-    for step in steps:
-        along = set().union(*(varies.get(value, ()) for value in step.operands))
-        if step.reduced_axes and frame[-1] not in along:
-            obstacles.append(
-                step.at_source(f"{step.name} of a value that is constant along the row")
-            )
-        varies.update({value: along.intersection(axes.of(value)) for value in step.results})
-        if not step.rearranges or step.operands[0] in computed:
-            computed.update(step.results)
-    _refuse(obstacles)
-
-    positions = [
-        position
-        for position, value in enumerate(results)
-        if value in computed and varies[value] == {*axes.of(value), *frame[:-1]}
-    ]
-    outputs = [results[position] for position in positions]
-    steps = live_steps(steps, outputs)
-    used = {value for step in steps for value in step.operands}
-    inputs = [value for value in arrays if value in used]
-    if not inputs:
-        raise Inexpressible("results that only copy or repeat values")
-
-    def framed(value: Value) -> Any:
-        own = axes.of(value)
-        shape = [n if axis in own else 1 for axis, n in zip(frame, lengths(frame), strict=True)]
-        return jax.numpy.reshape(arrays[value], shape or [1])
-
-    wide = {value: bool(frame) and frame[-1] in varies[value] for value in inputs}
-    return Reading(assemble(wide, steps, outputs), list(map(framed, inputs)), positions)
+    refuse(Obstacle(why, users[x]) for x in values if (why := misfit(x)))
+    # The order of the inputs comes first, as any other makes XLA transpose them.
+    orders = dict.fromkeys(tuple(whole(x)) for x in values if len(whole(x)) == len(spanned))
+    frames = [Frame(steps, axes, parts, list(order) or [Axis(1)], separable) for order in orders]
+    best = next((frame for frame in frames if not frame.obstacles), frames[0])
+    refuse(best.obstacles)
+    return best

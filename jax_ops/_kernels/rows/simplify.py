@@ -1,13 +1,13 @@
 """Dropping the steps that only XLA needs, for a compiler that rounds where it is told to."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import replace
 
 import jax.numpy as jnp
 import numpy as np
-from jax.lax import convert_element_type_p as convert_p
 
-from jax_ops._kernels.rows.program import RowProgram, Step, Value, live_steps
+from jax_ops._kernels.rows.program import RowProgram
+from jax_ops._kernels.rows.traced import Step, Value
 
 _PASS_NAN_ON = {"add", "sub", "mul", "div"}
 
@@ -34,20 +34,27 @@ def _rewrite(
     """`rule` gives a step to run, or a constant or earlier value that the result always equals."""
     made_by: dict[Value, Step] = {}
     same: dict[Value, Value] = {}
-    wide_outputs = program.wide.intersection(program.outputs)
+    first: dict[Hashable, Value] = {}
     for step in (step.reading(same) for step in program.steps):
         instead = rule(step, made_by)
-        if isinstance(instead, Step):
-            made_by[step.result] = instead
-        elif step.result in wide_outputs and instead not in program.wide:
-            # The step stays as an idle cast, since `instead` may be an output of another shape.
-            made_by[step.result] = Step(convert_p, {}, (instead,), step.results, step.source)
-        else:
+        if isinstance(instead, Value):
             same[step.result] = instead
-    outputs = tuple(same.get(value, value) for value in program.outputs)
-    return replace(
-        program, steps=tuple(live_steps(list(made_by.values()), outputs)), outputs=outputs
-    )
+        elif (earlier := first.setdefault(_work_of(instead), step.result)) is not step.result:
+            same[step.result] = earlier
+        else:
+            made_by[step.result] = instead
+    return program.with_steps(list(made_by.values()), same)
+
+
+def _work_of(step: Step) -> Hashable:
+    """What two steps share if they give the same result. A derivative repeats many."""
+    params = tuple(x for x in step.params.items() if x[0] != "axes" and "sharding" not in x[0])
+    return step.name, params, step.over_groups, step.result.dtype, *map(_identity, step.operands)
+
+
+def _identity(value: Value) -> Hashable:
+    """Each use of a constant is a `Value` of its own."""
+    return value if value.constant is None else (value.dtype, value.number.tobytes())
 
 
 def _is_choice(step: Step) -> bool:
@@ -109,6 +116,4 @@ def _implies_nan(condition: Value, value: Value, made_by: dict[Value, Step]) -> 
 
 
 def _alike(*values: Value) -> bool:
-    """Whether these are one value. Each use of a constant is a `Value` of its own."""
-    keys = {x if x.constant is None else (x.dtype, x.number.tobytes()) for x in values}
-    return len(keys) == 1
+    return len(set(map(_identity, values))) == 1

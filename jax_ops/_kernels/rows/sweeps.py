@@ -4,7 +4,8 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from jax_ops._kernels.rows.program import RowProgram, Step, Value
+from jax_ops._kernels.rows.program import RowProgram
+from jax_ops._kernels.rows.traced import Step, Value
 
 
 @dataclass(frozen=True, eq=False)
@@ -13,7 +14,7 @@ class Sweep:
 
     `prologue` computes the values that are single numbers and have just become known. The sweep
     itself runs `steps` on the wide values that it `reads`, for its `reductions`, its `outputs` and
-    the values that it `keeps` for later sweeps.
+    the values that it `keeps` for later sweeps. The reductions `over_groups` need no pass.
     """
 
     prologue: list[Step] = field(default_factory=list)
@@ -22,6 +23,7 @@ class Sweep:
     reductions: list[Step] = field(default_factory=list)
     outputs: list[int] = field(default_factory=list)
     keeps: list[Value] = field(default_factory=list)
+    over_groups: list[Step] = field(default_factory=list)
 
 
 def rounds_of(program: RowProgram) -> dict[Value, int]:
@@ -30,6 +32,15 @@ def rounds_of(program: RowProgram) -> dict[Value, int]:
     for step in program.steps:
         rounds[step.result] = max(rounds[x] for x in step.operands) + step.reduces
     return rounds
+
+
+def _output_rounds(program: RowProgram, rounds: Mapping[Value, int]) -> list[int]:
+    """The sweep that writes each output. Those that take turns in memory are stored as one."""
+    latest: dict[int, int] = defaultdict(int)
+    pairs = list(zip(program.outputs, program.places, strict=True))
+    for value, place in pairs:
+        latest[place.array] = max(latest[place.array], rounds[value])
+    return [latest[p.array] if program.ndim - 1 in p.slices else rounds[x] for x, p in pairs]
 
 
 def _needs(
@@ -89,8 +100,9 @@ def needed_again(
     """What to keep so that no step runs twice, and the first sweep that needs each such value."""
     rounds = rounds_of(program)
     needed_in: dict[Value, set[int]] = defaultdict(set)
-    for value in (program.outputs[i] for i in wide_outputs):
-        needed_in[value].add(rounds[value])
+    written = _output_rounds(program, rounds)
+    for i in wide_outputs:
+        needed_in[program.outputs[i]].add(written[i])
     kept = {}
     for step in reversed(program.steps):
         sweeps = needed_in[step.result]
@@ -111,12 +123,15 @@ def schedule(
     rounds = rounds_of(program)
     sweeps = [Sweep() for _ in range(max(rounds[value] for value in program.outputs) + 1)]
     for step in program.steps:
-        if step.reduces:
+        if step.over_groups:
+            sweeps[rounds[step.operands[0]]].over_groups.append(step)
+        elif step.reduces:
             sweeps[rounds[step.operands[0]]].reductions.append(step)
         elif step.result not in wide:
             sweeps[rounds[step.result]].prologue.append(step)
+    written = _output_rounds(program, rounds)
     for i in wide_outputs:
-        sweeps[rounds[program.outputs[i]]].outputs.append(i)
+        sweeps[written[i]].outputs.append(i)
     for value, n in kept.items():
         sweeps[n].keeps.append(value)
     earlier: set[Value] = set()

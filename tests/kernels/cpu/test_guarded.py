@@ -11,6 +11,7 @@ import pytest
 
 from jax_ops._kernels.cpu.compiler import image
 from jax_ops._kernels.rows.program import trace_rows
+from jax_ops._kernels.rows.shapes import Geometry
 from tests.support import guarded, oracle
 from tests.support.arrays import assert_same, bfloat16, sample
 from tests.support.chains import CHAINS, assert_close
@@ -21,16 +22,10 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs the GNU l
 f32 = np.float32
 
 
-def results_of(function, operands, target):
-    return list(guarded.run(function, operands, target).values())
-
-
 @pytest.mark.parametrize("seed", [slow_unless(seed < 40, seed) for seed in range(300)])
 def test_random_chains(x64, target, seed):
     chain = random_chain(seed)
-    results = guarded.run(chain.function, chain.operands, target)
-    assert results
-    assert_same(list(results.values()), [chain.expected[position] for position in results])
+    assert_same(guarded.run(chain.function, chain.operands, target), chain.expected)
 
 
 @pytest.mark.parametrize("shape", [(37, 24), (3, 4099), (2, 2**17 + 9), (9, 2**17 + 9)], ids=str)
@@ -38,14 +33,14 @@ def test_random_chains(x64, target, seed):
 def test_the_chains_of_models(rng, target, name, shape):
     chain = CHAINS[name]
     operands = chain.sample(rng, *shape)
-    assert_close(results_of(chain.function, operands, target), chain.reference(*operands))
+    assert_close(guarded.run(chain.function, operands, target), chain.reference(*operands))
 
 
 @pytest.mark.parametrize("width", [5, 33, 4096, 12_345, 2**18 + 1])
 def test_a_sum_has_one_order_on_every_target_and_for_any_number_of_rows(rng, target, width):
     x = sample(rng, (20, width), f32)
     for rows in (x, x[:1]):
-        total = results_of(lambda x: x.sum(-1, keepdims=True), [rows], target)
+        total = guarded.run(lambda x: x.sum(-1, keepdims=True), [rows], target)
         assert_same(total, documented_sum(rows))
 
 
@@ -57,12 +52,12 @@ def test_results_that_are_written_past_the_cache(rng, target, shape):
     def function(x):
         return x - x.max(-1, keepdims=True), x.astype(bfloat16), x > 0
 
-    assert_same(results_of(function, [x], target), function(x))
+    assert_same(guarded.run(function, [x], target), function(x))
 
 
 def test_functions_from_the_c_library(rng, target):
     x = sample(rng, (3, 37), f32) * f32([[1], [1e6], [1e30]])
-    results = results_of(lambda x: (jnp.sin(x), jnp.arctan2(x, 2)), [x], target)
+    results = guarded.run(lambda x: (jnp.sin(x), jnp.arctan2(x, 2)), [x], target)
     wide = x.astype(float)
     assert_close(results, [oracle.cast(y, f32) for y in (np.sin(wide), np.arctan2(wide, 2))])
 
@@ -71,7 +66,7 @@ def test_functions_from_the_c_library(rng, target):
 def test_the_pages_catch_one_element_too_many(target, beyond):
     """The kernel is made for 100 elements, and its header then gives one buffer 99."""
     program = trace_rows(jnp.negative, jax.ShapeDtypeStruct((1, 100), f32))
-    kernel = image.build(program, [(1, 100)] * 2, target)
+    kernel = image.build(Geometry(program, [(1, 100)]), target)
     header = np.frombuffer(kernel.content[:128], np.int64).copy()
     header[np.flatnonzero(header == 100)[beyond]] = 99
     short = kernel._replace(content=header.tobytes() + kernel.content[128:])

@@ -103,7 +103,7 @@ def wider(x):
 def test_error_bounds(rng, target, name, dtype):
     function, reference, *bounds = FUNCTIONS[name]
     x = arguments(rng, dtype, 40_000)
-    (actual,) = guarded.run(function, [x], target).values()
+    (actual,) = guarded.run(function, [x], target)
     exact = reference(wider(x)).astype(wider(x).dtype)
     assert largest_error(actual, exact) <= bounds[dtype == f64]
 
@@ -118,7 +118,7 @@ def test_functions_of_two_arguments(rng, target, function, reference, dtype):
     x = np.hstack([np.repeat(special, 18), np.exp(rng.uniform(-9, 9, 50_000)), -np.arange(999)])
     y = np.hstack([np.tile(special, 18), rng.uniform(-12, 12, 50_000), np.arange(999) % 9 - 4])
     x, y = x.astype(dtype), y.astype(dtype)
-    (actual,) = guarded.run(function, [x, y], target).values()
+    (actual,) = guarded.run(function, [x, y], target)
     assert largest_error(actual, reference(wider(x), wider(y))) <= 1
 
 
@@ -129,7 +129,7 @@ def test_every_16_bit_argument_of_every_function(target, dtype):
     x = x[~((x != 0) & (abs(x.astype(f32)) < 2.0**-126))]
     functions = FUNCTIONS | {"ours": (ops.cos, np.cos)}
     results = guarded.run(lambda x: [row[0](x) for row in functions.values()], [x], target)
-    for (name, (_, reference, *_)), actual in zip(functions.items(), results.values(), strict=True):
+    for (name, (_, reference, *_)), actual in zip(functions.items(), results, strict=True):
         assert largest_error(actual, reference(x.astype(f64))) <= 0.51, name
 
 
@@ -138,5 +138,5 @@ def test_every_16_bit_argument_of_every_function(target, dtype):
 @oracle.quietly
 def test_log2(rng, target, dtype):
     x = arguments(rng, dtype, 40_000)
-    (actual,) = guarded.run(lax.log2, [x], target).values()
+    (actual,) = guarded.run(lax.log2, [x], target)
     assert largest_error(actual, np.log2(wider(x))) <= 2.5

@@ -9,9 +9,9 @@ import numpy as np
 import pytest
 
 import jax_ops as ops
-from jax_ops._kernels.rows import frame
 from tests.support.arrays import SCHEMES
 from tests.support.chains import CHAINS
+from tests.support.fusing import read
 from tests.support.gpu import compiler
 from tests.support.gpu.compiler import Case, spec
 from tests.support.rows import WIDTHS, in_one_kernel, slow_unless, specs, with_reductions
@@ -29,13 +29,13 @@ def kernels(function, *specs):
 
 
 def planned(function, *specs):
-    from jax_ops._kernels.pallas.rows import kernel as rows
+    from jax_ops._kernels.pallas.rows import plan as rows
 
     plans = []
 
     def plan(*arrays):
-        reading = frame.read(jax.make_jaxpr(function)(*arrays), arrays, None)
-        plans.append(rows.plan_for(reading.program, reading.operands))
+        reading, _, operands = read(function, *arrays)
+        plans.append(rows.plan_for(reading.program, [x.shape for x in operands]))
 
     jax.eval_shape(plan, *specs)
     return plans[0]
@@ -94,7 +94,7 @@ def test_lowers_in_64_bit_mode(x64):
 @pytest.mark.parametrize("function", [with_reductions, lambda x, gain, shift: x * x])
 def test_no_axis_of_a_huge_array_is_counted_past_32_bits(function):
     arrays = specs(2**20, 2**13, "bfloat16")
-    assert max(planned(function, *arrays).shape) < 2**31
+    assert max(planned(function, *arrays).geometry.shape) < 2**31
     assert kernels(in_one_kernel(function), *arrays) == 1
 
 

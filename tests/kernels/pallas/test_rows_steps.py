@@ -13,11 +13,12 @@ import pytest
 from jax import lax
 
 import jax_ops as ops
-from jax_ops._kernels.rows import frame, program
+from jax_ops._kernels.rows import program
 from jax_ops._kernels.rows.reducers import REDUCERS
 from jax_ops._ops.elementwise import TABLE
 from tests.support import oracle
 from tests.support.arrays import DTYPES, assert_same, sample
+from tests.support.fusing import read
 from tests.support.gpu import compiler
 from tests.support.gpu.compiler import Case, spec
 from tests.support.interpreter import interpreted
@@ -208,7 +209,7 @@ def test_these_tests_reach_every_step_that_the_kernel_accepts():
         (functools.partial(casts, targets=["int8"]), ["float32"]),
     ]:
         arrays = [np.ones((2, 2), dtype) for dtype in dtypes]
-        reading = frame.read(jax.make_jaxpr(function)(*arrays), arrays, None)
+        reading, *_ = read(function, *arrays)
         reached |= {step.primitive.name for step in program.elementary(reading.program).steps}
     assert {*row_steps.ELEMENTWISE, *REDUCERS} - reached == set()
 

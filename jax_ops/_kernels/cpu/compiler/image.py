@@ -3,7 +3,6 @@
 import functools
 import math
 import struct
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax
@@ -12,7 +11,7 @@ import numpy as np
 from jax_ops._kernels.cpu.compiler import dtypes, linker, loops, targets
 from jax_ops._kernels.cpu.compiler.layout import lay_out
 from jax_ops._kernels.cpu.compiler.targets import Target
-from jax_ops._kernels.rows.program import RowProgram
+from jax_ops._kernels.rows.shapes import Geometry
 
 # `src/rows.cc` reads what this file writes. Change the last character in both with the format.
 _MAGIC = b"jaxrows1"
@@ -27,11 +26,15 @@ _XLA_TYPES = {
 
 
 class Image(NamedTuple):
-    """A kernel, and the flat buffers that it takes. A workspace may follow the results."""
+    """A kernel, and the flat buffers that it takes: of some operands, by number, and of results.
+
+    The results have these `shapes`, and a workspace may follow them.
+    """
 
     content: bytes
-    inputs: list[jax.ShapeDtypeStruct]
+    inputs: dict[int, jax.ShapeDtypeStruct]
     results: list[jax.ShapeDtypeStruct]
+    shapes: list[tuple[int, ...]]
 
 
 # A plan lowers twice, and a model has one chain in every layer.
@@ -40,22 +43,24 @@ def _machine_code(module: str, target: Target) -> bytes:
     return linker.link(targets.object_code(module, target))
 
 
-def build(program: RowProgram, shapes: Sequence[tuple[int, ...]], target: Target) -> Image:
-    """Compile an elementary program for inputs and outputs of these shapes."""
-    layout = lay_out(program, shapes, target.register_bytes)
+def build(geometry: Geometry, target: Target) -> Image:
+    """Compile an elementary program."""
+    layout = lay_out(geometry, target.register_bytes)
     module, stages = loops.write(layout, target)
     code = _machine_code(module, target)
+    shapes = list(map(layout.array_shape, geometry.buffers))
     buffers = [
         jax.ShapeDtypeStruct((math.prod(shape),), dtypes.in_memory(value.dtype))
-        for value, shape in zip((*program.inputs, *program.outputs), shapes, strict=True)
+        for value, shape in zip(geometry.buffers.values(), shapes, strict=True)
     ]
     if layout.split and layout.size:
         buffers.append(jax.ShapeDtypeStruct((layout.size,), np.uint8))
-    count = len(program.inputs)
+    count = sum(array < geometry.operands for array in geometry.buffers)
     scratch = 0 if layout.split else layout.size
     numbers = [count, len(buffers) - count, len(stages), scratch, len(code)]
     numbers += (n for x in buffers for n in (_XLA_TYPES[x.dtype.name], x.dtype.itemsize, x.size))
     numbers += (n for stage in stages for n in stage)
     names = _MAGIC, target.architecture.encode(), target.instruction_set.encode()
     header = struct.pack(f"<8s8s8s{len(numbers)}q", *names, *numbers)
-    return Image(header + code, buffers[:count], buffers[count:])
+    inputs = dict(zip(geometry.buffers, buffers[:count], strict=False))
+    return Image(header + code, inputs, buffers[count:], shapes[count:])

@@ -284,6 +284,12 @@ class Vector(Lanes):
         """The first `count` lanes, with `filling` in any new ones."""
         return self.shuffle([min(lane, self.count) for lane in range(count)], filling)
 
+    def counting(self, count: int) -> Self:
+        """This one integer, and those that follow it."""
+        steps = ", ".join(f"{self.type} {lane}" for lane in range(count))
+        repeated = self.shuffle([0] * count)
+        return repeated + replace(repeated, name=f"<{steps}>") if count > 1 else self
+
     def any(self) -> "Vector":
         """Whether any lane is true, as a scalar."""
         mask = self.code.value(f"bitcast {self} to i{self.count}")
@@ -294,3 +300,13 @@ class Vector(Lanes):
 
     def __mod__(self, other: int) -> Self:
         return self.apply("rem", other)
+
+
+def interleave(vectors: Sequence[Vector]) -> Vector:
+    """The first lane of each vector, then the second of each, and so on."""
+    whole, count = vectors[0], vectors[0].count
+    for vector in vectors[1:]:
+        both = max(whole.count, 2)
+        lanes = [*range(whole.count), *range(both, both + count)]
+        whole = whole.resized(both).shuffle(lanes, vector.resized(both))
+    return whole.shuffle([i * count + lane for lane in range(count) for i in range(len(vectors))])

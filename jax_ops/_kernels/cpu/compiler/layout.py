@@ -6,13 +6,12 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-import numpy as np
-
 from jax_ops._kernels.cpu.compiler import dtypes
 from jax_ops._kernels.rows import sweeps
-from jax_ops._kernels.rows.program import RowProgram, Value
-from jax_ops._kernels.rows.shapes import Extent, extents, merge_axes
+from jax_ops._kernels.rows.program import RowProgram
+from jax_ops._kernels.rows.shapes import Geometry
 from jax_ops._kernels.rows.sweeps import Sweep
+from jax_ops._kernels.rows.traced import Value
 
 CACHE_LINE = 64
 MOST_LANES = 64
@@ -20,7 +19,10 @@ MOST_LANES = 64
 # row. So its order depends on the width alone, whatever the processor and the threads.
 SUM_LANES, SEGMENT = 32, 4096
 # Short rows are taken in blocks, so that one vector holds a number for each of them.
-_BLOCK_ELEMENTS, _BLOCK_ROWS = 2048, 16
+_BLOCK_ELEMENTS, BLOCK_ROWS = 2048, 16
+# A fold adds up chunks of rows, as many as this if their lengths allow. So its order, too, depends
+# on the shape alone. The longest leave 1/256 of the rows for XLA to combine.
+_CHUNKS, _SHORTEST_CHUNK, _LONGEST_CHUNK = 32, 32, 256
 # A longer row is computed again in each sweep, unless there are so many that the code would swell.
 _KEPT_BYTES, _MOST_REPEATED_SWEEPS = 512 * 1024, 6
 # From these widths on, with and without reductions, threads share each row if there are few.
@@ -29,26 +31,32 @@ _SHARED_WIDTHS, _ROWS_PER_THREAD = {True: 2**17, False: 2**14}, 4
 
 @dataclass(frozen=True)
 class Layout:
-    """A program laid out for buffers of `shapes`, inputs first, that broadcast to `shape`.
+    """A program laid out for its `geometry`.
 
     A unit of work is a `block` of rows, whose values wait in the thread's scratch memory. If the
     rows are `split`, it is a segment of one row, each sweep is a stage that all threads finish
     before the next, and values wait in a workspace. Either memory has `size` bytes and holds, at
     the offset in `slots`, a number or a row for each of its rows. A reduction's `partials` hold a
-    number for each segment.
+    number for each segment. With a fold, a unit goes on for a `chunk` of the fold axis.
     """
 
-    program: RowProgram
-    shapes: list[tuple[int, ...]]
-    shape: tuple[int, ...]
-    extents: dict[Value, Extent]
+    geometry: Geometry
     sweeps: list[Sweep]
     lanes: int
     block: int
+    chunk: int
     split: bool
     slots: dict[Value, int]
     partials: dict[Value, int]
     size: int
+
+    @property
+    def program(self) -> RowProgram:
+        return self.geometry.program
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.geometry.shape
 
     @property
     def rows(self) -> int:
@@ -61,6 +69,17 @@ class Layout:
     @property
     def segments(self) -> int:
         return _segments(self.width)
+
+    @property
+    def chunks(self) -> int:
+        return _chunks(self.geometry, self.chunk)
+
+    def array_shape(self, array: int) -> tuple[int, ...]:
+        return self.geometry.in_chunks(array, self.chunks)
+
+
+def _chunks(geometry: Geometry, chunk: int) -> int:
+    return 1 if geometry.fold_axis is None else -(-geometry.shape[geometry.fold_axis] // chunk)
 
 
 def _segments(width: int) -> int:
@@ -81,23 +100,24 @@ def slot_size(value: Value) -> int:
     return dtypes.in_registers(value.dtype).itemsize
 
 
-def lay_out(program: RowProgram, shapes: Sequence[tuple[int, ...]], register_bytes: int) -> Layout:
-    """The layout of an elementary program for inputs and outputs of these shapes."""
-    merged = merge_axes(shapes, keep_last=program.reduces)
-    shape = np.broadcast_shapes(*merged)
-    rows, width = math.prod(shape[:-1]), shape[-1]
-    found = extents(program, merged)
-    wide = {value for value, extent in found.items() if Extent.COLUMN in extent}
-    outputs = [i for i, own in enumerate(merged[len(program.inputs) :]) if own[-1] == width]
+def lay_out(geometry: Geometry, register_bytes: int) -> Layout:
+    """The layout of an elementary program."""
+    program, shape, wide = geometry.program, geometry.shape, geometry.wide
+    rows, width, outputs = math.prod(shape[:-1]), shape[-1], geometry.wide_outputs
 
-    few = rows < _ROWS_PER_THREAD * (os.cpu_count() or 1)
-    split = few and width >= _SHARED_WIDTHS[program.reduces]
-    block = (
-        1
-        if split
-        else min(_BLOCK_ROWS, ceil_power_of_two(min(rows, _BLOCK_ELEMENTS // padded(width))))
-    )
-    held_rows = rows if split else block
+    units, chunk = rows, 1
+    if (axis := geometry.fold_axis) is not None:
+        chunk = min(max(math.prod(shape[: axis + 1]) // _CHUNKS, _SHORTEST_CHUNK), _LONGEST_CHUNK)
+        units = math.prod(shape[:axis]) * _chunks(geometry, chunk)
+    few = units < _ROWS_PER_THREAD * (os.cpu_count() or 1)
+    split = few and width >= _SHARED_WIDTHS[program.reduces] and not program.groups
+    if program.groups:
+        block, held_rows = geometry.groups, -(-geometry.groups // BLOCK_ROWS) * BLOCK_ROWS
+    elif split:
+        block, held_rows = 1, rows
+    else:
+        block = min(BLOCK_ROWS, ceil_power_of_two(min(rows, _BLOCK_ELEMENTS // padded(width))))
+        held_rows = block
 
     order = sweeps.schedule(program, wide, outputs, sweeps.needed_again(program, wide, outputs))
     slots, size = _row_slots(order, held_rows * padded(width))
@@ -111,10 +131,10 @@ def lay_out(program: RowProgram, shapes: Sequence[tuple[int, ...]], register_byt
             partials[step.result], size = size, size + _whole_lines(8 * rows * _segments(width))
 
     # Two registers of the widest type hide the latency of a step, and rarely spill.
-    lanes = min(
-        2 * register_bytes // max(map(slot_size, wide)), MOST_LANES, ceil_power_of_two(width)
-    )
-    return Layout(program, merged, shape, found, order, lanes, block, split, slots, partials, size)
+    swept = (x for sweep in order for step in sweep.reductions for x in step.operands)
+    widest = max(map(slot_size, (*wide, *swept, *(program.outputs[i] for i in outputs))), default=1)
+    lanes = min(2 * register_bytes // widest, MOST_LANES, ceil_power_of_two(width))
+    return Layout(geometry, order, lanes, block, chunk, split, slots, partials, size)
 
 
 def _whole_lines(size: int) -> int:
@@ -146,4 +166,5 @@ def _waiting_numbers(program: RowProgram, order: Sequence[Sweep], wide: set[Valu
         made = {step.result for step in sweep.prologue}
         used += (x for step in sweep.prologue for x in step.operands if x not in made)
         used += (x for step in (*sweep.steps, *sweep.reductions) for x in step.operands)
+        used += (x for step in sweep.over_groups for x in step.values)
     return [x for x in dict.fromkeys(used) if x not in wide and x.constant is None]

@@ -6,20 +6,21 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from jax_ops._kernels.cpu.compiler import dtypes, steps
+from jax_ops._kernels.cpu.compiler.cursor import Cursor
 from jax_ops._kernels.cpu.compiler.ir import INDEX, Function, Vector
 from jax_ops._kernels.cpu.compiler.layout import (
+    BLOCK_ROWS,
     SEGMENT,
     SUM_LANES,
     Layout,
     ceil_power_of_two,
 )
-from jax_ops._kernels.cpu.compiler.memory import Cursor, Memory, Row
+from jax_ops._kernels.cpu.compiler.memory import Memory, Row
 from jax_ops._kernels.cpu.compiler.steps import Accumulator
 from jax_ops._kernels.cpu.compiler.targets import Target
 from jax_ops._kernels.rows.bounds import UNBOUNDED, bounds, never_nan
-from jax_ops._kernels.rows.program import Step, Value
-from jax_ops._kernels.rows.shapes import Extent
 from jax_ops._kernels.rows.sweeps import Sweep
+from jax_ops._kernels.rows.traced import Step, Value
 
 # `Entry` in src/rows.h.
 _HEADER = """\
@@ -58,55 +59,85 @@ class _Writer:
         self.stages: list[Stage] = []
         self.lines_per_element = 0
 
-    def by_blocks(self) -> list[Stage]:
-        layout = self.layout
+    def _runs(self, length: int) -> tuple[int, Callable[[Vector], tuple[Vector, Vector]]]:
+        """How many runs of rows the threads share, and the first row and the end of each.
 
-        def block(unit: Vector) -> None:
-            first = unit * layout.block
-            count = (
-                (layout.rows - first).apply("min", layout.block)
-                if layout.rows % layout.block
-                else layout.block
+        A run has `length` rows, or with a fold all the rows of a chunk.
+        """
+        layout, axis = self.layout, self.layout.geometry.fold_axis
+        if axis is None:
+            return -(-layout.rows // length), lambda run: (
+                run * length,
+                ((run + 1) * length).apply("min", layout.rows),
             )
+        along, inner = layout.shape[axis], math.prod(layout.shape[axis + 1 : -1])
+
+        def ends(run: Vector) -> tuple[Vector, Vector]:
+            before, first = run // layout.chunks * along, run % layout.chunks * layout.chunk
+            end = (first + layout.chunk).apply("min", along)
+            return (before + first) * inner, (before + end) * inner
+
+        return math.prod(layout.shape[:axis]) * layout.chunks, ends
+
+    def by_blocks(self) -> list[Stage]:
+        layout, code = self.layout, self.code
+        runs, ends = self._runs(layout.block)
+        lanes = BLOCK_ROWS if self.program.groups else layout.block
+
+        def block(end: Vector, first: Vector) -> None:
+            count = (end - first).apply("min", layout.block) if layout.block > 1 else 1
 
             def each_row(work: Callable[[Row], None]) -> None:
-                self.code.loop(0, count, 1, lambda at: work(Row(first + at, at)))
+                code.loop(0, count, 1, lambda at: work(Row(first + at, at)))
 
             each_row(self.memory.take_numbers)
             for sweep in layout.sweeps:
-                self._prologue(sweep, self.code.index(0), layout.block)
+                code.loop(0, layout.block, lanes, functools.partial(self._prologue, sweep, lanes))
+                for step in sweep.over_groups:
+                    self._over_groups(step)
                 if sweep.reductions or sweep.outputs:
                     each_row(functools.partial(self._whole_row, sweep))
             each_row(self.memory.give_numbers)
 
-        self._stage(-(-layout.rows // layout.block), block)
+        def run(unit: Vector) -> None:
+            first, end = ends(unit)
+            code.loop(first, end, layout.block, functools.partial(block, end))
+
+        self._stage(runs, run)
         return self.stages
 
     def by_segments(self) -> list[Stage]:
-        layout = self.layout
+        layout, code, memory = self.layout, self.code, self.memory
+        runs, ends = self._runs(1)
+
+        def partials(sweep: Sweep, row: Row, sums: list[Accumulator], at: Vector) -> list[Vector]:
+            pairs = zip(sweep.reductions, sums, strict=True)
+            return [code.load(memory.partial(s.result, row, at), a.dtype, 1) for s, a in pairs]
 
         def between(before: Sweep | None, sweep: Sweep, unit: Vector) -> None:
             row = Row(unit, unit)
             if before is None:
-                self.memory.take_numbers(row)
+                memory.take_numbers(row)
             else:
-                self._reduce(
-                    before, row, lambda sums, at: [self.memory.partial(s, row, at) for s in sums]
-                )
-            self._prologue(sweep, unit, 1)
+                self._reduce(before, row, functools.partial(partials, before, row))
+            self._prologue(sweep, 1, unit)
             if sweep is layout.sweeps[-1]:
-                self.memory.give_numbers(row)
+                memory.give_numbers(row)
 
-        def segment(sweep: Sweep, unit: Vector) -> None:
-            number, at = unit // layout.segments, unit % layout.segments
-            row, sums = Row(number, number), self._accumulators(sweep)
-            for accumulator, x in zip(sums, self._segment(sweep, row, sums, at), strict=True):
-                self.memory.set_partial(accumulator, row, at, x)
+        def segment(sweep: Sweep, at: Vector, number: Vector) -> None:
+            row = Row(number, number)
+            found = self._segment(sweep, row, self._accumulators(sweep), at)
+            for step, x in zip(sweep.reductions, found, strict=True):
+                code.store(memory.partial(step.result, row, at), x)
+
+        def run(sweep: Sweep, unit: Vector) -> None:
+            work = functools.partial(segment, sweep, unit % layout.segments)
+            code.loop(*ends(unit // layout.segments), 1, work)
 
         for before, sweep in zip([None, *layout.sweeps], layout.sweeps, strict=False):
             self._stage(layout.rows, functools.partial(between, before, sweep))
             if sweep.reductions or sweep.outputs:
-                self._stage(layout.rows * layout.segments, functools.partial(segment, sweep))
+                self._stage(runs * layout.segments, functools.partial(run, sweep))
         return self.stages
 
     def _stage(self, units: int, unit: Callable[[Vector], None]) -> None:
@@ -139,9 +170,9 @@ class _Writer:
         made = {step.result for step in todo}
         used = dict.fromkeys([*(x for step in todo for x in step.operands), *more])
         waiting = (x for x in used if x in self.layout.slots and x not in made)
-        return [x for x in waiting if Extent.COLUMN not in self.layout.extents[x]]
+        return [x for x in waiting if x not in self.layout.geometry.wide]
 
-    def _prologue(self, sweep: Sweep, at: Vector, lanes: int) -> None:
+    def _prologue(self, sweep: Sweep, lanes: int, at: Vector) -> None:
         """Compute the new numbers of `lanes` rows at once. Rows past the end compute rubbish."""
         values = {x: self.memory.recall(x, at, lanes) for x in self._numbers_for(sweep.prologue)}
         self._evaluate(sweep.prologue, values, lanes)
@@ -150,7 +181,10 @@ class _Writer:
                 self.memory.keep(step.result, at, values[step.result])
 
     def _accumulators(self, sweep: Sweep) -> list[Accumulator]:
-        return [Accumulator(s, s.operands[0] in self.magnitudes) for s in sweep.reductions]
+        return [
+            Accumulator(step.reducer, step.result.dtype, step.operands[0] in self.magnitudes)
+            for step in sweep.reductions
+        ]
 
     def _whole_row(self, sweep: Sweep, row: Row) -> None:
         self._reduce(sweep, row, functools.partial(self._segment, sweep, row))
@@ -168,9 +202,23 @@ class _Writer:
         else:
             empty = [self.code.constant(s.identity, s.total_dtype, 1) for s in sums]
             totals = self.code.loop(0, self.layout.segments, 1, add, empty)
-        for accumulator, total in zip(sums, totals, strict=True):
-            result = accumulator.step.result
-            self.memory.keep(result, row.slot, self.converter.convert(total, result.dtype))
+        for step, total in zip(sweep.reductions, totals, strict=True):
+            self.memory.keep(
+                step.result, row.slot, self.converter.convert(total, step.result.dtype)
+            )
+
+    def _over_groups(self, step: Step) -> None:
+        """Combine the numbers of the block's rows in order, and give each of them the total."""
+        code, groups = self.code, self.layout.block
+        sums = Accumulator(step.reducer, step.result.dtype)
+
+        def add(at: Vector, total: Vector) -> list[Vector]:
+            x = self.memory.recall(step.operands[0], at, 1)
+            return [sums.combine(total, x.astype(sums.total_dtype))]
+
+        (total,) = code.loop(0, groups, 1, add, [code.constant(sums.identity, sums.total_dtype, 1)])
+        totals = self.converter.convert(total, step.result.dtype).shuffle([0] * BLOCK_ROWS)
+        code.loop(0, groups, BLOCK_ROWS, lambda at: self.memory.keep(step.result, at, totals))
 
     def _segment(self, sweep: Sweep, row: Row, sums: list[Accumulator], at: Vector) -> list[Vector]:
         """Sweep one segment of a row, and give the results of its reductions."""
@@ -197,8 +245,8 @@ class _Writer:
             self._evaluate(sweep.steps, values, lanes)
             cursor.write(column, count, lambda x: self._read(x, values, lanes))
             following = []
-            for s, (first, *others) in zip(sums, by_owner(partials), strict=True):
-                x = self._read(s.step.operands[0], values, lanes).astype(s.dtype)
+            for s, value, (first, *others) in zip(sums, reduced, by_owner(partials), strict=True):
+                x = self._read(value, values, lanes).astype(s.dtype)
                 x = x.resized(count).resized(lanes, s.identity)
                 following += [*others, s.combine(first, x)]
             self.lines_per_element += (

@@ -1,23 +1,18 @@
-"""A kernel's loads and stores: of its buffers, of its slots, and ahead of time."""
+"""A kernel's loads and stores: of its buffers and of its slots."""
 
 import math
-from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 
 from jax_ops._kernels.cpu.compiler import dtypes
-from jax_ops._kernels.cpu.compiler.ir import BOOL, Function, Vector
-from jax_ops._kernels.cpu.compiler.layout import CACHE_LINE, Layout, padded, slot_size
-from jax_ops._kernels.cpu.compiler.steps import Accumulator
-from jax_ops._kernels.rows.program import Value
-from jax_ops._kernels.rows.sweeps import Sweep
+from jax_ops._kernels.cpu.compiler.ir import Function, Vector
+from jax_ops._kernels.cpu.compiler.layout import Layout, slot_size
+from jax_ops._kernels.rows.shapes import Access
+from jax_ops._kernels.rows.traced import Value
 
 # Results of this size would leave the cache before anything reads them.
 _CACHED_BYTES = 16 * 2**20
-# A block of up to this many elements is fetched while the one before it is computed.
-_FETCHED_ELEMENTS = 2**16
-_FETCH_DISTANCE = 2048  # bytes ahead of the sweep, for any other
 
 
 class Row(NamedTuple):
@@ -27,52 +22,95 @@ class Row(NamedTuple):
     slot: Vector
 
 
-class _Buffer(NamedTuple):
+class Buffer(NamedTuple):
+    """An input or an output, which begins `offset` elements into an array.
+
+    It has every `turns`-th element of each row, from the one numbered `turn` on.
+    """
+
     value: Value
-    shape: tuple[int, ...]
+    array: int
     base: str
+    shape: tuple[int, ...]
+    offset: int
+    strides: list[int]
+    turns: int
+    turn: int
 
     @property
     def dtype(self) -> np.dtype:
         return dtypes.in_memory(self.value.dtype)
 
+    @property
+    def column_bytes(self) -> int:
+        return self.turns * self.dtype.itemsize
+
 
 class Memory:
     def __init__(self, code: Function, layout: Layout, converter: dtypes.Converter) -> None:
         self.code, self.layout, self.converter = code, layout, converter
-        program = layout.program
+        self.geometry = geometry = layout.geometry
 
         def pointer(position: int) -> str:
             return code.value(f"load ptr, ptr {code.address('%buffers', 8 * position)}")
 
-        values = [*program.inputs, *program.outputs]
-        buffers = [_Buffer(x, layout.shapes[i], pointer(i)) for i, x in enumerate(values)]
-        self.inputs = {buffer.value: buffer for buffer in buffers[: len(program.inputs)]}
-        self.outputs = buffers[len(program.inputs) :]
-        self.slots = pointer(len(buffers)) if layout.split and layout.size else "%scratch"
-        self.bytes_per_element = sum(b.dtype.itemsize for b in buffers if b.shape == layout.shape)
-        written = sum(math.prod(b.shape) * b.dtype.itemsize for b in self.outputs)
+        self._bases = {array: pointer(i) for i, array in enumerate(geometry.buffers)}
+        self.inputs = {x: self._buffer(x, access) for x, access in geometry.read.items()}
+        self.outputs = list(map(self._buffer, layout.program.outputs, geometry.outputs))
+        self.slots = pointer(len(self._bases)) if layout.split and layout.size else "%scratch"
+        stored = [b for b in self.outputs if b.array not in geometry.chunked]
+        read = [b for b in self.inputs.values() if b.shape == layout.shape]
+        written = [b for b in stored if b.shape == layout.shape]
+        self.bytes_per_element = sum(b.dtype.itemsize for b in (*read, *written))
+        size = sum(math.prod(b.shape) * b.dtype.itemsize for b in stored)
         # If so, and the buffers are aligned, every store is aligned to its own size.
-        self.streams = written >= _CACHED_BYTES and (
-            layout.rows == 1 or not layout.width % layout.lanes
+        self.streams = size >= _CACHED_BYTES and (
+            not layout.width % layout.lanes
+            or (layout.rows == 1 and not any(b.offset for b in stored))
         )
-        cached = (*self.inputs.values(), *(() if self.streams else self.outputs))
-        self.fetched = [buffer for buffer in cached if buffer.shape == layout.shape]
+        cached = (*read, *(() if self.streams else written))
+        self.fetched = list({(b.array, b.offset): b for b in cached}.values())
 
-    def start(self, buffer: _Buffer, row: Vector) -> str:
+    def _buffer(self, value: Value, access: Access) -> Buffer:
+        whole = self.layout.array_shape(access.array)
+        strides = [math.prod(whole[axis + 1 :]) for axis in range(len(whole))]
+        starts = [i if isinstance(i, int) else i.start or 0 for i in access.index]
+        turns = getattr(access.index[-1], "step", None) or 1
+        turn = starts[-1] % turns
+        offset = int(np.dot(starts, strides)) - turn
+        kept = [strides[axis] for axis in self.geometry.kept]
+        base = self._bases[access.array]
+        return Buffer(value, access.array, base, access.shape, offset, kept, turns, turn)
+
+    def position(self, axis: int, row: Vector) -> Vector:
+        """Where a row lies along a leading axis."""
+        full = self.layout.shape
+        position = row // max(1, math.prod(full[axis + 1 : -1]))
+        return position % full[axis] if axis else position
+
+    def start(self, buffer: Buffer, row: Vector) -> str:
         """The address of a row in a buffer, which may broadcast along any axes."""
-        full, offset = self.layout.shape, self.code.index(0)
-        if buffer.shape[:-1] == full[:-1]:
-            offset = row * buffer.shape[-1]
-        else:
-            for axis, length in enumerate(buffer.shape[:-1]):
-                if length > 1:
-                    position = row // max(1, math.prod(full[axis + 1 : -1])) % length
-                    offset += position * math.prod(buffer.shape[axis + 1 :])
+        full, offset = self.layout.shape, self.code.index(buffer.offset)
+        chunked = self.geometry.fold_axis if buffer.array in self.geometry.chunked else None
+        pitch = buffer.strides[-2]
+        is_regular = chunked is None and all(
+            length == full[axis]
+            and (length == 1 or stride == pitch * math.prod(full[axis + 1 : -1]))
+            for axis, (length, stride) in enumerate(
+                zip(buffer.shape[:-1], buffer.strides, strict=False)
+            )
+        )
+        if is_regular:
+            offset += row * pitch
+        for axis, length in enumerate(() if is_regular else buffer.shape[:-1]):
+            if length > 1:
+                position = self.position(axis, row) // (self.layout.chunk if axis == chunked else 1)
+                offset += position * buffer.strides[axis]
         return self.code.address(buffer.base, offset * buffer.dtype.itemsize)
 
-    def load(self, buffer: _Buffer, address: str, count: int, lanes: int) -> Vector:
-        bits = self.code.load(address, dtypes.raw(buffer.dtype), count).resized(lanes)
+    def load(self, buffer: Buffer, address: str, count: int, lanes: int) -> Vector:
+        bits = self.code.load(address, dtypes.raw(buffer.dtype), count * buffer.turns)
+        bits = bits.shuffle(range(buffer.turn, bits.count, buffer.turns)).resized(lanes)
         return self.converter.from_bits(bits, buffer.dtype)
 
     def take_numbers(self, row: Row) -> None:
@@ -104,83 +142,7 @@ class Memory:
         held = dtypes.in_registers(value.dtype)
         return self.code.load(self._slot(value, at), dtypes.raw(held), lanes).astype(held)
 
-    def _partial(self, accumulator: Accumulator, row: Row, segment: Vector) -> str:
+    def partial(self, result: Value, row: Row, segment: Vector) -> str:
+        """The address of what one segment of a row gives for a reduction."""
         position = row.slot * self.layout.segments + segment
-        return self.code.address(
-            self.slots, position * 8 + self.layout.partials[accumulator.step.result]
-        )
-
-    def partial(self, accumulator: Accumulator, row: Row, segment: Vector) -> Vector:
-        return self.code.load(self._partial(accumulator, row, segment), accumulator.dtype, 1)
-
-    def set_partial(self, accumulator: Accumulator, row: Row, segment: Vector, x: Vector) -> None:
-        self.code.store(self._partial(accumulator, row, segment), x)
-
-
-class Cursor:
-    """What one sweep reads and writes along one row."""
-
-    def __init__(self, memory: Memory, sweep: Sweep, row: Row) -> None:
-        self.memory, self.sweep, self.row = memory, sweep, row
-        self.code, self.layout = memory.code, memory.layout
-        self.inputs = [memory.inputs[x] for x in sweep.reads if x in memory.inputs]
-        self.outputs = [memory.outputs[i] for i in sweep.outputs]
-        self.starts = {b.base: memory.start(b, row.number) for b in (*self.inputs, *self.outputs)}
-
-    def _address(self, buffer: _Buffer, column: Vector) -> str:
-        return self.code.address(self.starts[buffer.base], column * buffer.dtype.itemsize)
-
-    def _in_slot(self, column: Vector) -> Vector:
-        return self.row.slot * padded(self.layout.width) + column
-
-    def read(self, column: Vector, count: int) -> dict[Value, Vector]:
-        """The wide values that the sweep starts from. Only `count` lanes lie within the row."""
-        lanes = self.layout.lanes
-        self._prefetch(column)
-        values = {
-            b.value: self.memory.load(b, self._address(b, column), count, lanes)
-            for b in self.inputs
-        }
-        for value in self.sweep.reads:
-            if value not in values:
-                values[value] = self.memory.recall(value, self._in_slot(column), lanes)
-        return values
-
-    def write(self, column: Vector, count: int, read: Callable[[Value], Vector]) -> None:
-        for value in self.sweep.keeps:
-            self.memory.keep(value, self._in_slot(column), read(value))
-        for buffer in self.outputs:
-            bits = self.memory.converter.to_bits(read(buffer.value), buffer.dtype).resized(count)
-            address = self._address(buffer, column)
-            if self.memory.streams and count == self.layout.lanes:
-                aligned = Vector(self.code, BOOL, 1, "%aligned")
-                with self.code.when(aligned):
-                    self.code.stream(address, bits, min(CACHE_LINE, count * buffer.dtype.itemsize))
-                with self.code.when(~aligned, rare=True):
-                    self.code.store(address, bits)
-            else:
-                self.code.store(address, bits)
-
-    def _prefetch(self, column: Vector) -> None:
-        """Keep memory busy in every sweep: each one fetches its share of the next block."""
-        layout = self.layout
-        passes = [sweep for sweep in layout.sweeps if sweep.reductions or sweep.outputs]
-        block = layout.block * layout.width
-        shares = 1 if layout.split or block > _FETCHED_ELEMENTS else len(passes)
-        if shares > 1:
-            following = (self.row.number - self.row.slot) * layout.width + block
-            share = following + passes.index(self.sweep) * block // shares
-            # This divides by `shares`, well enough for a prefetch.
-            position = share + (
-                ((self.row.slot * layout.width + column) * (256 // shares + 1)) >> 8
-            )
-        for buffer in self.memory.fetched:
-            size = buffer.dtype.itemsize
-            if shares > 1:
-                address = self.code.address(buffer.base, position * size)
-            elif buffer.base in self.starts:
-                address = self.code.address(self._address(buffer, column), _FETCH_DISTANCE)
-            else:
-                continue
-            for line in range(0, -(-layout.lanes * size // shares), CACHE_LINE):
-                self.code.prefetch(self.code.address(address, line))
+        return self.code.address(self.slots, position * 8 + self.layout.partials[result])

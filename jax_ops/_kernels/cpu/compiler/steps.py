@@ -14,7 +14,8 @@ from jax_ops._kernels.cpu.compiler.ir import BOOL, Vector
 from jax_ops._kernels.cpu.compiler.layout import MOST_LANES
 from jax_ops._kernels.rows import maths
 from jax_ops._kernels.rows.bounds import Bounds
-from jax_ops._kernels.rows.program import Step
+from jax_ops._kernels.rows.reducers import Reducer
+from jax_ops._kernels.rows.traced import Step
 
 # The functions of `src/library.cc`, in its order. They take one float64 at a time.
 _LIBRARY = (
@@ -192,10 +193,9 @@ def evaluate(
 class Accumulator:
     """The partial results of one reduction. `of_magnitudes` says that no element has a sign."""
 
-    def __init__(self, step: Step, of_magnitudes: bool) -> None:
+    def __init__(self, reducer: Reducer, dtype: np.dtype, of_magnitudes: bool = False) -> None:
         # The only NaN of some 8-bit floats has a sign.
-        self.step, self._of_magnitudes = step, of_magnitudes and step.result.dtype.itemsize > 1
-        reducer, dtype = step.reducer, step.result.dtype
+        self._of_magnitudes = of_magnitudes and dtype.itemsize > 1
         self._combine = reducer.combine.name
         self.dtype = np.dtype(np.uint8) if dtype == BOOL else dtypes.in_registers(dtype)
         self.is_ordered = self._combine == "add" and self.dtype.kind == "f"

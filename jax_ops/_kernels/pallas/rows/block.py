@@ -1,7 +1,6 @@
 """What one block of the row kernel does: it sweeps a few rows, or maps a span of them."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -11,97 +10,82 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jax_ops._kernels import compat
 from jax_ops._kernels.pallas.rows import steps as row_steps
-from jax_ops._kernels.pallas.rows.tiles import Piece, Tiling
+from jax_ops._kernels.pallas.rows.plan import Plan
+from jax_ops._kernels.pallas.rows.tiles import Piece
 from jax_ops._kernels.rows.bounds import UNBOUNDED, bounds
-from jax_ops._kernels.rows.program import RowProgram, Step, Value
+from jax_ops._kernels.rows.shapes import Access
 from jax_ops._kernels.rows.sweeps import Sweep
+from jax_ops._kernels.rows.traced import Step, Value
 
 AXIS = "block"
 _Values = dict[Value, Array]
 
 
-@dataclass(frozen=True)
-class Plan:
-    """A program laid out for operands that broadcast to `shape`, which is [..., rows, width].
-
-    An array with one number for each row has no last axis. The values in `kept` stay on the chip
-    after the first sweep: in registers if a row is one span, and else in shared memory.
-    """
-
-    program: RowProgram
-    tiling: Tiling
-    sweeps: list[Sweep]
-    kept: list[Value]
-    shape: tuple[int, ...]
-    input_shapes: list[tuple[int, ...]]
-    output_shapes: list[tuple[int, ...]]
-
-    @property
-    def grid(self) -> tuple[int, ...]:
-        """The blocks on each axis. They are launched as one: CUDA allows the others only 65535."""
-        *outer, rows, _ = self.shape
-        return *outer, rows // self.tiling.rows, 1 if self.program.reduces else self.tiling.spans
-
-
-def stored_dtype(dtype: np.dtype) -> np.dtype:
-    """Mosaic takes an array of bool for packed bits, where XLA stores bytes."""
-    return np.dtype(np.int8) if dtype == np.bool_ else dtype
-
-
 def body(plan: Plan, *refs: Any) -> None:
-    """The kernel. `refs` are the inputs, the outputs, and any shared memory for `plan.kept`."""
-    block, position = lax.axis_index(AXIS), []
+    """The kernel. `refs` are the buffers, and shared memory for what is summed and what is kept."""
+    number, block = lax.axis_index(AXIS), []
     for length in plan.grid[:0:-1]:
-        position.append(lax.rem(block, np.int32(length)))
-        block = lax.div(block, np.int32(length))
-    *outer, group, span = block, *position[::-1]
-    rows, at_once = plan.shape[-2], plan.tiling.rows
-
-    def work(group: Array, _: None = None) -> None:
-        first = lax.min(group * at_once, np.int32(rows - at_once))
-        _Block(plan, refs, outer, first, span).run()
-
-    if rows % at_once:
-        # The rows left over overlap the last group. One block takes both, so no two blocks race.
-        groups = lax.select(group == rows // at_once - 1, np.int32(2), np.int32(1))
-        lax.fori_loop(group, group + groups, work, None)
+        block.insert(0, lax.rem(number, np.int32(length)))
+        number = lax.div(number, np.int32(length))
+    block.insert(0, number)
+    axis, rows = plan.geometry.fold_axis, plan.geometry.shape[-2]
+    if axis is not None:
+        begin = block[axis] * plan.chunk
+        end = lax.min(begin + plan.chunk, np.int32(plan.tiles[axis]))
+    elif rows % plan.tiling.rows:
+        # The rows left over overlap the last tile. One block takes both, so no two blocks race.
+        axis, begin = len(block) - 2, block[-2]
+        end = begin + lax.select(begin == plan.tiles[-2] - 1, np.int32(2), np.int32(1))
     else:
-        work(group)
+        return _Tile(plan, refs, block, block, (True, True)).run()
+
+    def work(at: Array, _: None) -> None:
+        tile = [*block[:axis], at, *block[axis + 1 :]]
+        _Tile(plan, refs, block, tile, (at == begin, at == end - 1)).run()
+
+    lax.fori_loop(begin, end, work, None)
 
 
-class _Block:
-    """The rows from `first` on, at one index of the `outer` axes."""
+class _Tile:
+    """The rows of one tile. `ends` says whether it is the first of its block, and the last."""
 
     def __init__(
-        self, plan: Plan, refs: Sequence[Any], outer: list[Array], first: Array, span: Array
+        self, plan: Plan, refs: Sequence[Any], block: list[Array], tile: list[Array], ends: Any
     ) -> None:
-        self.plan, self.tiling = plan, plan.tiling
-        self.outer, self.first, self.span = outer, first, span
-        count, end = len(plan.input_shapes), len(plan.input_shapes) + len(plan.output_shapes)
-        self.inputs = dict(zip(plan.program.inputs, refs[:count], strict=True))
-        self.outputs = refs[count:end]
-        self.shared = dict(zip(plan.kept, refs[end:], strict=False))
+        self.plan, self.geometry, self.tiling = plan, plan.geometry, plan.tiling
+        self.block, self.tile, self.span = block, tile, tile[-1]
+        self.is_first, self.is_last = ends
+        rows = self.tiling.rows
+        self.first = lax.min(tile[-2] * rows, np.int32(self.geometry.shape[-2] - rows))
+        rest = iter(refs)
+        self.refs, self.sums, self.shared = (
+            dict(zip(keys, rest, strict=False))
+            for keys in (self.geometry.buffers, plan.summed, plan.kept)
+        )
         self.registers: dict[int, _Values] = {}
         self.bounds = bounds(plan.program)
         self.guarded = row_steps.guarded_products(plan.program)
         self.per_row: _Values = {}
 
     def run(self) -> None:
-        for value, ref in self.inputs.items():
-            if not self._is_wide(ref):
-                self.per_row[value] = self._load(ref, None, value.dtype)
+        for value, access in self.geometry.read.items():
+            if not self.plan.is_wide(access):
+                self.per_row[value] = self._load(value, None)
         for sweep in self.plan.sweeps:
             self._evaluate(sweep.prologue, self.per_row, None)
+            for step in sweep.over_groups:
+                x = self._read(step.operands[0], self.per_row, None)
+                self.per_row[step.result] = self._spread(step.reducer.finish(x, (0,)), (), None)
             if not self.plan.program.reduces:
                 self._map(sweep)
-            elif sweep.reductions or sweep.outputs:
+            elif sweep.reductions or sweep.outputs or sweep.keeps:
                 self._sweep(sweep)
 
         @pl.when(True if self.plan.grid[-1] == 1 else self.span == 0)
         def _() -> None:
-            for value, ref in zip(self.plan.program.outputs, self.outputs, strict=True):
-                if not self._is_wide(ref):
-                    _store(self._window(ref, None), self._read(value, self.per_row, None))
+            for value, access in zip(self.plan.program.outputs, self.geometry.outputs, strict=True):
+                if not self.plan.is_wide(access):
+                    _store(self._window(access, None), self._read(value, self.per_row, None))
 
     def _span(self, index: Any) -> Piece:
         return Piece(index * self.tiling.span, self.tiling.span, self.tiling.vector)
@@ -134,13 +118,16 @@ class _Block:
         values = {
             value: self._recall(value, piece)
             if value in self.plan.kept and not first
-            else self._load(self.inputs[value], piece, value.dtype)
+            else self._load(value, piece)
             for value in sweep.reads
         }
         self._evaluate(sweep.steps, values, piece)
         for i in sweep.outputs:
             value = self._read(self.plan.program.outputs[i], values, piece)
-            _store(self._window(self.outputs[i], piece), value)
+            if i in self.plan.folds:
+                self._fold(i, value, piece)
+            else:
+                _store(self._window(self.geometry.outputs[i], piece), value)
         if first:
             self._keep(values, piece)
         folded = []
@@ -151,9 +138,31 @@ class _Block:
             folded.append(row_steps.fold(step, x, partial, self.tiling.lanes * piece.vector))
         return folded
 
+    def _fold(self, output: int, x: Array, piece: Piece) -> None:
+        """Combine `x` with the earlier tiles of this block."""
+        access = self.geometry.outputs[output]
+        sums = window = self._window(access, piece)
+        if output in self.sums:
+            # A map's block has one span, and the rest of the row follows that.
+            is_rest = any(piece is other for other in self.tiling.rest)
+            skipped = self.tiling.columns - self.plan.summed_columns
+            start = piece.start + piece.overlap - skipped if is_rest or not skipped else 0
+            sums = self.sums[output].at[:, pl.ds(start, piece.columns)]
+        reducer = self.geometry.result_at(access.array).reducer
+        assert reducer
+        earlier = compat.load_in_layout(sums, self._layout(piece))
+        is_first = self._spread(row_steps.widen(self.is_first), (), piece) != 0
+        total = lax.select(is_first, x, reducer.combine.bind(earlier, x))
+        _store(sums, total)
+        if output in self.sums:
+            pl.when(self.is_last)(lambda: _store(window, total))
+
+    def _columns(self, piece: Piece) -> Array:
+        shape = self.tiling.rows, piece.columns
+        return self._laid_out(lax.broadcasted_iota(np.int32, shape, 1), piece)
+
     def _without_overlap(self, x: Array, piece: Piece) -> Array:
-        column = self._laid_out(lax.broadcasted_iota(np.int32, x.shape, 1), piece)
-        return lax.select(column >= piece.overlap, x, lax.full_like(x, 0))
+        return lax.select(self._columns(piece) >= piece.overlap, x, lax.full_like(x, 0))
 
     def _evaluate(self, steps: Sequence[Step], values: _Values, piece: Piece | None) -> None:
         for step in steps:
@@ -183,20 +192,26 @@ class _Block:
     def _laid_out(self, x: Array, piece: Piece | None) -> Array:
         return plgpu.layout_cast(x, self._layout(piece))
 
-    def _is_wide(self, ref: Any) -> bool:
-        return len(ref.shape) == len(self.plan.shape)
+    def _window(self, access: Access, piece: Piece | None) -> Any:
+        """This tile's part of an array. An array that all rows share loses the axis of rows."""
+        geometry, index = self.geometry, list[Any](access.index)
+        chunked = geometry.fold_axis if access.array in geometry.chunked else None
+        *outer, rows, last = geometry.kept
+        for axis, at in enumerate(outer):
+            position = (self.block if axis == chunked else self.tile)[axis]
+            index[at] = (index[at].start or 0) + (position if access.shape[axis] > 1 else 0)
+        first = self.block[-2] * self.tiling.rows if chunked == len(outer) else self.first
+        start, shared = index[rows].start or 0, access.shape[-2] < geometry.shape[-2]
+        index[rows] = start if shared else pl.ds(start + first, self.tiling.rows)
+        index[last:] = (
+            [pl.ds((index[last].start or 0) + piece.start, piece.columns)] if piece else []
+        )
+        return self.refs[access.array].at[tuple(index)]
 
-    def _window(self, ref: Any, piece: Piece | None) -> Any:
-        """This block's part of an array. An array that all rows share loses the axis of rows."""
-        outer = [i if n > 1 else 0 for i, n in zip(self.outer, ref.shape, strict=False)]
-        shared = ref.shape[len(outer)] < self.plan.shape[-2]
-        rows = 0 if shared else pl.ds(self.first, self.tiling.rows)
-        return ref.at[
-            (*outer, rows, pl.ds(piece.start, piece.columns)) if piece else (*outer, rows)
-        ]
-
-    def _load(self, ref: Any, piece: Piece | None, dtype: np.dtype) -> Array:
-        window = self._window(ref, piece)
+    def _load(self, value: Value, piece: Piece | None) -> Array:
+        if piece and value is self.plan.program.column:
+            return self._columns(piece) + piece.start
+        window, dtype = self._window(self.geometry.read[value], piece), value.dtype
         if not window.shape:
             x = self._spread(window[...], (), None)
         elif piece and len(window.shape) == 1:

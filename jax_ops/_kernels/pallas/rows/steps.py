@@ -11,8 +11,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jax_ops._kernels import x64
+from jax_ops._kernels.pallas.rows.lanes import Registers
+from jax_ops._kernels.rows import maths
 from jax_ops._kernels.rows.bounds import UNBOUNDED, Bounds
-from jax_ops._kernels.rows.program import RowProgram, Step, Value
+from jax_ops._kernels.rows.program import RowProgram
+from jax_ops._kernels.rows.traced import Step, Value
 
 FLOAT8S = ("float8_e4m3fn", "float8_e5m2")
 _KINDS = {
@@ -55,6 +59,15 @@ def _shift(shift: Callable[..., Array], x: Array, count: Array) -> Array:
     return _select(valid, shift(x, count & most), shift(shift(x, most), _like(x, 1)))
 
 
+def _from_maths(function: Callable[..., Registers], *operands: Array, **_: object) -> Array:
+    """A function that Mosaic lacks. The float32 power works in float64."""
+    with x64.mode(function is maths.power):
+        return function(*(Registers(x, ELEMENTWISE) for x in operands)).array
+
+
+_MATHS = {name: getattr(maths, name) for name in ("erf", "erfc", "log1p", "expm1", "sinh", "cosh")}
+_MATHS["pow"] = maths.power
+_ONLY_IN_FLOAT32 = ("erf", "erfc", "pow")
 # For each primitive, the kinds of operand that it takes, and a formula if Mosaic's will not do.
 ELEMENTWISE: dict[str, tuple[str, Callable[..., Array] | None]] = {
     **dict.fromkeys(("add", "sub", "mul", "neg", "abs"), ("iuf", None)),
@@ -63,6 +76,7 @@ ELEMENTWISE: dict[str, tuple[str, Callable[..., Array] | None]] = {
     **dict.fromkeys(("div", "sqrt", "rsqrt", "exp", "exp2", "log", "log2"), ("f", None)),
     **dict.fromkeys(("sin", "cos", "tanh", "logistic", "round"), ("f", None)),
     **dict.fromkeys(("select_n", "convert_element_type", "bitcast_convert_type"), ("biuf", None)),
+    **{name: ("f", functools.partial(_from_maths, function)) for name, function in _MATHS.items()},
     "add_any": ("iuf", lax.add),
     "square": ("iuf", lambda x: x * x),
     "one_minus_square": ("f", lambda x: (1 + x) * (1 - x)),
@@ -78,16 +92,20 @@ ELEMENTWISE: dict[str, tuple[str, Callable[..., Array] | None]] = {
 }
 
 
+def holds(dtype: np.dtype) -> bool:
+    return dtype.name in _KINDS
+
+
 def obstacle(step: Step) -> str | None:
     """What keeps a step out of the kernel, or None."""
-    name, dtype = step.name, step.operands[-1].dtype
+    name, dtype = step.name, step.operands[0 if step.name == "pow" else -1].dtype
     kinds, _ = ("biuf", None) if step.reduces else ELEMENTWISE.get(name, ("", None))
     if not kinds:
         return name
     for value in (*step.operands, *step.results):
-        if value.dtype.name not in _KINDS:
+        if not holds(value.dtype):
             return f"{name} of {value.dtype}"
-    if _KINDS[dtype.name] not in kinds:
+    if _KINDS[dtype.name] not in kinds or (name in _ONLY_IN_FLOAT32 and dtype.itemsize > 4):
         return f"{name} of {dtype}"
     if name == "select_n" and (step.operands[0].dtype != bool or len(step.operands) != 3):
         return "select_n other than between two cases by a bool"

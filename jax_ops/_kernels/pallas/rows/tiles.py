@@ -105,3 +105,14 @@ def tile(rows: int, width: int, vector: int, per_thread: int, ragged_end: bool) 
     # A thread takes two very short rows, to have two loads in flight.
     repeats = 2 if width <= run < 2 * run <= lanes * per_thread and rows >= 2 * abreast else 1
     return Tiling(abreast * repeats, abreast, lanes, vector, span, spans, tuple(rest))
+
+
+def tile_groups(groups: int, width: int, vector: int) -> Tiling:
+    """Cover all the groups of one row at once, with as many threads as divide them."""
+    vector = math.gcd(vector, width)
+    while True:
+        lanes = math.gcd(THREADS, width // vector)
+        abreast = math.gcd(THREADS // lanes, groups)
+        if lanes * abreast == THREADS or vector == 1:
+            return Tiling(groups, abreast, lanes, vector, width, 1, ())
+        vector //= 2

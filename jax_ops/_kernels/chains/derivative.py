@@ -1,0 +1,90 @@
+"""A chain's derivative as two chains, between which only inputs and per-row values are saved."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from jax_ops._kernels import compat, x64
+from jax_ops._kernels.chains import outline
+from jax_ops._kernels.dispatch.job import Backend
+from jax_ops._kernels.rows import traced
+from jax_ops._kernels.rows.moves import MOVES
+from jax_ops._kernels.rows.traced import Step, Value, value_of
+
+
+class Split(NamedTuple):
+    """`forward` takes the operands, and `linear` those that are `saved` and then the tangents.
+
+    `saved` numbers the operands followed by the results of `forward`. Of the function's results and
+    the tangents of those that `moved`, each is the next of one of the two, as `is_linear` says.
+    """
+
+    forward: Any
+    linear: Any
+    saved: list[int]
+    moved: list[bool]
+    is_linear: list[bool]
+
+
+def split(plain: Any, moving: Sequence[bool], implementation: Backend | None) -> Split:
+    """JAX's own split of the derivative, with its residuals computed again where that is cheap."""
+    jvp, moved = compat.jvp_jaxpr(plain, moving, False)
+    unknowns = [False] * len(moving) + [True] * sum(moving)
+    is_tangent = [False] * len(moved) + [True] * sum(moved)
+    known, unknown, is_linear, _ = compat.partial_eval(jvp, unknowns, is_tangent)
+
+    operands = list(map(value_of, plain.in_avals))
+    steps, outputs = outline.of(known, operands, implementation)
+    count = len(is_linear) - sum(is_linear)
+    results, residuals = outputs[:count], outputs[count:]
+    tangents = list(map(value_of, unknown.in_avals[len(residuals) :]))
+    later, linear = outline.of(unknown, [*residuals, *tangents], implementation)
+
+    stored = _worth_saving(traced.live_steps(steps, residuals), implementation)
+    again = traced.live_steps([*steps, *later], linear, stored)
+    needed = {*linear, *(x for step in again for x in step.operands)}
+    results += (x for step in steps for x in step.results if x in stored & needed - {*results})
+    given = {x: i for i, x in enumerate([*operands, *results]) if x in stored or i < len(operands)}
+    saved = {x: i for x, i in given.items() if x in needed}
+    with x64.mode_for(x for step in again for x in step.values):
+        return Split(
+            traced.as_jaxpr(steps, operands, results),
+            traced.as_jaxpr(again, [*saved, *tangents], linear),
+            list(saved.values()),
+            list(moved),
+            list(is_linear),
+        )
+
+
+def _worth_saving(steps: Sequence[Step], implementation: Backend | None) -> set[Value]:
+    """The results of reductions, and of whatever no kernel could compute again."""
+    repeated = _compared_extremes(steps)
+    stored = set()
+    for step in steps:
+        if not outline.fits_chain(step, implementation):
+            stored.update(step.results)
+        elif not repeated.isdisjoint(step.values):
+            repeated.update(step.results)
+        elif step.name not in MOVES:
+            largest = max((x.size for x in step.operands), default=0)
+            stored.update(x for x in step.results if x.size < largest)
+    return stored
+
+
+def _compared_extremes(steps: Sequence[Step]) -> set[Value]:
+    """The extremes of rows whose place the derivative finds with `==`.
+
+    A saved one might equal nothing, as XLA can round the row differently when it computes it again.
+    """
+    origins: dict[Value, Value] = {}
+    found = set()
+    for step in steps:
+        if step.rearranges and step.operands[0] in origins:
+            origins[step.result] = origins[step.operands[0]]
+        elif step.name in ("reduce_max", "reduce_min", "reduce_absmax"):
+            rest = step.operands[0].shape[min(step.axes, default=0) + 1 :]
+            if all(length == 1 for length in rest):
+                origins[step.result] = step.result
+        elif step.name == "eq" and len({x.size for x in step.operands}) > 1:
+            small = min(step.operands, key=lambda x: x.size)
+            found.update([origins[small]] if small in origins else [])
+    return found

@@ -1,0 +1,109 @@
+"""Cutting a function that is only partly a chain into chains and steps for XLA."""
+
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Sequence
+from typing import NamedTuple
+
+from jax_ops._kernels.rows import traced
+from jax_ops._kernels.rows.traced import Step, Value
+
+# A value is computed again, not stored, if what it comes from has under this many times its bytes.
+_REREAD = 1.5
+
+
+class Region(NamedTuple):
+    """Steps that make `outputs`. If `is_chain`, they might be one kernel."""
+
+    steps: list[Step]
+    outputs: list[Value]
+    is_chain: bool
+
+
+def regions(
+    steps: Sequence[Step],
+    outputs: Sequence[Value],
+    foreign: Collection[Step],
+    final: Collection[Step],
+) -> Iterator[Region]:
+    """Regions in an order that can be run. No `foreign` step is in a chain, and no chain uses the
+    results of its own `final` steps.
+
+    A step's *stage* counts the steps of these two kinds before it. A chain's step moves on to the
+    first stage that needs it, so that it shares a kernel with its users.
+    """
+    ready: dict[Value, int] = defaultdict(int)
+    earliest: dict[Step, int] = {}
+    for step in steps:
+        earliest[step] = max((ready[x] for x in step.operands), default=0)
+        ready.update(
+            dict.fromkeys(step.results, earliest[step] + (step in foreign or step in final))
+        )
+    origins = _origins([step for step in steps if step not in foreign and step not in final])
+
+    stored = {*outputs, *(x for step in steps if step in foreign for x in step.operands)}
+    wanted: dict[Value, set[int]] = defaultdict(set)
+    placed: dict[int, list[Step]] = defaultdict(list)
+    homes: dict[Step, int] = {}
+    for step in reversed(steps):
+        stages = set().union(*(wanted[x] for x in step.results))
+        if step in foreign or step in final or not stored.isdisjoint(step.results):
+            stages.add(earliest[step])
+        homes[step] = min(stages)
+        if not all(x in origins for x in step.results):
+            stored.update(x for x in step.results if wanted[x] - {homes[step]})
+            stages = {homes[step]}
+        for stage in stages:
+            placed[stage].append(step)
+        if step not in foreign:
+            for value in step.operands:
+                wanted[value] |= stages
+
+    for stage, found in sorted(placed.items()):
+        chained = [step for step in reversed(found) if step not in foreign]
+        ends = [x for s in chained if homes[s] == stage for x in s.results if x in stored]
+        for related in _related(chained, ends, origins):
+            yield Region(traced.live_steps(chained, related), related, True)
+        others = [step for step in reversed(found) if step in foreign]
+        yield Region(others, [x for step in others for x in step.results], False)
+
+
+def _bytes(values: Collection[Value]) -> int:
+    return sum(x.size * x.dtype.itemsize for x in values)
+
+
+def _origins(steps: Sequence[Step]) -> dict[Value, set[Value]]:
+    """For each value that is as cheap to compute as to read, the values that it comes from."""
+    origins: dict[Value, set[Value]] = {}
+    for step in steps:
+        used = set().union(*(origins.get(x, {x}) for x in step.operands if not x.is_number))
+        is_scalar = all(x.size == 1 for x in step.values)
+        if is_scalar or (not step.reduces and _bytes(used) < _REREAD * _bytes(step.results)):
+            origins.update(dict.fromkeys(step.results, used))
+    return origins
+
+
+def _related(
+    steps: Sequence[Step], ends: Sequence[Value], origins: dict[Value, set[Value]]
+) -> list[list[Value]]:
+    """`ends` in sets that share work or a large input. A gain or a learning rate relates none."""
+    made = {x for step in steps for x in step.results}
+    parents: dict[Value, Value] = {}
+
+    def root(value: Value) -> Value:
+        while (parent := parents.get(value, value)) is not value:
+            parents[value] = parents.get(parent, parent)  # halves the path
+            value = parents[value]
+        return value
+
+    for step in steps:
+        first = step.results[0]
+        used = set().union(*(origins.get(x, {x}) for x in step.operands))
+        if first in origins and not any(x in ends for x in step.results):
+            continue
+        for value in (*step.results, *used):
+            if value in made or 1 < value.size >= first.size:
+                parents[root(value)] = root(first)
+    sets: dict[Value, list[Value]] = defaultdict(list)
+    for value in ends:
+        sets[root(value)].append(value)
+    return list(sets.values())

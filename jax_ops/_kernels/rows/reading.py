@@ -1,0 +1,166 @@
+"""Reading steps as one row program, with the small work that XLA does before and after it."""
+
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+from jax import Array, lax
+
+from jax_ops._kernels.dispatch.job import Backend
+from jax_ops._kernels.rows import traced
+from jax_ops._kernels.rows.axes import is_basic
+from jax_ops._kernels.rows.builder import Builder, Operand
+from jax_ops._kernels.rows.frame import Frame, Inexpressible, Obstacle, find_frame, refuse
+from jax_ops._kernels.rows.program import RowProgram
+from jax_ops._kernels.rows.rewrite import REWRITTEN, Rewriting, odd_type
+from jax_ops._kernels.rows.storage import Stored
+from jax_ops._kernels.rows.traced import FUSED_CALL, JobStep, Step, Value
+
+SHARDED_APART = Obstacle("arrays that are sharded in different ways")
+
+
+@dataclass(frozen=True)
+class Reading:
+    """The `steps` that make `outputs`, of which a program makes the values in `stored`."""
+
+    steps: Sequence[Step]
+    outputs: Sequence[Value]
+    program: RowProgram
+    operands: Sequence[Operand]
+    stored: dict[Value, Stored]
+
+    def prepare(self, arrays: dict[Value, Any]) -> list[Array]:
+        """The program's operands, from the inputs of the steps."""
+        return [make(lambda x: traced.run(self.steps, arrays, [x])[0]) for make in self.operands]
+
+    def finish(self, arrays: dict[Value, Any], results: Sequence[Array]) -> list[Array]:
+        """The outputs, from the inputs and the program's results."""
+        made = {
+            value: _typed_like(value.aval, stored.from_common(x, value.shape))
+            for (value, stored), x in zip(self.stored.items(), results, strict=True)
+        }
+        # On a mesh, a job's results all vary over the axes of all its operands.
+        made = {value: x for value, x in made.items() if jax.typeof(x) == value.aval}
+        if not made:
+            raise Inexpressible(SHARDED_APART)
+        return traced.run(self.steps, arrays | made, self.outputs)
+
+    @property
+    def leaves_steps(self) -> bool:
+        """Whether XLA computes anything after the program."""
+        left = traced.live_steps(self.steps, self.outputs, self.stored)
+        return not all(step.rearranges for step in left)
+
+
+def _typed_like(aval: Any, x: Array) -> Array:
+    """`x`, weakly typed if `aval` is, as `where(c, 1.0, 0.0)` is."""
+    if not aval.weak_type:
+        return x
+    return lax.convert_element_type_p.bind(x, new_dtype=x.dtype, weak_type=True, sharding=None)
+
+
+def insists_on(step: Step, implementation: Backend | None) -> Backend | None:
+    """The back end that one of our operators asks for, if it is another than `implementation`."""
+    own = step.params.get("implementation") if step.name == FUSED_CALL else None
+    own = step.implementation if isinstance(step, JobStep) else own
+    return None if own == implementation else own
+
+
+def joins(implementation: Backend | None) -> Callable[[Step], bool]:
+    """Says of a call whether it becomes a part of a chain with this implementation."""
+    return lambda step: not insists_on(step, implementation)
+
+
+def is_known(step: Step, implementation: Backend | None) -> bool:
+    """Whether nothing in the step alone keeps it out of a row program."""
+    if any(_odd_steps([step], implementation)):
+        return False
+    return is_basic(step) or step.name in REWRITTEN
+
+
+def _odd_steps(steps: Sequence[Step], implementation: Backend | None) -> Iterator[Obstacle]:
+    for step in steps:
+        if own := insists_on(step, implementation):
+            name = "fuse" if step.name == FUSED_CALL else step.name
+            yield Obstacle(f"a {name} that asks for implementation {own!r}", step)
+        elif why := odd_type(step):
+            yield Obstacle(why, step)
+        elif not all(x.size for x in step.values):
+            yield Obstacle("an empty array", step)
+        elif step.name == "iota" and step.result.shape[step.params["dimension"]] >= 2**31:
+            yield Obstacle("an iota too long for 32 bits", step)
+
+
+def _frame_of(
+    steps: Sequence[Step], outputs: Sequence[Value], opened: Collection[Step], own: Backend | None
+) -> tuple[Rewriting, Frame]:
+    rewriting = Rewriting(steps, opened)
+    rewritten = rewriting.steps = traced.live_steps(rewriting.steps, outputs)
+    odd = {obstacle.step: obstacle for obstacle in _odd_steps(rewritten, own)}
+    try:
+        frame = find_frame(rewritten, odd, {x for step in steps for x in step.results})
+    except Inexpressible as error:
+        # A row program may hold complex numbers, but no kernel does, so they would come next.
+        found = ((s, x.dtype) for s in steps for x in s.results if "complex" in str(x.dtype))
+        hints = (Obstacle(step.at_source(f"{step.name} of {dtype}")) for step, dtype in found)
+        traced_as = (o._replace(step=rewriting.origins.get(o.step)) for o in error.args)
+        raise Inexpressible(*traced_as, *hints) from None
+    return rewriting, frame
+
+
+def read(
+    steps: Sequence[Step], outputs: Sequence[Value], implementation: Backend | None
+) -> Reading:
+    """Read the steps that make `outputs` as a row program, or raise `Inexpressible`."""
+    steps = traced.live_steps(steps, outputs)
+    refuse([] if steps else [Obstacle("a function that computes nothing")])
+    rewriting, frame = _frame_of(steps, outputs, (), implementation)
+    jobs = (step for step in rewriting.steps if isinstance(step, JobStep))
+    if opened := [step for step in jobs if not frame.keeps_job(step)]:
+        rewriting, frame = _frame_of(steps, outputs, opened, implementation)
+    folds = _folds(frame, rewriting.steps)
+    made = _made_by_kernel(frame, steps, rewriting.steps, outputs, folds)
+    refuse([] if made else [Obstacle("results that only copy or repeat values")])
+    builder = Builder(frame, rewriting.steps, rewriting.windows, made, folds)
+    stored = {value: builder.storage.of(value) for value in made}
+    return Reading(steps, outputs, builder.program, builder.operands, stored)
+
+
+def _folds(frame: Frame, steps: Sequence[Step]) -> dict[Value, Step]:
+    """The reductions of whole rows over leading axes, by their results and by copies of those."""
+    folds: dict[Value, Step] = {}
+    for step in steps:
+        if step.rearranges and step.operands[0] in folds:
+            if frame.axes.of(step.result) == frame.axes.of(step.operands[0]):
+                folds[step.result] = folds[step.operands[0]]
+        elif frame.reduced(step) & frame.leading and step.operands[0] not in frame.late:
+            if frame.varies[step.operands[0]] == {*frame.order} and step.result not in frame.early:
+                folds[step.result] = step
+    return folds
+
+
+def _made_by_kernel(
+    frame: Frame,
+    original: Sequence[Step],
+    steps: Sequence[Step],
+    outputs: Sequence[Value],
+    folds: Collection[Value],
+) -> list[Value]:
+    """The last values on the way to `outputs` that are folds, or differ from row to row."""
+    computed: set[Value] = set()
+    for step in steps:
+        if step.operands and (not step.rearranges or step.operands[0] in computed):
+            computed.update(set(step.results) - frame.early)
+
+    def fills_frame(x: Value) -> bool:
+        return x not in frame.late and frame.leading <= frame.varies[x] == frame.of(x)
+
+    needed, made = set(outputs), set()
+    for step in reversed(original):
+        for value in needed.intersection(step.results) - frame.early:
+            if value in folds or (value in computed and fills_frame(value)):
+                made.add(value)
+            else:
+                needed.update(step.operands)
+    return [x for step in original for x in step.results if x in made]

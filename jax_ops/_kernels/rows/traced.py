@@ -1,0 +1,241 @@
+"""A jaxpr as a flat list of steps, which can be searched, rewritten and run."""
+
+import math
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, replace
+from typing import Any, Self
+
+import jax
+import numpy as np
+from jax import lax
+from jax.extend.core import Literal, Primitive
+
+from jax_ops._kernels import compat, x64
+from jax_ops._kernels.dispatch.job import Backend, Job
+from jax_ops._kernels.dispatch.primitive import kernel_p
+from jax_ops._kernels.rows import source
+from jax_ops._kernels.rows.reducers import OF_BOOL, REDUCERS, Reducer
+
+FUSED_CALL = "jax_ops_fused_call"
+# Primitives that mean nothing but a call once gradients are out of the picture, and the parameter
+# that holds the jaxpr.
+CALLS = {
+    **dict.fromkeys(("jit", "remat2", "checkpoint"), "jaxpr"),
+    **dict.fromkeys(("closed_call", "custom_jvp_call", "custom_vjp_call"), "call_jaxpr"),
+    FUSED_CALL: "plain",
+}
+# Primitives that only rearrange or retype. A row program has no need of them.
+RESHAPES = {
+    *("broadcast_in_dim", "reshape", "squeeze", "transpose", "copy", "stop_gradient", "name"),
+    *("pvary", "reshard"),
+}
+
+
+@dataclass(frozen=True, eq=False)
+class Value:
+    """An input, a step's result, or a `constant`. `shape` and `aval` are as it was traced."""
+
+    dtype: np.dtype
+    shape: tuple[int, ...] = ()
+    constant: Any = None
+    aval: Any = None
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def is_number(self) -> bool:
+        """Whether it is a constant that a kernel holds in its code."""
+        return not self.shape and isinstance(self.constant, np.ndarray | np.generic | int | float)
+
+    @property
+    def number(self) -> np.ndarray:
+        """A constant in its own dtype. JAX leaves some as Python numbers."""
+        with np.errstate(over="ignore"):
+            return np.asarray(self.constant).astype(self.dtype)
+
+
+@dataclass(frozen=True, eq=False)
+class Step:
+    """One primitive. `source` is the stack that traced it.
+
+    A maximum or minimum that `keeps_nan` comes from one of our operators, and must keep it in XLA
+    too. A reduction `over_groups` combines the numbers of all the groups of a longer row.
+    """
+
+    primitive: Primitive
+    params: Mapping[str, Any]
+    operands: tuple[Value, ...]
+    results: tuple[Value, ...]
+    source: Any
+    _: KW_ONLY
+    equation: Any = None
+    keeps_nan: bool = False
+    over_groups: bool = False
+
+    @property
+    def name(self) -> str:
+        return self.primitive.name
+
+    @property
+    def result(self) -> Value:
+        (result,) = self.results
+        return result
+
+    @property
+    def values(self) -> tuple[Value, ...]:
+        return *self.operands, *self.results
+
+    @property
+    def reduces(self) -> bool:
+        return self.name in REDUCERS
+
+    @property
+    def reducer(self) -> Reducer:
+        return (OF_BOOL if self.result.dtype == np.bool_ else REDUCERS)[self.name]
+
+    @property
+    def axes(self) -> Sequence[int]:
+        return self.params["axes"] if self.reduces else ()
+
+    @property
+    def reduced_axes(self) -> list[int]:
+        """The axes longer than 1 that the step reduces, while its operand is the traced one."""
+        return [axis for axis in sorted(self.axes) if self.operands[0].shape[axis] != 1]
+
+    @property
+    def rearranges(self) -> bool:
+        """Whether the traced step computes nothing, as a sum over an axis of length 1."""
+        return self.name in RESHAPES or (self.name in REDUCERS and not self.reduced_axes)
+
+    def at_source(self, text: str) -> str:
+        """`text`, followed by the line of the user's code that this step comes from."""
+        return source.at(text, self.source)
+
+    def reading(self, same: Mapping[Value, Value]) -> Self:
+        """The step with each operand that is in `same` replaced by the value it stands for."""
+        return replace(self, operands=tuple(same.get(x, x) for x in self.operands))
+
+
+@dataclass(frozen=True, eq=False)
+class JobStep(Step):
+    """One of our operators that has kernels of its own."""
+
+    job: Job
+    implementation: Backend | None
+
+    @property
+    def name(self) -> str:
+        return self.job.name
+
+    @property
+    def reduces(self) -> bool:
+        return True
+
+    @property
+    def axes(self) -> Sequence[int]:
+        return self.job.reduced_axes(len(self.operands[0].shape))
+
+
+def value_of(aval: Any, constant: Any = None) -> Value:
+    return Value(getattr(aval, "dtype", None), getattr(aval, "shape", ()), constant, aval)  # type: ignore[arg-type]
+
+
+def flatten(
+    jaxpr: Any,
+    arguments: Sequence[Value],
+    caller: Any = None,
+    opens: Callable[[Step], bool] = lambda _: True,
+) -> tuple[list[Step], list[Value]]:
+    """The steps and outputs of a jaxpr applied to `arguments`, with the calls it `opens` inlined.
+
+    A library function is traced once for all its callers, so its steps get the stack of `caller`.
+    """
+    jaxpr, constants = compat.open_jaxpr(jaxpr)
+    inherited = None if source.is_users(jaxpr.debug_info.func_filename) else caller
+    values = dict(zip(jaxpr.invars, arguments, strict=True))
+    for var, constant in zip(jaxpr.constvars, constants, strict=True):
+        values[var] = value_of(var.aval, constant)
+
+    def read(atom: Any) -> Value:
+        return value_of(atom.aval, atom.val) if isinstance(atom, Literal) else values[atom]
+
+    steps: list[Step] = []
+    for equation in jaxpr.eqns:
+        operands, params = tuple(map(read, equation.invars)), equation.params
+        stack = inherited or equation.source_info.traceback
+        results = [value_of(var.aval) for var in equation.outvars]
+        fields = equation.primitive, params, operands, tuple(results), stack
+        if equation.primitive is kernel_p:
+            step: Step = JobStep(*fields, **params, equation=equation)
+        else:
+            step = Step(*fields, equation=equation)
+        if step.name in CALLS and opens(step):
+            inner, results = flatten(params[CALLS[step.name]], operands, stack, opens)
+            steps += inner
+        else:
+            steps.append(step)
+        values.update(zip(equation.outvars, results, strict=True))
+    return steps, [read(atom) for atom in jaxpr.outvars]
+
+
+def trace(
+    function: Callable[..., Any], operands: Sequence[Value], caller: Any
+) -> tuple[list[Step], list[Value]]:
+    """The steps and outputs of one of our own functions, applied to `operands`."""
+    with x64.mode_for(operands):
+        specs = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in operands]
+        steps, outputs = flatten(jax.make_jaxpr(lambda *xs: function(*xs))(*specs), operands)
+    return [replace(step, source=caller, keeps_nan=True) for step in steps], outputs
+
+
+def instead_of(step: Step, steps: Sequence[Step], outputs: Sequence[Value]) -> list[Step]:
+    """`steps`, and then copies of their `outputs` that are the results of `step`."""
+    pairs = zip(outputs, step.results, strict=True)
+    return [*steps, *(Step(lax.copy_p, {}, (x,), (result,), step.source) for x, result in pairs)]
+
+
+def opened(step: Step, opens: Callable[[Step], bool]) -> list[Step]:
+    """The steps inside a call that it `opens`, or else the step alone."""
+    if step.name not in CALLS or not opens(step):
+        return [step]
+    jaxpr = step.params[CALLS[step.name]]
+    return instead_of(step, *flatten(jaxpr, step.operands, step.source, opens))
+
+
+def live_steps(
+    steps: Sequence[Step], outputs: Iterable[Value], given: Collection[Value] = ()
+) -> list[Step]:
+    """Those of `steps` that make `outputs` from the inputs and the `given` values."""
+    needed, live = set(outputs), []
+    for step in reversed(steps):
+        if any(x in needed and x not in given for x in step.results):
+            needed.update(step.operands)
+            live.append(step)
+    return live[::-1]
+
+
+def inputs_of(steps: Sequence[Step], outputs: Iterable[Value] = ()) -> list[Value]:
+    """The values that are used and that no step makes, apart from numbers."""
+    made = {x for step in steps for x in step.results}
+    used = dict.fromkeys([*(x for step in steps for x in step.operands), *outputs])
+    return [x for x in used if x not in made and not x.is_number]
+
+
+def run(steps: Sequence[Step], arrays: dict[Value, Any], outputs: Sequence[Value]) -> list[Any]:
+    """Bind the steps that `outputs` still need, and add what they make to `arrays`."""
+    for step in live_steps(steps, outputs, arrays):
+        results = [arrays.get(x, x.constant) for x in step.operands]
+        if step.equation is not None:
+            results = compat.bind_again(step.equation, results, step.source)
+        for value, array in zip(step.results, results, strict=True):
+            arrays.setdefault(value, array)
+    return [arrays.get(x, x.constant) for x in outputs]
+
+
+def as_jaxpr(steps: Sequence[Step], inputs: Sequence[Value], outputs: Sequence[Value]) -> Any:
+    """The closed jaxpr that makes `outputs` from `inputs`."""
+    return jax.make_jaxpr(lambda *xs: run(steps, dict(zip(inputs, xs, strict=True)), outputs))(
+        *(x.aval for x in inputs)
+    )
