@@ -26,7 +26,13 @@ from jax_ops._ops.fuse import fuse
 from jax_ops._ops.matmul import quantized_matmul
 from jax_ops._ops.quantize import dequantize, dynamic_quantize, quantize
 from jax_ops._ops.quantized_array import QuantizedArray
-from jax_ops._ops.reduce import reduce_absmax, reduce_max, reduce_min
+from jax_ops._ops.reduce import (
+    reduce_absmax,
+    reduce_argmax,
+    reduce_argmin,
+    reduce_max,
+    reduce_min,
+)
 from jax_ops._products.product import Product
 from jax_ops._products.report import PortabilityReport
 from jax_ops._products.target import target
@@ -63,6 +69,8 @@ __all__ = [
     "quantized_matmul",
     "realdiv",
     "reduce_absmax",
+    "reduce_argmax",
+    "reduce_argmin",
     "reduce_max",
     "reduce_min",
     "sin",

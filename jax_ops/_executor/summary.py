@@ -1,6 +1,7 @@
 """What a plan prints."""
 
 import math
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
@@ -9,7 +10,7 @@ import jax
 from jax_ops._executor.trace import Trace
 from jax_ops._executor.tuning import Trial
 from jax_ops._kernels.dispatch.routing import Route
-from jax_ops._kernels.jobs.fusion import STEPWISE
+from jax_ops._kernels.jobs.fusion import STEPWISE, Fusion
 from jax_ops._products.call import describe
 from jax_ops._products.record import Record
 
@@ -57,12 +58,17 @@ def _entries(
 def _chain(chain: Record, routes: Sequence[Route], around: str | None) -> Iterator[tuple[str, str]]:
     """What ran for a fused function, with its obstacles and its calls indented below."""
     own = [route for route in routes if route.job in chain.jobs]
-    outcomes = [(route.ran, tuple((route.obstacles or "").splitlines())) for route in own]
+    counted = Counter((route.ran, _role(route), route.obstacles or "") for route in own)
+    outcomes = [
+        (ran + role + f", {count} times" * (count > 1), tuple(obstacles.splitlines()))
+        for (ran, role, obstacles), count in counted.items()
+    ]
     if not own and around:
         outcomes.append(("part of that chain", ()))
     elif chain.obstacles:
-        outcomes.append(("xla", tuple(dict.fromkeys(chain.obstacles))))
-    for ran, obstacles in dict.fromkeys(outcomes or [("nothing uses its results", ())]):
+        rest = "xla, for the rest" if own else "xla"
+        outcomes.append((rest, tuple(dict.fromkeys(chain.obstacles))))
+    for ran, obstacles in outcomes or [("nothing uses its results", ())]:
         yield chain.title, ran
         yield from ((f"  obstacle: {obstacle}", "") for obstacle in obstacles)
     if own:
@@ -70,6 +76,12 @@ def _chain(chain: Record, routes: Sequence[Route], around: str | None) -> Iterat
         alone = all(kernels) and not chain.obstacles and not chain.partial
         around = "in that kernel" if alone else "in the kernel or in xla" if any(kernels) else "xla"
     yield from ((f"  {left}", right) for left, right in _entries(chain, routes, around))
+
+
+def _role(route: Route) -> str:
+    return (
+        f" ({route.job.role})" if isinstance(route.job, Fusion) and route.job.is_derivative else ""
+    )
 
 
 def _typed(spec: Any) -> str:

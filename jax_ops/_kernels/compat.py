@@ -11,6 +11,9 @@ from jax._src.interpreters.batching import batch_jaxpr2 as batch_jaxpr2
 from jax._src.interpreters.mlir import core_call_lowering
 from jax._src.interpreters.mlir import full_like_aval as full_like_aval
 from jax._src.interpreters.mlir import iota as iota
+from jax._src.interpreters.partial_eval import (
+    partial_eval_jaxpr_nounits as partial_eval_jaxpr_nounits,
+)
 from jax._src.interpreters.partial_eval import trace_to_jaxpr
 from jax._src.lib import _jax
 from jax.extend.core import Primitive

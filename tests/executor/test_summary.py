@@ -33,7 +33,7 @@ def centred(x):
 def tangled(x):
     y = jnp.cumsum(x, -1)
     y = ops.add(y, jnp.sort(x))
-    return y - y.max(0)
+    return y - y.max(-1, keepdims=True) + y[::-1]
 
 
 def test_a_kernel_and_the_operators_in_it():
@@ -45,16 +45,17 @@ def test_a_kernel_and_the_operators_in_it():
 
 def test_every_obstacle_with_its_line():
     lines = operators(ops.fuse(tangled))
-    assert lines[0] == f"{TITLE} tangled xla"
+    assert lines[0].startswith(f"{TITLE} tangled native, one generated kernel")
+    assert lines[1] == f"{TITLE} tangled xla, for the rest"
     obstacles = [line for line in lines if line.startswith("obstacle: ")]
     assert len(obstacles) == 3
-    for offset, name in enumerate(["cumsum", "sort", "reduce_max over other axes"], 1):
+    for offset, name in enumerate(["cumsum", "sort", "a rev that cuts an axis"], 1):
         assert obstacles[offset - 1].startswith(f"obstacle: {name}")
         assert obstacles[offset - 1].endswith(f", at {line_of(tangled, offset)}")
 
 
 def test_a_named_back_end_raises_with_the_same_obstacles():
-    with pytest.raises(ops.UnsupportedError, match=r"cumsum.*sort.*reduce_max") as error:
+    with pytest.raises(ops.UnsupportedError, match=r"cumsum.*sort.*rev") as error:
         ops.plan(ops.fuse(tangled, implementation="native"), X)
     assert line_of(tangled, 2) in str(error.value)
 
@@ -65,7 +66,8 @@ def test_each_of_several_functions_gets_its_own_lines_also_the_second_time():
         lines = operators(lambda x: second(first(x)))
         assert [line.removeprefix(TITLE) for line in lines if line.startswith("fuse")] == [
             " centred native, one generated kernel",
-            " tangled xla",
+            " tangled native, one generated kernel, 2 times",
+            " tangled xla, for the rest",
         ]
 
 
@@ -90,11 +92,14 @@ def test_a_row_that_is_split_over_devices():
     ("function", "words"),
     [
         (ops.fuse(centred, implementation="xla"), "obstacle: implementation is 'xla'"),
-        (jax.grad(lambda x: ops.fuse(centred)(x).sum()), "obstacle: its derivative"),
+        (jax.grad(lambda x: ops.fuse(centred)(x).sum()), "generated kernel (backward)"),
         (ops.fuse(lambda x: ops.fuse(centred)(x) * 2), "centred part of that chain"),
         (ops.fuse(ops.dynamic_quantize), "obstacle: nothing but a dynamic_quantize"),
         (ops.fuse(jax.lax.erf_inv), "obstacle: erf_inv of float32, faster in XLA"),
-        (lambda x: ops.fuse(lambda x, g: x * g**g)(x, x[0]), "obstacle: pow that the kernel would"),
+        (
+            lambda x: ops.fuse(lambda x, g: x * jnp.atan(g))(x, x[0]),
+            "obstacle: atan that the kernel",
+        ),
         (lambda x: ops.fuse(jnp.add)(x[:, :2], x[0, :2]), "obstacle: a broadcast over rows of 2"),
         (lambda x: (ops.fuse(centred)(x), x)[1], "nothing uses its results"),
     ],
@@ -108,9 +113,9 @@ def test_other_outcomes(function, words):
     "function",
     [
         lambda x: ops.fuse(lambda x, g: (x + g, ops.tanh(g)))(x, x[0]),
-        lambda x, f=ops.fuse(ops.tanh): (f(x), jax.grad(lambda x: f(x).sum())(x)),  # noqa: B008
+        ops.fuse(lambda x: ops.tanh(jnp.sort(x)) * 2),
     ],
-    ids=["a result beside the kernel", "with and without a derivative"],
+    ids=["a result beside the kernel", "partly a chain"],
 )
 def test_an_operator_that_xla_may_run_is_not_said_to_be_in_the_kernel(function):
     (line,) = (line for line in operators(function) if line.startswith("tanh"))

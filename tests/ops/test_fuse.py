@@ -210,14 +210,13 @@ def test_complex_numbers_and_random_keys(rng):
 
 INEXPRESSIBLE = {
     "dot_general": lambda x: x @ x,
-    "transpose": lambda x: x + x.T,
     "cumsum": lambda x: x.cumsum(-1),
-    "reduce_max over other axes": lambda x: x.max(0),
-    "reduce_sum over other axes": lambda x: x / x.sum(),
+    "reduce_max over other axes than the row": lambda x: x - x.max(0),
     "unrelated axes": lambda x: x - x.max(-1),
-    "constant along the row": lambda x: x + jnp.ones_like(x).sum(-1, keepdims=True),
-    "a reshape from": lambda x: x.reshape(2, 8) + 1,
-    "split in two ways": lambda x: (x.reshape(16) + 1).reshape(2, 8) + 1,
+    r"\(4, 4\) on unrelated axes": lambda x: x + x.T,
+    "splits an axis in two ways": lambda x: (x[:3] + 1).reshape(4, 3) + 1,
+    "more than 16 equal parts": lambda x: jnp.tile(x, 5)[:, ::-1] + 1,
+    "gather": lambda x: x[np.array([1, 1, 2])] + 1,
     "computes nothing": lambda x: x,
 }
 
@@ -225,7 +224,6 @@ INEXPRESSIBLE = {
 @pytest.mark.parametrize("obstacle", INEXPRESSIBLE)
 def test_an_inexpressible_function_is_named_by_pallas_and_run_by_default(rng, obstacle):
     function, x = INEXPRESSIBLE[obstacle], whole_numbers(rng, 4, 4)
-    x[0, 0] += 1024 - x.sum()
     with pytest.raises(ops.UnsupportedError, match=f"fuse: .*'pallas'.*{obstacle}"):
         ops.fuse(function, implementation="pallas")(x)
     assert_same(ops.fuse(function)(x), function(x))

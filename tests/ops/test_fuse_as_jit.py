@@ -11,7 +11,7 @@ from jax import export, lax
 from jax.experimental import checkify
 
 import jax_ops as ops
-from jax_ops._kernels.rows.axes import Axes
+from jax_ops._kernels.rows.axes import Axis
 from tests.support.arrays import assert_same
 from tests.support.fusing import as_one_job, jobs, whole_numbers
 
@@ -187,16 +187,11 @@ def test_a_function_that_writes_a_ref_writes_it():
 
 
 def test_the_work_of_reading_a_chain_grows_linearly(monkeypatch):
-    class Counting(dict):
-        def get(self, *args):
-            next(lookups)
-            return super().get(*args)
+    def counted(axis, name):
+        next(lookups)
+        return object.__getattribute__(axis, name)
 
-    def counted(axes, setup=Axes.__init__):
-        setup(axes)
-        axes._parent = Counting()
-
-    monkeypatch.setattr(Axes, "__init__", counted)
+    monkeypatch.setattr(Axis, "__getattribute__", counted, raising=False)
     lookups, marks = itertools.count(), [0]
     for length in (50, 400):
         jax.eval_shape(ops.fuse(lambda x, n=length: functools.reduce(jnp.add, [x] * n)), X)

@@ -30,7 +30,7 @@ def split(plain: Any, moving: Sequence[bool], implementation: Backend | None) ->
     jvp, moved = compat.jvp_jaxpr(plain, moving, False)
     unknowns = [False] * len(moving) + [True] * sum(moving)
     is_tangent = [False] * len(moved) + [True] * sum(moved)
-    known, unknown, is_linear, _ = compat.partial_eval(jvp, unknowns, is_tangent)
+    known, unknown, is_linear, _ = compat.partial_eval_jaxpr_nounits(jvp, unknowns, is_tangent)
 
     operands = list(map(value_of, plain.in_avals))
     steps, outputs = outline.of(known, operands, implementation)
@@ -58,7 +58,7 @@ def split(plain: Any, moving: Sequence[bool], implementation: Backend | None) ->
 def _worth_saving(steps: Sequence[Step], implementation: Backend | None) -> set[Value]:
     """The results of reductions, and of whatever no kernel could compute again."""
     repeated = _compared_extremes(steps)
-    stored = set()
+    stored: set[Value] = set()
     for step in steps:
         if not outline.fits_chain(step, implementation):
             stored.update(step.results)

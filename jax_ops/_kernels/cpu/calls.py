@@ -20,6 +20,11 @@ def reduce(x: Array, kind: Kind) -> Array:
     return _call_flat("jax_ops_reduce", x, [(x.shape[::2], x.dtype)], kind=kind)[0]
 
 
+def locate(x: Array, kind: Kind, dtype: np.dtype) -> Array:
+    """Where the extremes first lie along the middle one of three axes."""
+    return _call_flat("jax_ops_locate", x, [(x.shape[::2], dtype)], kind=kind)[0]
+
+
 def quantizes_rows(x: Any) -> bool:
     """Whether `quantize_rows` is the way to quantise this matrix."""
     return x.dtype != jnp.float64 and x.shape[1] <= _LONGEST_ROW

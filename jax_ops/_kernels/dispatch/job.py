@@ -79,6 +79,10 @@ class Job(Protocol):
         """Whether seeing an element of a reduced slice twice changes nothing."""
 
     @property
+    def counts_positions(self) -> bool:
+        """Whether its definition has an iota, which a chain must see to provide it."""
+
+    @property
     def cut_axes(self) -> tuple[int, ...]:
         """The axes that it slices or joins along, which a device must have whole."""
 

@@ -155,10 +155,10 @@ def _on_automatic_mesh(
             return f"cut{axis}_{length}"
         return f"{'n' if length == shape[axis] and axis not in job.cut_axes else 'one'}{axis}"
 
-    of_operands, of_results = (
-        tuple(tuple(itertools.starmap(factor, enumerate(x.shape))) for x in arrays)
-        for arrays in (operands, results)
-    )
+    def factors(arrays: Sequence[Any]) -> tuple[Any, ...]:
+        return tuple(tuple(itertools.starmap(factor, enumerate(x.shape))) for x in arrays)
+
+    of_operands, of_results = factors(operands), factors(results)
     in_results = set(itertools.chain(*of_results))
     used = dict.fromkeys(itertools.chain(*of_operands, *of_results))
     rule = SdyShardingRule(

@@ -62,8 +62,7 @@ def _with_pallas(job: "Fusion", place: Place, *operands: Array) -> list[Array]:
 
 def _as_written(job: "Fusion", place: Place, *_: Array) -> str | None:
     """Users can take a step out of their function, but not out of its derivative."""
-    derived = job.role in ("tangents", "backward")
-    return None if derived or _split_row(job, place) else "the rows are whole"
+    return None if job.is_derivative or _split_row(job, place) else "the rows are whole"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -75,6 +74,7 @@ class Fusion:
 
     name = "fuse"
     composite = True
+    counts_positions = False
     ignores_repeats = False
     kernels = (
         Kernel(
@@ -96,6 +96,10 @@ class Fusion:
     @functools.cached_property
     def simplified(self) -> RowProgram:
         return without_guards(self.elementary)
+
+    @property
+    def is_derivative(self) -> bool:
+        return self.role in ("tangents", "backward")
 
     @property
     def cut_axes(self) -> tuple[int, ...]:

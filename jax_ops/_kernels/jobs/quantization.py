@@ -99,6 +99,7 @@ class Quantization:
 
     name = "dynamic_quantize"
     composite = False
+    counts_positions = False
     cut_axes = ()
     ignores_repeats = True
     kernels = (

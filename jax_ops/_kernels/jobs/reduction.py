@@ -62,6 +62,7 @@ class Reduction:
     axes: tuple[int, ...]
 
     composite = False
+    counts_positions = False
     cut_axes = ()
     ignores_repeats = True
     kernels = (

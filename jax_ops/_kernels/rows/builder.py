@@ -14,8 +14,10 @@ from jax_ops._kernels.rows.axes import Axis, classes, lengths
 from jax_ops._kernels.rows.frame import Frame
 from jax_ops._kernels.rows.moves import Move
 from jax_ops._kernels.rows.program import Result, RowProgram, View, part_slices
+from jax_ops._kernels.rows.replay import viewed
 from jax_ops._kernels.rows.storage import Storage
 from jax_ops._kernels.rows.traced import JobStep, Step, Value
+from jax_ops._kernels.rows.windows import Window
 from jax_ops._kernels.xla.rounding import accumulating_dtype
 
 # Which part is meant along each axis of parts.
@@ -43,7 +45,7 @@ class Builder:
         self,
         frame: Frame,
         steps: Sequence[Step],
-        windows: Mapping[Value, tuple[Value, dict[int, range]]],
+        windows: Mapping[Value, Window],
         outputs: Sequence[Value],
         folds: Mapping[Value, Step],
     ) -> None:
@@ -78,9 +80,7 @@ class Builder:
         slices = {i: slice(positions.start, positions.stop) for i, positions in window.items()}
 
         def operand(get: Callable[[Value], Any]) -> Array:
-            x = get(array)
-            for i in slices.keys() - direct.keys():
-                x = lax.slice_in_dim(x, slices[i].start, slices[i].stop, axis=i)
+            x = viewed(View(0, {i: slices[i] for i in slices if i not in direct}), [get(array)])
             return stored.to_common(x, {axis: array.shape[i] for i, axis in direct.items()})
 
         in_place = {stored.position(axis): slices[i] for i, axis in direct.items()}

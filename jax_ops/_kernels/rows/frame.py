@@ -131,7 +131,7 @@ class Frame:
 def find_frame(
     steps: Sequence[Step], odd: Mapping[Step | None, Obstacle], separable: Collection[Value]
 ) -> Frame:
-    """The frame of rewritten steps, or raise `Inexpressible`. The `odd` ones are known obstacles."""
+    """The frame of rewritten steps, or raise `Inexpressible`. The `odd` ones are obstacles."""
     axes = Axes([step for step in steps if step not in odd])
     found = (odd.get(step) or Obstacle(axes.link(step) or "", step) for step in steps)
     refuse(obstacle for obstacle in found if obstacle.text)

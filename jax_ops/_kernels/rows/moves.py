@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 from jax import lax
@@ -67,8 +67,10 @@ class _Mover:
             length = shape[axis] * stride if length > 1 else shape[axis] // stride
         shape[axis] = length
         result = Value(operands[0].dtype, tuple(shape))
-        fields = self.step.primitive, {}, tuple(operands[i] for i in used), (result,)
-        self.steps.append(Move(*fields, self.step.source, axis, runs, stride))
+        taken, step = tuple(operands[i] for i in used), self.step
+        self.steps.append(
+            Move(step.primitive, {}, taken, (result,), step.source, axis, runs, stride)
+        )
         return result
 
     def reshape(self, x: Value, shape: Sequence[int], **params: object) -> Value:
@@ -95,7 +97,7 @@ class _Mover:
         )
 
     def slice(self, x: Value) -> list[Value]:
-        for axis, positions in enumerate(positions_of(self.step)):
+        for axis, positions in enumerate(_positions(self.step)):
             x = self.take(x, axis, positions)
         return [x]
 
@@ -141,7 +143,7 @@ class _Mover:
         return [self.reshape(repeated, self.step.result.shape)]
 
 
-def positions_of(step: Step) -> list[range]:
+def _positions(step: Step) -> list[range]:
     """The positions that a traced `slice` takes along each axis."""
     start, limit, strides = (step.params[k] for k in ("start_indices", "limit_indices", "strides"))
     return list(map(range, start, limit, strides or [1] * len(start)))
@@ -153,9 +155,3 @@ def as_moves(step: Step) -> tuple[list[Step], list[Value]]:
     write: Callable[..., list[Value]] = getattr(mover, step.name)
     outputs = write(*step.operands)
     return mover.steps, outputs
-
-
-def shortened(step: Step, axis: int, length: int) -> Step:
-    """A step with one result, which is new and has another length along one axis."""
-    shape = (*step.result.shape[:axis], length, *step.result.shape[axis + 1 :])
-    return replace(step, results=(Value(step.result.dtype, shape),))

@@ -22,16 +22,27 @@ Shape = tuple[int, ...]
 
 
 class View(NamedTuple):
-    """The numbered array, sliced along some axes. Only the last axis may have a step."""
+    """The numbered array, sliced along some axes. Only the last axis may have a step.
+
+    A slice with a start and a stop counts both from the array's beginning, and may reach past
+    either end. Nothing depends on what is read there.
+    """
 
     array: int
     slices: Mapping[int, slice]
 
-    def index(self, ndim: int) -> tuple[slice, ...]:
-        return tuple(self.slices.get(axis, slice(None)) for axis in range(ndim))
-
     def shape(self, whole: Shape) -> Shape:
-        return tuple(len(range(n)[s]) for n, s in zip(whole, self.index(len(whole)), strict=True))
+        return tuple(
+            len(positions(self.slices.get(i, slice(None)), n)) for i, n in enumerate(whole)
+        )
+
+    def overhangs(self, whole: Shape) -> bool:
+        cuts = ((positions(cut, whole[axis]), whole[axis]) for axis, cut in self.slices.items())
+        return any(own.start < 0 or own.stop > length for own, length in cuts)
+
+
+def positions(cut: slice, length: int) -> range:
+    return range(cut.start or 0, length if cut.stop is None else cut.stop, cut.step or 1)
 
 
 def part_slices(parts: Mapping[int, int], last: int) -> list[dict[int, slice]]:

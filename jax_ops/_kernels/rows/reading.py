@@ -122,7 +122,7 @@ def read(
     folds = _folds(frame, rewriting.steps)
     made = _made_by_kernel(frame, steps, rewriting.steps, outputs, folds)
     refuse([] if made else [Obstacle("results that only copy or repeat values")])
-    builder = Builder(frame, rewriting.steps, rewriting.windows, made, folds)
+    builder = Builder(frame, rewriting.steps, rewriting.slicer.windows, made, folds)
     stored = {value: builder.storage.of(value) for value in made}
     return Reading(steps, outputs, builder.program, builder.operands, stored)
 
@@ -131,12 +131,11 @@ def _folds(frame: Frame, steps: Sequence[Step]) -> dict[Value, Step]:
     """The reductions of whole rows over leading axes, by their results and by copies of those."""
     folds: dict[Value, Step] = {}
     for step in steps:
-        if step.rearranges and step.operands[0] in folds:
-            if frame.axes.of(step.result) == frame.axes.of(step.operands[0]):
-                folds[step.result] = folds[step.operands[0]]
-        elif frame.reduced(step) & frame.leading and step.operands[0] not in frame.late:
-            if frame.varies[step.operands[0]] == {*frame.order} and step.result not in frame.early:
-                folds[step.result] = step
+        x = step.operands[0] if step.operands else None
+        if step.rearranges and x in folds and frame.axes.of(step.result) == frame.axes.of(x):
+            folds[step.result] = folds[x]
+        elif x and frame.reduced(step) & frame.leading and frame.varies[x] == {*frame.order}:
+            folds |= {} if x in frame.late else {step.result: step}
     return folds
 
 

@@ -9,7 +9,7 @@ from jax import Array, lax
 from jax_ops._kernels import x64
 from jax_ops._kernels.dispatch import primitive, routing
 from jax_ops._kernels.dispatch.job import Place
-from jax_ops._kernels.rows.program import Result, RowProgram, Shape, View
+from jax_ops._kernels.rows.program import Result, RowProgram, Shape, View, positions
 from jax_ops._kernels.rows.reducers import Reducer
 from jax_ops._kernels.rows.shapes import Geometry
 from jax_ops._kernels.rows.traced import JobStep, Step, Value
@@ -18,7 +18,11 @@ from jax_ops._kernels.rows.traced import JobStep, Step, Value
 def viewed(view: View, operands: Sequence[Array]) -> Array:
     x = operands[view.array]
     for axis, cut in view.slices.items():
-        x = lax.slice_in_dim(x, *cut.indices(x.shape[axis]), axis=axis)
+        own = positions(cut, x.shape[axis])
+        widths = [(0, 0)] * x.ndim
+        widths[axis] = before, _ = max(-own.start, 0), max(own.stop - x.shape[axis], 0)
+        x = jnp.pad(x, widths) if any(widths[axis]) else x
+        x = lax.slice_in_dim(x, before + own.start, before + own.stop, own.step, axis)
     return x
 
 

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from jax_ops._kernels.rows.program import Result, RowProgram, Shape, View
+from jax_ops._kernels.rows.program import Result, RowProgram, Shape, View, positions
 from jax_ops._kernels.rows.traced import Value
 
 
@@ -21,11 +21,12 @@ class Extent(enum.Flag):
 
 
 class Access(NamedTuple):
-    """An input or an output: `arrays[array][index]`, which has this `shape`."""
+    """An input or an output: `arrays[array][at]`, which has this `shape`."""
 
     array: int
-    index: tuple[int | slice, ...]
+    at: tuple[int | slice, ...]
     shape: Shape
+    overhangs: bool
 
 
 class Geometry:
@@ -100,8 +101,9 @@ class Geometry:
             view.slices.get(run[0], slice(None)) if run else slice(None) for run in self._runs
         ]
         index = tuple(s if i in self.kept else s.start or 0 for i, s in enumerate(slices))
-        shape = tuple(len(range(self.arrays[array][i])[slices[i]]) for i in self.kept)
-        return Access(array, index, shape)
+        shape = tuple(len(positions(slices[i], self.arrays[array][i])) for i in self.kept)
+        whole = self.arrays[array]
+        return Access(array, index, shape, View(array, dict(enumerate(slices))).overhangs(whole))
 
     def result_at(self, array: int) -> Result:
         return self.program.results[array - self.operands]
@@ -136,7 +138,7 @@ class Geometry:
         An input has extent `ROW` only if it differs in every row, so that it is worth streaming.
         """
         found = dict.fromkeys(self.program.values, Extent.SCALAR)
-        for value, (_, _, shape) in zip(self.program.inputs, self.inputs, strict=True):
+        for value, (_, _, shape, _) in zip(self.program.inputs, self.inputs, strict=True):
             found[value] |= Extent.ROW if shape[:-1] == self.shape[:-1] else Extent.SCALAR
             found[value] |= Extent.COLUMN if shape[-1] == self.shape[-1] else Extent.SCALAR
         for step in self.program.steps:

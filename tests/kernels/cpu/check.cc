@@ -98,17 +98,28 @@ bool OnEverySet(Kernel kernel, Correct correct) {
   return true;
 }
 
-bool CheckReduction(int64_t budget_bytes) {
+Type OrderedType() {
   const Type floats[] = {kFloat16, kBFloat16, kFloat32, kFloat64};
   const Type integer{Between(0, 1) ? Format::kSigned : Format::kUnsigned, 1 << Between(0, 3)};
-  const Type type = Between(0, 1) ? floats[Between(0, 3)] : integer;
-  const Kind kind = Kind(Between(0, type.format == Format::kFloat ? 2 : 1));
-  int64_t n[5], size = 1;
-  for (int i = 0; i < 5; ++i) {
-    const int64_t room = std::max<int64_t>(1, budget_bytes / type.bytes / size);
-    size *= n[i] = i == 4 ? room : Between(0, 2) ? Length(room) : 1;
+  return Between(0, 1) ? floats[Between(0, 3)] : integer;
+}
+
+// Fills `n` with lengths whose product, which it returns, is close to `most`.
+int64_t DrawShape(int64_t* n, int count, int64_t most) {
+  int64_t size = 1;
+  for (int i = 0; i < count; ++i) {
+    const int64_t room = std::max<int64_t>(1, most / size);
+    size *= n[i] = i == count - 1 ? room : Between(0, 2) ? Length(room) : 1;
   }
-  std::shuffle(n, n + 5, random_bits);
+  std::shuffle(n, n + count, random_bits);
+  return size;
+}
+
+bool CheckReduction(int64_t budget_bytes) {
+  const Type type = OrderedType();
+  const Kind kind = Kind(Between(0, type.format == Format::kFloat ? 2 : 1));
+  int64_t n[5];
+  const int64_t size = DrawShape(n, 5, budget_bytes / type.bytes);
   const int64_t out_size = n[0] * n[2] * n[4];
   Buffer in(size * type.bytes), out(out_size * type.bytes);
   Fill(in, type, size);
@@ -135,6 +146,40 @@ bool CheckReduction(int64_t budget_bytes) {
     std::printf("reduction %d of format %d, %d bytes, [%ld, %ld, %ld, %ld, %ld]\n", int(kind),
                 int(type.format), type.bytes, long(n[0]), long(n[1]), long(n[2]), long(n[3]),
                 long(n[4]));
+  }
+  return passed;
+}
+
+bool CheckSearch(int64_t budget_bytes) {
+  const Type type = OrderedType();
+  const Kind kind = Kind(Between(0, 1));
+  int64_t n[3];
+  const int64_t size = DrawShape(n, 3, budget_bytes / type.bytes), out_size = n[0] * n[2];
+  const int index_bytes = 4 << Between(0, 1);
+  Buffer in(size * type.bytes), out(out_size * index_bytes);
+  Fill(in, type, size);
+
+  std::vector<long double> best(out_size);
+  std::vector<uint64_t> expected(out_size);
+  for (int64_t i = 0; i < size; ++i) {
+    const int64_t row = i / n[2] % n[1], result = i / n[2] / n[1] * n[2] + i % n[2];
+    const long double value = Decode(type, in.Get(i, type.bytes)), before = best[result];
+    const bool better = value != value || (kind == Kind::kMin ? value < before : value > before);
+    if (row == 0 || (better && before == before)) best[result] = value, expected[result] = row;
+  }
+  const auto kernel = [&](const InstructionSet& isa, const Pool& pool) {
+    std::memset(out.data(), 0x55, out_size * index_bytes);
+    Locate(isa, pool, {type, kind, in.data(), out.data(), index_bytes, n[0], n[1], n[2]});
+  };
+  const bool passed = OnEverySet(kernel, [&] {
+    for (int64_t i = 0; i < out_size; ++i) {
+      if (out.Get(i, index_bytes) != expected[i]) return false;
+    }
+    return true;
+  });
+  if (!passed) {
+    std::printf("search %d of format %d, %d bytes, [%ld, %ld, %ld]\n", int(kind), int(type.format),
+                type.bytes, long(n[0]), long(n[1]), long(n[2]));
   }
   return passed;
 }
@@ -212,11 +257,13 @@ int main(int argc, char** argv) {
   for (int round = 0; round < rounds; ++round) {
     // Some problems are large enough to be shared between threads.
     const int64_t budget_bytes = round % 25 ? Length(1 << 16) : Between(3 << 19, 3 << 20);
-    failed += !CheckReduction(budget_bytes) + !CheckQuantization(budget_bytes);
+    for (const auto check : {CheckReduction, CheckSearch, CheckQuantization}) {
+      failed += !check(budget_bytes);
+    }
   }
   for (const InstructionSet* isa = AvailableInstructionSets(); isa->name; ++isa) {
     std::printf("%s ", isa->name);
   }
-  std::printf("kernels\n%d passed, %d failed\n", 2 * rounds - failed, failed);
+  std::printf("kernels\n%d passed, %d failed\n", 3 * rounds - failed, failed);
   return failed != 0;
 }

@@ -149,7 +149,7 @@ def test_the_chains_of_models_get_a_kernel_by_default_and_next_to_no_workspace(n
 @pytest.mark.parametrize("function", [jax.nn.softmax, jnp.tanh], ids=["softmax", "tanh"])
 def test_one_long_row_is_work_for_many_threads(function):
     program = trace_rows(function, jax.ShapeDtypeStruct((1, 2**22), f32))
-    _, stages = loops.write(layout.lay_out(program, [(1, 2**22)] * 2, 16), BASELINE)
+    _, stages = loops.write(layout.lay_out(Geometry(program, [(1, 2**22)]), 16), BASELINE)
     assert {stage.units for stage in stages if stage.work} == {1024}
 
 
@@ -157,7 +157,7 @@ def test_one_long_row_is_work_for_many_threads(function):
 def test_a_row_waits_between_sweeps_only_while_it_fits_the_cache(width, kept):
     shape = (4096, width)
     program = trace_rows(jax.nn.softmax, jax.ShapeDtypeStruct(shape, f32))
-    assert (layout.lay_out(program, [shape] * 2, 16).size >= 4 * width) == kept
+    assert (layout.lay_out(Geometry(program, [shape]), 16).size >= 4 * width) == kept
 
 
 @pytest.mark.parametrize("shape", [(64, 4096), (1, 2**20)], ids=["kept", "split"])
@@ -169,7 +169,7 @@ def test_code_grows_linearly_with_the_number_of_reductions(shape):
             return x
 
         program = trace_rows(function, jax.ShapeDtypeStruct(shape, f32))
-        return loops.write(layout.lay_out(program, [shape] * 2, 16), BASELINE)[0].count("\n")
+        return loops.write(layout.lay_out(Geometry(program, [shape]), 16), BASELINE)[0].count("\n")
 
     assert lines(80) < 2.1 * lines(40)
 

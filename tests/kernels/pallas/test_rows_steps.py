@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import ml_dtypes
 import numpy as np
 import pytest
+import scipy.special
 from jax import lax
 
 import jax_ops as ops
@@ -103,12 +104,23 @@ APPROXIMATE = {
         name: (getattr(jnp, name), getattr(np, name))
         for name in ("sqrt", "exp", "exp2", "log", "log2")
     },
+    **{
+        name: (getattr(jnp, name), getattr(np, name)) for name in ("log1p", "expm1", "sinh", "cosh")
+    },
     **{name: (getattr(ops, name), getattr(np, name)) for name in ("sin", "cos", "tanh")},
     "rsqrt": (lax.rsqrt, lambda x: x**-0.5),
     "logistic": (lax.logistic, lambda x: 1 / (1 + np.exp(-x))),
     "reciprocal": (lambda x: x**-1, lambda x: 1 / x),
     "sum": (lambda x: lax.reduce_sum(x, (1,)), lambda x: x.sum(-1)),
 }
+
+
+NOT_IN_FLOAT64 = {
+    "erf": (lax.erf, scipy.special.erf),
+    "erfc": (lambda x: lax.erfc(x / 2), lambda x: scipy.special.erfc(x / 2)),
+    "pow": (lambda x: x**x, lambda x: x**x),
+}
+APPROXIMATE |= NOT_IN_FLOAT64
 
 
 def kind(dtype):
@@ -131,7 +143,8 @@ def exact_steps(x, y):
 
 
 def approximate_steps(x):
-    return {name: function(x) for name, (function, _) in APPROXIMATE.items()}
+    lacking = NOT_IN_FLOAT64 if x.dtype == np.float64 else ()
+    return {name: f(x) for name, (f, _) in APPROXIMATE.items() if name not in lacking}
 
 
 def casts(x, targets=ALL):
@@ -217,7 +230,7 @@ def test_these_tests_reach_every_step_that_the_kernel_accepts():
 @pytest.mark.parametrize(
     ("function", "dtype", "named"),
     [
-        (jnp.log1p, "float32", "log1p"),
+        (jnp.arctan, "float32", "atan"),
         (lambda x: lax.div(x, x), "int32", "div of int32"),
         (lambda x: x * x, "complex64", "mul of complex64"),
         (lambda x: x.astype(jnp.int4), "int8", "convert_element_type of int4"),

@@ -55,6 +55,7 @@ class Function:
 
     def __init__(self, target: Target) -> None:
         self.target = target
+        self.reserved: list[str] = []
         self.lines: list[str] = []
         self.declarations: dict[str, None] = {}
         self._numbers = itertools.count()
@@ -78,6 +79,15 @@ class Function:
     def address(self, base: str, offset: "Vector | int") -> str:
         """`base` plus a number of bytes. It may lie outside any buffer."""
         return self.value(f"getelementptr i8, ptr {base}, {self.index(offset)}")
+
+    def number(self, address: str) -> "Vector":
+        return Vector(self, INDEX, 1, self.value(f"ptrtoint ptr {address} to i64"))
+
+    def reserve(self, size: int) -> str:
+        """The address of this many bytes on the stack."""
+        name = f"%v{next(self._numbers)}"
+        self.reserved.append(f"{name} = alloca [{size} x i8], align 8")
+        return name
 
     def load(self, address: str, dtype: np.dtype, count: int) -> "Vector":
         """Read exactly `count` elements, at any alignment."""

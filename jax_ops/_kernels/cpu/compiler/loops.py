@@ -44,14 +44,15 @@ def write(layout: Layout, target: Target) -> tuple[str, list[Stage]]:
     writer = _Writer(layout, target)
     stages = writer.by_segments() if layout.split else writer.by_blocks()
     code = writer.code
-    return "\n".join([*code.declarations, _HEADER, *code.lines, "ret void", "}"]), stages
+    return "\n".join(
+        [*code.declarations, _HEADER, *code.reserved, *code.lines, "ret void", "}"]
+    ), stages
 
 
 class _Writer:
     def __init__(self, layout: Layout, target: Target) -> None:
         self.layout, self.program = layout, layout.program
         self.code = Function(target)
-        self.code.lines += steps.LIBRARY_ARGUMENTS
         self.converter = dtypes.Converter(target.has_float16)
         self.memory = Memory(self.code, layout, self.converter)
         self.bounds, self.never_nan = bounds(self.program), never_nan(self.program)

@@ -36,6 +36,7 @@ class Buffer(NamedTuple):
     strides: list[int]
     turns: int
     turn: int
+    overhangs: bool
 
     @property
     def dtype(self) -> np.dtype:
@@ -74,13 +75,15 @@ class Memory:
     def _buffer(self, value: Value, access: Access) -> Buffer:
         whole = self.layout.array_shape(access.array)
         strides = [math.prod(whole[axis + 1 :]) for axis in range(len(whole))]
-        starts = [i if isinstance(i, int) else i.start or 0 for i in access.index]
-        turns = getattr(access.index[-1], "step", None) or 1
+        starts = [i if isinstance(i, int) else i.start or 0 for i in access.at]
+        turns = getattr(access.at[-1], "step", None) or 1
         turn = starts[-1] % turns
         offset = int(np.dot(starts, strides)) - turn
         kept = [strides[axis] for axis in self.geometry.kept]
         base = self._bases[access.array]
-        return Buffer(value, access.array, base, access.shape, offset, kept, turns, turn)
+        return Buffer(
+            value, access.array, base, access.shape, offset, kept, turns, turn, access.overhangs
+        )
 
     def position(self, axis: int, row: Vector) -> Vector:
         """Where a row lies along a leading axis."""
@@ -109,9 +112,26 @@ class Memory:
         return self.code.address(buffer.base, offset * buffer.dtype.itemsize)
 
     def load(self, buffer: Buffer, address: str, count: int, lanes: int) -> Vector:
+        if buffer.overhangs:
+            address = self._within(buffer, address, count * buffer.column_bytes)
         bits = self.code.load(address, dtypes.raw(buffer.dtype), count * buffer.turns)
         bits = bits.shuffle(range(buffer.turn, bits.count, buffer.turns)).resized(lanes)
         return self.converter.from_bits(bits, buffer.dtype)
+
+    def _within(self, buffer: Buffer, address: str, size: int) -> str:
+        """`address`, or if some of its `size` bytes lie outside the array, a copy of the others."""
+        code, byte = self.code, np.dtype(np.uint8)
+        length = math.prod(self.layout.array_shape(buffer.array)) * buffer.dtype.itemsize
+        copy, first = code.reserve(size), code.number(address) - code.number(buffer.base)
+        inside = first < max(length - size + 1, 0)
+
+        def take(i: Vector) -> None:
+            source = code.address(buffer.base, (first + i < length).select(first + i, 0))
+            code.store(code.address(copy, i), code.load(source, byte, 1))
+
+        with code.when(~inside, rare=True):
+            code.loop(0, size, 1, take)
+        return code.value(f"select {inside}, ptr {address}, ptr {copy}")
 
     def take_numbers(self, row: Row) -> None:
         """Copy the inputs that have one number for this row to their slots."""

@@ -11,7 +11,6 @@ from jax import lax
 from jax_ops._kernels.cpu.compiler import dtypes
 from jax_ops._kernels.cpu.compiler.dtypes import F32, Converter
 from jax_ops._kernels.cpu.compiler.ir import BOOL, Vector
-from jax_ops._kernels.cpu.compiler.layout import MOST_LANES
 from jax_ops._kernels.rows import maths
 from jax_ops._kernels.rows.bounds import Bounds
 from jax_ops._kernels.rows.reducers import Reducer
@@ -22,17 +21,16 @@ _LIBRARY = (
     *("sin", "cos", "tan", "asin", "acos", "atan", "atan2"),
     *("cbrt", "pow", "rem", "erf", "erfc", "erf_inv"),
 )
-LIBRARY_ARGUMENTS = [f"%{name} = alloca <{MOST_LANES} x double>, align 8" for name in "xy"]
 
 
 def _from_library(name: str, *operands: Vector) -> Vector:
-    x = operands[0]
-    for slot, operand in zip(("%x", "%y"), operands, strict=False):
-        x.code.store(slot, operand.astype(np.float64))
-    x.code.lines.append(
-        f"call void %library(i64 {_LIBRARY.index(name)}, ptr %x, ptr %y, i64 {x.count})"
-    )
-    return x.code.load("%x", np.dtype(np.float64), x.count).astype(x.dtype)
+    x, code = operands[0], operands[0].code
+    slots = [code.reserve(8 * x.count) for _ in operands]
+    for slot, operand in zip(slots, operands, strict=True):
+        code.store(slot, operand.astype(np.float64))
+    arguments = f"i64 {_LIBRARY.index(name)}, ptr {slots[0]}, ptr {slots[-1]}, i64 {x.count}"
+    code.lines.append(f"call void %library({arguments})")
+    return code.load(slots[0], np.dtype(np.float64), x.count).astype(x.dtype)
 
 
 def _up_to(limit: float, x: Vector, near: Vector, far: Callable[[], Vector]) -> Vector:

@@ -53,6 +53,16 @@ ffi::Error Refuse(const char* reason) {
   return ffi::Error::InvalidArgument(std::string("jax_ops native kernel: ") + reason);
 }
 
+auto BindReduction() {
+  return ffi::Ffi::Bind()
+      .Ctx<ffi::ThreadPool>()
+      .Arg<ffi::AnyBuffer>()
+      .Ret<ffi::AnyBuffer>()
+      .Attr<ffi::Span<const int64_t>>("shape")
+      .Attr<std::string_view>("kind")
+      .Attr<std::string_view>("isa");
+}
+
 ffi::Error ReduceHandler(ffi::ThreadPool threads, ffi::AnyBuffer x, ffi::Result<ffi::AnyBuffer> out,
                          ffi::Span<const int64_t> n, std::string_view kind_name,
                          std::string_view isa_name) {
@@ -77,6 +87,30 @@ ffi::Error ReduceHandler(ffi::ThreadPool threads, ffi::AnyBuffer x, ffi::Result<
   }
   if (r.planes == 0 || r.rows == 0) return Refuse("a reduced axis has length 0");
   Reduce(*isa, Share(threads), r);
+  return ffi::Error::Success();
+}
+
+ffi::Error LocateHandler(ffi::ThreadPool threads, ffi::AnyBuffer x, ffi::Result<ffi::AnyBuffer> out,
+                         ffi::Span<const int64_t> n, std::string_view kind_name,
+                         std::string_view isa_name) {
+  const InstructionSet* isa = FindInstructionSet(isa_name);
+  const auto type = FindType(x.element_type());
+  const auto kind =
+      Find<std::string_view, Kind>(kind_name, {{"max", Kind::kMax}, {"min", Kind::kMin}});
+  const auto index_bytes =
+      Find<DataType, int>(out->element_type(), {{DataType::S32, 4}, {DataType::S64, 8}});
+  if (!isa) return Refuse("this processor does not run the named instruction set");
+  if (!type) return Refuse("the input's dtype has no order");
+  if (!kind) return Refuse("kind must be max or min");
+  if (!index_bytes) return Refuse("the result must be int32 or int64");
+  if (n.size() != 3) return Refuse("the shape must have 3 axes");
+  if (!Holds(x, {n[0], n[1], n[2]})) return Refuse("the input must be flat and fill the shape");
+  if (!Holds(*out, {n[0], n[2]})) {
+    return Refuse("the result must be flat and fill the even axes of the shape");
+  }
+  if (n[1] == 0) return Refuse("a reduced axis has length 0");
+  if (*index_bytes == 4 && n[1] - 1 > INT32_MAX) return Refuse("int32 cannot hold every index");
+  Locate(*isa, Share(threads), {*type, *kind, Data(x), Data(*out), *index_bytes, n[0], n[1], n[2]});
   return ffi::Error::Success();
 }
 
@@ -160,14 +194,8 @@ ffi::Error RowsHandler(ffi::ThreadPool threads, LoadedRows* kernel, ffi::Remaini
 
 #pragma GCC visibility push(default)
 
-XLA_FFI_DEFINE_HANDLER_SYMBOL(jax_ops_reduce, jax_ops::ReduceHandler,
-                              xla::ffi::Ffi::Bind()
-                                  .Ctx<xla::ffi::ThreadPool>()
-                                  .Arg<xla::ffi::AnyBuffer>()
-                                  .Ret<xla::ffi::AnyBuffer>()
-                                  .Attr<xla::ffi::Span<const int64_t>>("shape")
-                                  .Attr<std::string_view>("kind")
-                                  .Attr<std::string_view>("isa"));
+XLA_FFI_DEFINE_HANDLER_SYMBOL(jax_ops_reduce, jax_ops::ReduceHandler, jax_ops::BindReduction());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(jax_ops_locate, jax_ops::LocateHandler, jax_ops::BindReduction());
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jax_ops_quantize_rows, jax_ops::QuantizeHandler,
                               xla::ffi::Ffi::Bind()

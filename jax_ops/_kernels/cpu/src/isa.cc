@@ -5,11 +5,11 @@ namespace jax_ops {
 const InstructionSet* AvailableInstructionSets() {
   static const InstructionSet sets[] = {
 #ifdef __x86_64__
-      {"avx512", avx512::ReduceBlock, avx512::QuantizeRows},
-      {"avx2", avx2::ReduceBlock, avx2::QuantizeRows},
+      {"avx512", avx512::ReduceBlock, avx512::FindInBlock, avx512::QuantizeRows},
+      {"avx2", avx2::ReduceBlock, avx2::FindInBlock, avx2::QuantizeRows},
 #endif
-      {"baseline", baseline::ReduceBlock, baseline::QuantizeRows},
-      {nullptr, nullptr, nullptr}};
+      {"baseline", baseline::ReduceBlock, baseline::FindInBlock, baseline::QuantizeRows},
+      {nullptr, nullptr, nullptr, nullptr}};
 #ifdef __x86_64__
   const bool has_avx512 = __builtin_cpu_supports("avx512bw") &&
                           __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");

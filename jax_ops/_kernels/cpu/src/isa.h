@@ -49,19 +49,25 @@ struct Rows {
   bool past_cache = false;  // the codes are too many to stay in cache
 };
 
+// The most bytes of results that `find` takes in a row of a block.
+constexpr int64_t kMostFoundBytes = 8 << 10;
+
 struct InstructionSet {
   const char* name;
   void (*reduce)(const Block&);
+  // After `reduce`, notes for each result the first of its rows that holds it.
+  void (*find)(const Block&, int32_t* found);
   void (*quantize)(const Rows&);
 };
 
 // The sets that this processor runs, best first, up to one whose name is null.
 const InstructionSet* AvailableInstructionSets();
 
-#define JAX_OPS_DECLARE_KERNELS(isa) \
-  namespace isa {                    \
-  void ReduceBlock(const Block&);    \
-  void QuantizeRows(const Rows&);    \
+#define JAX_OPS_DECLARE_KERNELS(isa)        \
+  namespace isa {                           \
+  void ReduceBlock(const Block&);           \
+  void FindInBlock(const Block&, int32_t*); \
+  void QuantizeRows(const Rows&);           \
   }
 JAX_OPS_DECLARE_KERNELS(avx512)
 JAX_OPS_DECLARE_KERNELS(avx2)

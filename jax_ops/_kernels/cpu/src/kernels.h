@@ -17,10 +17,20 @@ struct Reduction {
   int64_t outer, planes, middle, rows, inner;
 };
 
+// The first row of [outer, rows, inner] that holds each extreme, as [outer, inner] integers.
+struct Search {
+  Type type;
+  Kind kind;
+  const char* in;
+  char* out;
+  int64_t index_bytes, outer, rows, inner;
+};
+
 // The available set of this name, or null. The empty name stands for the best.
 const InstructionSet* FindInstructionSet(std::string_view name);
 
 void Reduce(const InstructionSet& isa, const Pool& pool, const Reduction& reduction);
+void Locate(const InstructionSet& isa, const Pool& pool, const Search& search);
 void Quantize(const InstructionSet& isa, const Pool& pool, const Rows& matrix);
 
 }  // namespace jax_ops

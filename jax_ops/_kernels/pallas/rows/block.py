@@ -23,7 +23,7 @@ _Values = dict[Value, Array]
 
 def body(plan: Plan, *refs: Any) -> None:
     """The kernel. `refs` are the buffers, and shared memory for what is summed and what is kept."""
-    number, block = lax.axis_index(AXIS), []
+    number, block = lax.axis_index(AXIS), list[Array]()
     for length in plan.grid[:0:-1]:
         block.insert(0, lax.rem(number, np.int32(length)))
         number = lax.div(number, np.int32(length))
@@ -58,10 +58,9 @@ class _Tile:
         rows = self.tiling.rows
         self.first = lax.min(tile[-2] * rows, np.int32(self.geometry.shape[-2] - rows))
         rest = iter(refs)
-        self.refs, self.sums, self.shared = (
-            dict(zip(keys, rest, strict=False))
-            for keys in (self.geometry.buffers, plan.summed, plan.kept)
-        )
+        self.refs = dict(zip(self.geometry.buffers, rest, strict=False))
+        self.sums = dict(zip(plan.summed, rest, strict=False))
+        self.shared = dict(zip(plan.kept, rest, strict=False))
         self.registers: dict[int, _Values] = {}
         self.bounds = bounds(plan.program)
         self.guarded = row_steps.guarded_products(plan.program)
@@ -194,7 +193,7 @@ class _Tile:
 
     def _window(self, access: Access, piece: Piece | None) -> Any:
         """This tile's part of an array. An array that all rows share loses the axis of rows."""
-        geometry, index = self.geometry, list[Any](access.index)
+        geometry, index = self.geometry, list[Any](access.at)
         chunked = geometry.fold_axis if access.array in geometry.chunked else None
         *outer, rows, last = geometry.kept
         for axis, at in enumerate(outer):

@@ -1,7 +1,9 @@
 """One Mosaic GPU kernel for any row program: `fuse`, and `dynamic_quantize` over the last axis."""
 
+import dataclasses
 import functools
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -15,8 +17,8 @@ from jax_ops._kernels.pallas.rows import block
 from jax_ops._kernels.pallas.rows import steps as row_steps
 from jax_ops._kernels.pallas.rows.plan import Plan, plan_for, stored_dtype
 from jax_ops._kernels.pallas.rows.tiles import INDEX_LIMIT, THREADS
-from jax_ops._kernels.rows.program import RowProgram
-from jax_ops._kernels.rows.replay import from_kernel
+from jax_ops._kernels.rows.program import RowProgram, Shape, View
+from jax_ops._kernels.rows.replay import from_kernel, viewed
 
 # All the groups of a row wait in one block's registers.
 _MOST_GROUPED_PER_THREAD = 128
@@ -35,16 +37,26 @@ def refusal(program: RowProgram, *operands: Any) -> str | None:
     views = (*program.views, *program.places)
     if any(cut.step for view in views for cut in view.slices.values()):
         return "the GPU kernel cannot express a strided slice, or rows that interleave"
-    return _misfit(plan_for(program, [x.shape for x in operands]))
+    return _misfit(plan_for(*_inside(program, [x.shape for x in operands])))
+
+
+def _inside(program: RowProgram, shapes: Sequence[Shape]) -> tuple[RowProgram, list[Shape]]:
+    """The program and its shapes if each view that overhangs is a new operand, which XLA pads."""
+    views, shapes = list(program.views), list(shapes)
+    for i, view in enumerate(views):
+        if view.overhangs(shapes[view.array]):
+            views[i] = View(len(shapes), {})
+            shapes.append(view.shape(shapes[view.array]))
+    return dataclasses.replace(program, views=tuple(views)), shapes
 
 
 def _misfit(plan: Plan) -> str | None:
-    geometry, tiling = plan.geometry, plan.tiling
+    geometry, tiling, shape = plan.geometry, plan.tiling, plan.geometry.full
     if (
         max(max(shape) for shape in geometry.arrays) >= INDEX_LIMIT
         or math.prod(plan.grid) >= INDEX_LIMIT
     ):
-        return f"the GPU kernel counts each axis and its blocks in 32 bits, too few for {geometry.full}"
+        return f"the GPU kernel counts each axis and its blocks in 32 bits, too few for {shape}"
     if len(geometry.group_axes) > 1:
         return "the GPU kernel reduces the groups of a row along one axis, and these have several"
     held = tiling.rows * tiling.columns // (tiling.abreast * tiling.lanes)
@@ -59,7 +71,9 @@ def _misfit(plan: Plan) -> str | None:
 
 def run(program: RowProgram, place: Place, *operands: Array) -> list[Array]:
     """The results of an elementary program that has no `refusal`."""
-    plan = plan_for(program, [x.shape for x in operands])
+    plan = plan_for(*_inside(program, [x.shape for x in operands]))
+    padded = (view for view in program.views if view.overhangs(operands[view.array].shape))
+    operands = (*operands, *[viewed(view, operands) for view in padded])
     geometry, tiling = plan.geometry, plan.tiling
     accesses = {x.array: x for x in (*geometry.inputs, *geometry.outputs)}
     types = {

@@ -63,7 +63,7 @@ class Plan:
 
     @property
     def summed_columns(self) -> int:
-        """The columns that one block visits. A block of a map has one span, and perhaps the rest."""
+        """The columns that one block visits. In a map they are one span, and perhaps the rest."""
         others = 0 if self.program.reduces else self.tiling.spans - 1
         return self.tiling.columns - others * self.tiling.span
 
@@ -116,9 +116,9 @@ def _tile(
     # 128-bit loads of the widest input, unless a thread would then store more than a sector.
     sizes = [*(x.dtype.itemsize for x in streamed), *(x.dtype.itemsize // 2 for x in written)]
     vector = 16 // max([1, *sizes])
-    windows = [a for a in (*geometry.inputs, *geometry.outputs) if a.index[-1] != slice(None)]
+    windows = [a for a in (*geometry.inputs, *geometry.outputs) if a.at[-1] != slice(None)]
     for access in windows:
-        vector = math.gcd(vector, geometry.arrays[access.array][-1], access.index[-1].start)  # type: ignore[union-attr]
+        vector = math.gcd(vector, geometry.arrays[access.array][-1], access.at[-1].start)  # type: ignore[union-attr]
     working = max([4, *(row_steps.working_dtype(x.dtype).itemsize for x in geometry.wide)])
     held = max(sweeps.bytes_per_column(inputs), working * max(len(kept), 1))
     if width % 2:
