@@ -30,6 +30,10 @@ def reduce(kind, x, axis=None, keepdims=False):
     return np.asarray(reducer(wide, axis, keepdims=keepdims)).astype(x.dtype)
 
 
+def locate(kind, x, axis=None, keepdims=False):
+    return np.asarray(getattr(np, f"arg{kind}")(widen(x), axis, keepdims=keepdims))
+
+
 ELEMENTWISE = {
     "neg": np.negative,
     "sin": np.sin,

@@ -156,6 +156,7 @@ def pulled_back(function):
     def both(*arrays):
         results, back = jax.vjp(function, *arrays)
         weights = [np.resize(np.float32([1, -2, 0, 3, 1, 2, -1]), x.shape) for x in results]
+        weights = [w.astype(x.dtype) for w, x in zip(weights, results, strict=True)]
         return results, back(weights)
 
     return both

@@ -93,8 +93,9 @@ def _with_pallas(job: "Location", x: Array) -> Array:
 def _in_two_passes(job: "Location", x: Array) -> Array:
     """Pallas finds the extremes, and XLA where they are."""
     route = Route(Reduction(job.kind, job.axes), (), ("pallas",), "pallas")
-    (best,) = route.run(Place("cuda"), x)
-    return xla.first(xla.keys(x, job.kind) == xla.keys(best, job.kind), job.axes, job.dtype)
+    ordered = xla.keys(x, job.kind)
+    (best,) = route.run(Place("cuda"), ordered)
+    return xla.first(ordered == best, job.axes, job.dtype)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -61,8 +61,9 @@ def find_pick(step: Step, counted: Callable[[Value, int], int | None]) -> Pick |
     sliced = (i for i in range(len(x.shape)) if i not in (*dropped, *batch))
     others = iter(of_indices)
     of_picked = [next(sliced) if i in window else next(others) for i in range(len(picked.shape))]
-    of_picked = [None if i == axis or (i in runs_with.values() and j in window) else i
-                 for j, i in enumerate(of_picked)]  # fmt: skip
+    for position, own in enumerate(of_picked):
+        if own == axis or (own in runs_with.values() and position in window):
+            of_picked[position] = None
     lengths = [1 if i is None else x.shape[i] for i in of_picked]
     in_row = x.shape[axis] == 1 or all(n == 1 for n in x.shape[axis + 1 :])
     is_whole = tuple(lengths) == picked.shape and picked.size * x.shape[axis] == x.size

@@ -70,8 +70,9 @@ class Slicer:
                     todo.append((step, own, cuts))
                     for x, inner in zip(step.operands, cuts, strict=True):
                         wanted[x].update({inner: None} if inner else {})
-        for x, inner in ((x, inner) for x in wanted for inner in wanted[x]):
-            self._slices.setdefault((x, inner), self._window(x, *inner))
+        for x, of_input in wanted.items():
+            for own in of_input:
+                self._slices.setdefault((x, own), self._window(x, *own))
         for step, own, cuts in reversed(todo):
             operands = (
                 self._slices.get(key, key[0]) for key in zip(step.operands, cuts, strict=True)

@@ -1,0 +1,83 @@
+"""Functions that are only partly a chain get kernels for the parts that gain."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jax_ops as ops
+from tests.support import random_rows
+from tests.support.arrays import assert_same
+from tests.support.pieces import assert_near, cross_entropy, in_float64, rms_norm, with_gradients
+from tests.support.programs import generated_kernels
+
+pytestmark = pytest.mark.usefixtures("native")
+
+f32 = np.float32
+
+
+def dropout_then_norm(x, gain, labels):
+    kept = jax.random.bernoulli(jax.random.key(0), f32(0.9), x.shape)
+    return rms_norm(x + jnp.where(kept, x / 0.9, 0), gain)
+
+
+def mean_loss(x, gain, labels):
+    return cross_entropy(x * gain, labels).mean()
+
+
+def around_a_product(x, gain, labels):
+    return jax.nn.softmax(rms_norm(x, gain) @ x.T / 16)
+
+
+def centred_columns(x, gain, labels):
+    y = jnp.tanh(x * gain)
+    return jax.nn.silu(y - y.mean(0))
+
+
+@pytest.mark.parametrize(
+    ("function", "kernels"),
+    [(dropout_then_norm, 1), (mean_loss, 1), (around_a_product, 2), (centred_columns, 2)],
+)
+def test_kernels_serve_the_chains_in_both_directions(rng, function, kernels):
+    arrays = [rng.standard_normal(shape, f32) for shape in [(80, 96), 96]]
+    arrays.append(rng.integers(96, size=80, dtype=np.int32))
+    forward = jax.jit(ops.fuse(function)).lower(*arrays).compile()
+    assert generated_kernels(forward) == kernels
+    arrays.append(rng.standard_normal(forward(*arrays).shape, f32))
+    both = jax.jit(with_gradients(ops.fuse(function), 2)).lower(*arrays).compile()
+    assert generated_kernels(both) >= 2 * kernels
+    assert_near(both(*arrays), in_float64(with_gradients(function, 2), *arrays))
+
+
+def test_each_large_leaf_of_a_tree_gets_a_kernel(rng):
+    def step(weights, gradients, rate):
+        return jax.tree.map(lambda w, g: w - rate * jnp.sign(g), weights, gradients)
+
+    trees = [[rng.standard_normal(s, f32) for s in [(70, 90), (5000,), 7]] for _ in range(2)]
+    program = jax.jit(ops.fuse(step)).lower(*trees, 0.5).compile()
+    assert generated_kernels(program) == 2
+    assert_same(program(*trees, 0.5), step(*trees, 0.5))
+
+
+def test_a_checkpoint_inside_still_holds_back_its_recomputation(rng):
+    def block(x, w):
+        return jax.checkpoint(lambda x: jax.nn.silu(jnp.tanh(x) @ w) @ w)(x * x + 1).sum()
+
+    x = rng.standard_normal((80, 80), f32) / 9
+    gradients = (jax.jit(jax.value_and_grad(f, (0, 1))) for f in (ops.fuse(block), block))
+    ours, plain = (gradient.lower(x, x).as_text() for gradient in gradients)
+    assert ours.count("optimization_barrier") == plain.count("optimization_barrier") > 0
+
+
+@pytest.mark.parametrize(
+    "seed", [*range(12), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(12, 80))]
+)
+def test_random_functions_and_their_gradients(seed, monkeypatch):
+    monkeypatch.setattr("jax_ops._kernels.chains.compiler.FEWEST_ELEMENTS", 1)
+    function, arrays = random_rows.draw(seed)
+    plain = functools.partial(function, jnp)
+    results, gradients = jax.jit(random_rows.pulled_back(ops.fuse(plain)))(*arrays)
+    assert_same(results, function(np, *arrays))
+    assert_near(gradients, in_float64(random_rows.pulled_back(plain), *arrays)[1])
