@@ -12,7 +12,7 @@ import jax_ops as ops
 from benchmarks.suite import formulas
 from jax_ops._ops.elementwise import TABLE
 from jax_ops.ascend import atb
-from tests.support import oracle
+from tests.support import oracle, pieces
 from tests.support.arrays import DTYPES
 from tests.support.chains import CHAINS
 
@@ -42,9 +42,10 @@ class Case:
     """One job on one set of operands, each a (shape, dtype).
 
     `targets` holds the least ratio of another's time to ours, for "floor", "jnp", the best of the
-    "peers", one peer by name, or the "unfused" function under jit. Ours runs under jit too, unless
-    it is `alone`. With `reuse`, results are written into the buffers of the last call. `derive`
-    turns random operands into the real ones.
+    "peers", one peer by name, our "reduce_max", or the "unfused" function under jit. Ours runs
+    under jit too, unless it is `alone`. With `reuse`, results are written into the buffers of the
+    last call. `derive` turns random operands into the real ones. If some are `trained`, the last
+    is a cotangent, and their gradients are timed too.
     """
 
     group: str
@@ -60,6 +61,7 @@ class Case:
     alone: bool = False
     reuse: bool = False
     mapped: bool = False
+    trained: int = 0
     derive: Callable = lambda *operands: operands
 
     @property
@@ -228,6 +230,50 @@ def chains():
             )
 
 
+def _with_labels(logits, labels, cotangent):
+    return logits, labels % logits.shape[1], cotangent
+
+
+def training():
+    """Forward and backward together. The gates and rotations are also timed forward alone."""
+    cases = {
+        **dict.fromkeys(("rms_norm", "layer_norm"), (BIG, 2)),
+        "cross_entropy": ((1024, 32000), 2),
+        **dict.fromkeys(("swiglu", "rope", "interleaved_rope"), (BIG, 1)),
+    }
+    for name, (shape, least) in cases.items():
+        piece = pieces.PIECES[name]
+        case = Case(
+            "training",
+            f"{name} and its gradient",
+            [(spec.shape, spec.dtype.name) for spec in piece.specs(*shape)],
+            ops.fuse(piece.function),
+            piece.reference,
+            partial(formulas.piece, name),
+            {"peers": least},
+            trained=piece.trained,
+        )
+        yield dataclasses.replace(case, derive=_with_labels) if "labels" in piece.others else case
+        if least == 1:
+            forward = {"operands": case.operands[:-1], "trained": 0, "label": name}
+            reference = partial(pieces.in_float64, piece.function)
+            yield dataclasses.replace(case, reference=reference, **forward)
+
+
+def searches():
+    shapes = [(BIG, 1, "bfloat16"), (BIG, 1, "float32"), ((16, 50257), 1, "float32")]
+    for shape, axis, dtype in [*shapes, (BIG, 0, "bfloat16"), ((2**21, 16), 1, "bfloat16")]:
+        yield Case(
+            "argmax",
+            f"reduce_argmax {'rows' if axis else 'columns'}",
+            [(shape, dtype)],
+            partial(ops.reduce_argmax, axis=axis),
+            lambda x, axis=axis: oracle.locate("max", x, axis).astype(np.int32),
+            lambda xp, x, axis=axis: xp.argmax(x, axis),
+            {"reduce_max": 0.7} if (shape, axis) == (BIG, 1) else {"peers": 1},
+        )
+
+
 def product():
     """Ours quantises `x` and takes the codes of `w`. The peers multiply in float32."""
 
@@ -249,8 +295,8 @@ def product():
 
 
 def everything():
-    families = reductions, quantisation, sizes, scaling, elementwise, chains, product
-    return [case for family in families for case in family()]
+    families = reductions, searches, quantisation, sizes, scaling, elementwise, chains, training
+    return [case for family in (*families, product) for case in family()]
 
 
 def quick():
@@ -263,5 +309,7 @@ def quick():
     return list(chosen.values())
 
 
-def under_vmap(case, function):
+def transformed(case, function):
+    if case.trained:
+        return pieces.with_gradients(function, case.trained)
     return jax.vmap(function) if case.mapped else function

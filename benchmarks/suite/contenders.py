@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jax_ops as ops
-from benchmarks.suite.cases import under_vmap
+from benchmarks.suite.cases import transformed
 
 THREADS = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
 
@@ -45,7 +45,7 @@ def _jitted(function, arrays, reuse):
 
 
 def ours(case, arrays):
-    function = under_vmap(case, case.ours)
+    function = transformed(case, case.ours)
     if case.alone:
         return lambda: jax.block_until_ready(function(*arrays))
     if not case.reuse:
@@ -58,8 +58,12 @@ def unfused(case, arrays):
     return _jitted(case.ours if case.alone else case.ours.__wrapped__, arrays, False)
 
 
+def maximum(case, arrays):
+    return _jitted(functools.partial(ops.reduce_max, **case.ours.keywords), arrays, False)
+
+
 def plain_jnp(case, arrays):
-    return _jitted(under_vmap(case, functools.partial(case.formula, jnp)), arrays, case.reuse)
+    return _jitted(transformed(case, functools.partial(case.formula, jnp)), arrays, case.reuse)
 
 
 def qwix(case, arrays):
@@ -75,11 +79,11 @@ def qwix(case, arrays):
         result = qwix.quantize(x, codes, channelwise_axes=channels, tiled_axes=tiles)
         return result.qvalue, result.scale
 
-    return _jitted(under_vmap(case, quantize), arrays, case.reuse)
+    return _jitted(transformed(case, quantize), arrays, case.reuse)
 
 
 def numpy(case, arrays):
-    if case.reuse or _on_gpu():
+    if case.reuse or case.group == "training" or _on_gpu():
         raise Unsupported
     return functools.partial(case.formula, np, *map(np.asarray, arrays))
 
@@ -99,8 +103,13 @@ def _torch(case, arrays, compiled):
         torch.compiler.reset()
         function = torch.compile(function, dynamic=False, fullgraph=True)
 
+    trained = [x.requires_grad_() for x in tensors[: case.trained]]
+    cotangent = tensors.pop() if trained else None
+
     def run():
         result = function(*tensors)
+        if trained:
+            result = result.detach(), *torch.autograd.grad(result, trained, cotangent)
         if tensors[0].is_cuda:
             torch.cuda.synchronize()
         return result

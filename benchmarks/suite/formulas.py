@@ -2,6 +2,8 @@
 
 import numpy as np
 
+from tests.support.pieces import PIECES
+
 
 def to(xp, x, dtype):
     return x.to(getattr(xp, dtype)) if xp.__name__ == "torch" else x.astype(np.dtype(dtype))
@@ -84,6 +86,43 @@ def wide_softmax(xp, x):
         return xp.softmax(x, -1)
     return to(xp, softmax(xp, to(xp, x, "float32")), _name(x.dtype))
 
+
+def piece(name, xp, *operands):
+    """One of `PIECES`. Its `jnp` form is the function that we fuse."""
+    if xp.__name__ != "torch":
+        return PIECES[name].function(*operands)
+    x, *others = operands
+    return _IN_TORCH[name](xp, xp.nn.functional, x.float(), *others).to(
+        xp.float32 if name == "cross_entropy" else x.dtype
+    )
+
+
+def _swiglu(torch, nn, x):
+    gate, up = x.chunk(2, -1)
+    return nn.silu(gate) * up
+
+
+def _rope(torch, nn, x, cos, sin):
+    first, second = x.view(len(x), -1, 2 * cos.shape[-1]).chunk(2, -1)
+    cos, sin = cos[:, None], sin[:, None]
+    return torch.cat([first * cos - second * sin, second * cos + first * sin], -1).view(x.shape)
+
+
+def _interleaved_rope(torch, nn, x, cos, sin):
+    even, odd = x.view(len(x), -1, cos.shape[-1], 2).unbind(-1)
+    cos, sin = cos[:, None], sin[:, None]
+    return torch.stack([even * cos - odd * sin, odd * cos + even * sin], -1).view(x.shape)
+
+
+# Each takes `torch`, `torch.nn.functional` and float32.
+_IN_TORCH = {
+    "rms_norm": lambda _, nn, x, gain: nn.rms_norm(x, gain.shape, gain, 1e-6),
+    "layer_norm": lambda _, nn, x, gain, bias: nn.layer_norm(x, gain.shape, gain, bias, 1e-6),
+    "cross_entropy": lambda _, nn, x, labels: nn.cross_entropy(x, labels.long(), reduction="none"),
+    "swiglu": _swiglu,
+    "rope": _rope,
+    "interleaved_rope": _interleaved_rope,
+}
 
 # The formula of each element-wise operator, and its name in ONNX.
 ELEMENTWISE = {

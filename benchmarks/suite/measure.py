@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from benchmarks.suite import cases, contenders
-from tests.support import chains, oracle
+from tests.support import chains, oracle, pieces
 from tests.support.arrays import assert_same, mode_for
 
 SHORTEST_SAMPLE = 0.004  # seconds
@@ -86,7 +86,8 @@ def measure(case, peers, rounds):
         del hosts
         calls, notes = {"ours": contenders.ours(case, arrays)}, {}
         exact = case.exact and jax.default_backend() == "cpu"
-        (assert_same if exact else chains.assert_close)(calls["ours"](), expected)
+        check, results = assert_same if exact else chains.assert_close, calls["ours"]()
+        (pieces.assert_near if case.group == "training" else check)(results, expected)
         for name in peers if case.group != "scaling" else ():
             try:
                 call = contenders.PEERS[name](case, arrays)
@@ -99,14 +100,17 @@ def measure(case, peers, rounds):
             calls[name] = call
         if "unfused" in case.targets:
             calls["unfused"] = contenders.unfused(case, arrays)
-        read, written = (sum(x.nbytes for x in side) for side in (arrays, expected))
+        if case.group == "argmax":
+            calls["reduce_max"] = contenders.maximum(case, arrays)
+        read, written = (sum(x.nbytes for x in jax.tree.leaves(xs)) for xs in (arrays, results))
+        del results
         calls["floor"] = contenders.floor(case, arrays, written)
-        compiled = jax.jit(cases.under_vmap(case, case.ours)).lower(*arrays).compile()
+        compiled = jax.jit(cases.transformed(case, case.ours)).lower(*arrays).compile()
         return {
             "group": case.group,
             "name": case.name,
             "bytes": read + written,
-            "workspace": compiled.memory_analysis().temp_size_in_bytes / read,
+            "workspace": compiled.memory_analysis().temp_size_in_bytes / arrays[0].nbytes,
             "targets": case.targets,
             "seconds": race(calls, rounds),
             "notes": notes,

@@ -1,12 +1,16 @@
 """The tables and the plot."""
 
 import itertools
+import math
 import statistics
 
 from benchmarks.suite.contenders import PEERS
 
-ONE_OPERATOR = ("reduce", "quantize", "prefill", "scaling", "elementwise")
-LARGEST_WORKSPACE = 0.01
+# For each group, as a share of the first input.
+LARGEST_WORKSPACE = {
+    **dict.fromkeys(("reduce", "argmax", "quantize", "prefill", "scaling", "elementwise"), 0.01),
+    "training": 0.05,
+}
 LEAST_MEAN_RATIO = 1.5  # of the "reduce" group, to the best peer
 LARGEST_TENFOLD_TIME = 11
 
@@ -30,7 +34,7 @@ def misses(record):
         for other, least in targets
         if (ratio(record, other) or least) < least
     ]
-    if record["group"] in ONE_OPERATOR and record["workspace"] >= LARGEST_WORKSPACE and targets:
+    if targets and record["workspace"] >= LARGEST_WORKSPACE.get(record["group"], math.inf):
         missed.append(f"workspace is {record['workspace']:.0%}")
     return missed
 
@@ -94,6 +98,8 @@ def summary(records):
         lines.append(
             f"`fuse` against the same function under jit: {spread(groups['fuse'], 'unfused')}."
         )
+    for record in groups.get("argmax", ()):
+        lines.append(f"{record['name']}: {ratio(record, 'reduce_max'):.0%} of `reduce_max`.")
     jitted = [r["seconds"] for r in groups.get("elementwise", ()) if "jnp" in r["seconds"]]
     if jitted:
         ratios = [seconds["jnp"] / seconds["unfused"] for seconds in jitted]

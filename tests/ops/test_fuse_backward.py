@@ -135,3 +135,13 @@ def test_an_exported_gradient(rng):
     blob = jax.export.export(jax.jit(ops.fuse(piece.function)))(*arrays[:-1]).serialize(1)
     loaded = jax.export.deserialize(blob)
     assert_near(piece.both_ways(lambda _: loaded.call)(*arrays), piece.reference(*arrays))
+
+
+@pytest.mark.skipif(not hasattr(jax.lax, "fmuladd"), reason="JAX has no such primitives yet")
+def test_the_primitives_that_newer_derivatives_are_written_in(rng):
+    def function(x, y):
+        return jax.lax.polynomial(x, [1.0, y, 2.0]), jax.lax.fmuladd(x, y, x + 1)
+
+    x, y = whole_numbers(rng, 2, 5, 40)
+    results = ops.fuse(function, implementation="native")(x, y)
+    assert_same(results, (1 + x * y + 2 * x * x, x * y + x + 1))

@@ -1,18 +1,32 @@
 """Saying what a function does with the few kinds of step that a row program has."""
 
 import functools
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
 from jax_ops._kernels.rows import moves, picks, traced
 from jax_ops._kernels.rows.moves import Move
 from jax_ops._kernels.rows.traced import JobStep, Step, Value
 from jax_ops._kernels.rows.windows import Slicer
+from jax_ops._kernels.xla.rounding import working_dtype
 
-REWRITTEN = (*moves.MOVES, *picks.PICKS, *picks.ARG_EXTREMES)
 _MOST_GROWTH = 16
+
+
+def _polynomial(x: Array, *coefficients: Array) -> Array:
+    """From jax 0.12 on, the derivative of `erf` has one."""
+    wide, *terms = (y.astype(working_dtype(x.dtype)) for y in (x, *coefficients))
+    total = functools.reduce(lambda total, term: total * wide + term, terms[::-1])
+    return jnp.broadcast_arrays(total, x)[0].astype(x.dtype)
+
+
+# Element-wise primitives that are no more than a formula of others.
+_FORMULAS: dict[str, Callable[..., Array]] = {"polynomial": _polynomial, "fmuladd": lambda x, y, z: _polynomial(x, z, y)}
+REWRITTEN = (*moves.MOVES, *picks.PICKS, *picks.ARG_EXTREMES, *_FORMULAS)
 
 
 class Rewriting:
@@ -51,6 +65,8 @@ class Rewriting:
             step in self._opened or step.job.counts_positions or not step.reduced_axes
         ):
             return traced.trace(step.job.definition, step.operands, step.source)
+        if step.name in _FORMULAS:
+            return traced.trace(_FORMULAS[step.name], step.operands, step.source)
         if step.name in picks.ARG_EXTREMES:
             formula = functools.partial(picks.arg_extreme, step)
             return traced.trace(formula, step.operands, step.source)

@@ -11,6 +11,7 @@ from jax import nn
 
 import jax_ops as ops
 from tests.support.flax import require_flax
+from tests.support.gpu import compiler
 from tests.support.pieces import assert_near, in_float64
 from tests.support.programs import generated_kernels
 
@@ -81,10 +82,12 @@ def test_values_and_gradients(rng, name, implementation):
         return result, back(jnp.cos(jnp.arange(result.size, dtype=x.dtype)).reshape(result.shape))
 
     ours = functools.partial(both, ops.fuse(FUNCTIONS[name], implementation=implementation))
-    if implementation == "native":
-        ours = jax.jit(ours).lower(x, y, labels).compile()
-        assert generated_kernels(ours) == 2
     with jax.disable_jit(False):
+        if implementation == "native":
+            ours = jax.jit(ours).lower(x, y, labels).compile()
+            assert generated_kernels(ours) == 2
+        else:
+            assert compiler.mosaic_calls(compiler.lower(lambda: ours(x, y, labels))) == 2
         exact = in_float64(functools.partial(both, FUNCTIONS[name]), x, y, labels)
     assert_near(ours(x, y, labels), exact)
 

@@ -120,7 +120,10 @@ class _Machine:
             part = kind if len(names) == 1 else f"b{int(kind[1:]) // len(names)}"
             self.registers[target] = _bits(np.stack([self.get(r, part) for r in names], 1))
         else:
-            self.registers[target] = _bits(compute(name, kind, sources, self.get))
+            result, names = compute(name, kind, sources, self.get), _names(target)
+            # A comparison of packed pairs sets two predicates.
+            parts = result.T if len(names) > 1 else [result]
+            self.registers.update(zip(names, map(_bits, parts), strict=True))
 
     def locate(self, options, operand, size, reading=False):
         """The memory behind `[base+offset]`, and the indices of each thread's bytes."""
@@ -153,4 +156,4 @@ class _Machine:
 
 
 def _names(operand):
-    return re.findall(r"[^{},\s]+", operand)
+    return re.findall(r"[^{},|\s]+", operand)

@@ -6,6 +6,7 @@ step widens its operands to 32 bits and narrows its result.
 
 import functools
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -109,10 +110,15 @@ def obstacle(step: Step) -> str | None:
         return f"{name} of {dtype}"
     if name == "select_n" and (step.operands[0].dtype != bool or len(step.operands) != 3):
         return "select_n other than between two cases by a bool"
-    for option in ("accuracy", "out_dtype"):
-        if step.params.get(option) is not None:
+    for option, chosen in _options(step).items():
+        if option in ("accuracy", "out_dtype") and chosen is not None:
             return f"{name} with {option}"
     return None
+
+
+def _options(step: Step) -> dict[str, Any]:
+    """Mosaic takes no accuracy mode, and its functions are the most accurate that it has."""
+    return {key: None if isinstance(x, lax.AccuracyMode) else x for key, x in step.params.items()}
 
 
 def guarded_products(program: RowProgram) -> set[Value]:
@@ -201,7 +207,7 @@ def evaluate(step: Step, operands: Sequence[Array], within: Bounds) -> Array:
     if name == "select_n":
         return convert(lax.select_n(operands[0], *map(widen, operands[1:])), dtype)
     formula = ELEMENTWISE[name][1] or step.primitive.bind
-    return convert(formula(*map(widen, operands), **step.params), dtype)
+    return convert(formula(*map(widen, operands), **_options(step)), dtype)
 
 
 def _is_packed(x: Array) -> bool:
