@@ -78,6 +78,7 @@ SINE_LIMIT = 2.0**20
 _SHORT_SINE = (1, -0.16665848, 0.0083141908, -0.0001853941)
 _SHORT_PI = (3.140625, 2029 / 2**21, 1.50995799e-07)
 SHORT_SINE_LIMIT = 2.0**13
+EXP_LIMIT = 88.0
 
 
 def _precision(x: Lanes) -> _Precision:
@@ -114,6 +115,13 @@ def exp(x: L, halvings: int = 0) -> L:
     x = x.at_least(-_precision(x).beyond).at_most(_precision(x).beyond)
     n, _ = _nearest(x, 1 / math.log(2))
     return _small_exp(_remainder(x, n)).scaled(n - halvings if halvings else n)
+
+
+def moderate_exp(x: L) -> L:
+    """`exp` of float32 up to `EXP_LIMIT`, where one power of two is enough."""
+    x = x.at_least(-EXP_LIMIT)
+    n, scale = _nearest(x, 1 / math.log(2))
+    return _small_exp(_remainder(x, n)) * scale
 
 
 def exp2(x: L) -> L:

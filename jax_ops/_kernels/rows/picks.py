@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -94,13 +94,13 @@ def _hits(pick: Pick, x: Array, index: Array) -> Array:
 
 
 def _gather(step: Step, pick: Pick, x: Array, indices: Array) -> Array:
-    """A maximum among lowest numbers gives the element itself, where a sum would lose -0."""
+    """The element's bits are summed with zeros, as a sum of floats would lose -0."""
     index, counts = _index(step, pick, x, indices)
-    wide = x.astype(working_dtype(x.dtype))
-    is_whole = jnp.issubdtype(x.dtype, jnp.integer)
-    lowest: Any = jnp.iinfo(x.dtype).min if is_whole else x.dtype != bool and -np.inf
-    alone = jnp.where(_hits(pick, x, index), wide, np.array(lowest, wide.dtype))
-    picked = alone.max(pick.axis, keepdims=True).astype(x.dtype)
+    is_float = jnp.issubdtype(x.dtype, jnp.floating)
+    whole = np.dtype(f"int{max(32, 8 * x.dtype.itemsize)}")
+    bits = x.astype(working_dtype(x.dtype)).view(whole) if is_float else x.astype(whole)
+    picked = jnp.where(_hits(pick, x, index), bits, 0).sum(pick.axis, whole, keepdims=True)
+    picked = (picked.view(working_dtype(x.dtype)) if is_float else picked).astype(x.dtype)
     if step.params["mode"] == lax.GatherScatterMode.FILL_OR_DROP:
         filling = np.array(step.params["fill_value"], x.dtype)
         picked = jnp.where(_beside(picked, counts, pick.of_indices), picked, filling)

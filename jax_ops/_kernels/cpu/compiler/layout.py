@@ -130,10 +130,10 @@ def lay_out(geometry: Geometry, register_bytes: int) -> Layout:
         if split and step.reduces:
             partials[step.result], size = size, size + _whole_lines(8 * rows * _segments(width))
 
-    # Two registers of the widest type hide the latency of a step, and rarely spill.
+    # Four registers of the widest type hide the latency of a step, or two of AVX-512.
     swept = (x for sweep in order for step in sweep.reductions for x in step.operands)
     widest = max(map(slot_size, (*wide, *swept, *(program.outputs[i] for i in outputs))), default=1)
-    lanes = min(2 * register_bytes // widest, MOST_LANES, ceil_power_of_two(width))
+    lanes = min(min(4 * register_bytes, 128) // widest, MOST_LANES, ceil_power_of_two(width))
     return Layout(geometry, order, lanes, block, chunk, split, slots, partials, size)
 
 

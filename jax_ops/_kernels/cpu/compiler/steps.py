@@ -35,8 +35,15 @@ def _from_library(name: str, *operands: Vector) -> Vector:
 
 def _up_to(limit: float, x: Vector, near: Vector, far: Callable[[], Vector]) -> Vector:
     """`near` up to the limit. `far()` is computed only for a vector with a lane beyond it."""
-    beyond = abs(x) > limit
+    beyond = x > limit
     return x.code.changed_when(beyond.any(), [near], lambda: [beyond.select(far(), near)], True)[0]
+
+
+def _exp(x: Vector) -> Vector:
+    """Without AVX-512, scaling by any power of two takes a third of the instructions."""
+    if x.code.target.instruction_set == "avx512":
+        return maths.exp(x)
+    return _up_to(maths.EXP_LIMIT, x, maths.moderate_exp(x), lambda: maths.exp(x))
 
 
 _HALF_TURNS = {"sin": 0, "cos": 0.5}
@@ -45,16 +52,17 @@ _HALF_TURNS = {"sin": 0, "cos": 0.5}
 def _sine(name: str, x: Vector) -> Vector:
     """Huge arguments need hundreds of bits of pi, which the C library has."""
     near = maths.sine(x, _HALF_TURNS[name])
-    return _up_to(maths.SINE_LIMIT, x, near, lambda: _from_library(name, x))
+    return _up_to(maths.SINE_LIMIT, abs(x), near, lambda: _from_library(name, x))
 
 
 def _short_sine(name: str, x: Vector) -> Vector:
     near = maths.short_sine(x, _HALF_TURNS[name])
-    return _up_to(maths.SHORT_SINE_LIMIT, x, near, lambda: _sine(name, x))
+    return _up_to(maths.SHORT_SINE_LIMIT, abs(x), near, lambda: _sine(name, x))
 
 
 _FLOAT32: dict[str, Callable[..., Vector]] = {
     **{name: functools.partial(_sine, name) for name in _HALF_TURNS},
+    "exp": _exp,
     "pow": maths.power,
     "erf": maths.erf,
     "erfc": maths.erfc,
@@ -183,7 +191,8 @@ def evaluate(
         result = _shift(name, x, operands[1], dtypes.bit_width(dtype))
     else:
         parameters = [step.params[key] for key in _PARAMETERS if key in step.params]
-        result = (_FLOAT32.get(name) or _FORMULAS[name])(*operands, *parameters)
+        formulas = _FLOAT32 if x.dtype == F32 and name in _FLOAT32 else _FORMULAS
+        result = formulas[name](*operands, *parameters)
     exact = name in _PICKS or (name in _EXACT_IN_16_BITS and dtype in (jnp.bfloat16, np.float16))
     return result if exact else converter.narrow(result, dtype)
 
