@@ -15,7 +15,7 @@ NATIVE := $(wildcard $(addprefix jax_ops/_kernels/cpu/src/,*.cc *.h CMakeLists.t
 export JAX_OPS_REQUIRE_NATIVE = 1
 MAKEFLAGS += --no-print-directory
 
-.PHONY: demo test test-slow lint bench gpt2 sanitize arm
+.PHONY: demo test test-slow lint bench gpt2 training sanitize arm
 
 demo: $(VENV)/built
 	$(RUN) jax_ops demo
@@ -39,6 +39,9 @@ bench: $(VENV)/has-$(PEERS)
 
 gpt2: $(VENV)/has-gpt2
 	$(VENV)/bin/python benchmarks/gpt2.py $(ARGS)
+
+training: $(VENV)/has-training
+	$(RUN) benchmarks.training $(ARGS)
 
 # These two run the CPU kernels outside XLA. `arm` needs g++-aarch64-linux-gnu and qemu-user.
 CHECK := cmake -S jax_ops/_kernels/cpu/src -DJAX_OPS_FFI=OFF \

@@ -34,13 +34,14 @@ class Jnp(_Library):
     rsqrt = staticmethod(jax.lax.rsqrt)
     silu = staticmethod(jax.nn.silu)
     softmax = staticmethod(jax.nn.softmax)
+    vjp = staticmethod(jax.vjp)
 
 
 class Torch(_Library):
     def __init__(self):
         import torch  # optional
 
-        self.xp = torch
+        self.xp, self.vjp = torch, torch.func.vjp
         self.rsqrt, self.silu, self.softmax = torch.rsqrt, torch.nn.functional.silu, torch.softmax
 
     def cast(self, x, dtype):

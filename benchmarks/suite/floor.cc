@@ -1,7 +1,16 @@
 // The memory floor: read some buffers and write another, side by side and in order.
 #include <cstdint>
 
-typedef uint64_t Line __attribute__((vector_size(64), aligned(1)));
+// GCC keeps a vector that is wider than the registers on the stack, which halves the speed.
+#ifdef __AVX512F__
+constexpr int kVectorBytes = 64;
+#elif defined(__AVX2__)
+constexpr int kVectorBytes = 32;
+#else
+constexpr int kVectorBytes = 16;
+#endif
+typedef uint64_t Vector __attribute__((vector_size(kVectorBytes), aligned(1)));
+typedef Vector Line[64 / kVectorBytes];
 
 // Each step covers the same share of every buffer, which is this many cache lines of the first.
 constexpr int64_t kLinesPerStep = 32, kPrefetchLines = 32;
@@ -12,7 +21,7 @@ extern "C" uint64_t stream(const Line* const* inputs, const int64_t* lengths, in
   uint64_t total = 0;
 #pragma omp parallel num_threads(threads) reduction(| : total) if (lengths[0] >= 1 << 18)
   {
-    Line seen = {};
+    Vector seen = {};
     const double out_share = double(out_length / sizeof(Line)) / steps;
 #pragma omp for schedule(guided)
     for (int64_t step = 0; step < steps; ++step) {
@@ -20,14 +29,14 @@ extern "C" uint64_t stream(const Line* const* inputs, const int64_t* lengths, in
         const double share = double(lengths[i] / sizeof(Line)) / steps;
         for (int64_t line = step * share, end = (step + 1) * share; line < end; ++line) {
           __builtin_prefetch(inputs[i] + line + kPrefetchLines);
-          seen |= inputs[i][line];
+          for (const Vector& part : inputs[i][line]) seen |= part;
         }
       }
       for (int64_t line = step * out_share, end = (step + 1) * out_share; line < end; ++line) {
-        out[line] = seen;
+        for (Vector& part : out[line]) part = seen;
       }
     }
-    for (int lane = 0; lane < 8; ++lane) total |= seen[lane];
+    for (int lane = 0; lane < kVectorBytes / 8; ++lane) total |= seen[lane];
   }
   return total;
 }

@@ -11,7 +11,17 @@ import numpy as np
 import pytest
 
 from benchmarks import gpu_cases, gpu_check, gpu_peers
-from benchmarks.gpu_cases import Fuse, InPlace, Quantize, Reduce, Rounding, Sliced
+from benchmarks.gpu_kinds import (
+    Fuse,
+    InPlace,
+    Locate,
+    NormInGroups,
+    Quantize,
+    Reduce,
+    Rounding,
+    Sliced,
+    Train,
+)
 from jax_ops._kernels import compat
 from tests.support.gpu import compiler
 from tests.support.interpreter import interpreted
@@ -21,6 +31,9 @@ SMALL = [
     Reduce((6, 128)),
     Quantize((6, 128), asymmetric=True),
     Fuse("add_norm_quantize", (6, 128)),
+    Locate((6, 128)),
+    NormInGroups((6, 128)),
+    Train("layer_norm", (6, 128)),
 ]
 SURROUNDED = [case for case in gpu_cases.CHECKED if isinstance(case, Sliced | InPlace | Rounding)]
 PEERS = list(dict.fromkeys(dataclasses.replace(case, shape=(9, 256)) for case in gpu_cases.TIMED))
@@ -88,13 +101,17 @@ def test_a_wrong_default_route_is_noticed(task):
 
 @pytest.mark.parametrize("case", SMALL, ids=str)
 def test_a_wrong_last_row_of_any_result_is_noticed(rng, case):
-    case = dataclasses.replace(case, shape=(2 * gpu_check.ROWS_VERIFIED, 16))
+    case = dataclasses.replace(case, shape=(2 * gpu_check.ROWS_VERIFIED, 32))
     inputs = case.inputs(rng)
     results = jax.tree.leaves(jax.jit(case.ours("xla"))(*inputs))
     gpu_check.verify(case, results, inputs)
     for i, result in enumerate(results):
         with pytest.raises(AssertionError):
-            gpu_check.verify(case, [*results[:i], result.at[-1].add(2), *results[i + 1 :]], inputs)
+            gpu_check.verify(
+                case,
+                [*results[:i], result.at[-1].add(2 + abs(result[-1]) // 8), *results[i + 1 :]],
+                inputs,
+            )
 
 
 def test_a_timing_includes_queued_work_and_leaves_out_compilation():
@@ -155,7 +172,7 @@ def test_a_task_that_hangs_is_ended(monkeypatch):
 
 
 def test_a_case_that_time_does_not_allow_fails(capsys):
-    assert gpu_check.run(SMALL[:1], SMALL[1:], seconds=0, torch_device="cuda") == 3
+    assert gpu_check.run(SMALL[:1], SMALL[1:3], seconds=0, torch_device="cuda") == 3
     printed = capsys.readouterr().out
     assert printed.count("FAILED not run: out of time") == 3
     assert "torch.compile is left out: not run" in printed

@@ -10,6 +10,7 @@ import ml_dtypes
 import numpy as np
 from jax import lax
 
+import jax_ops as ops
 from tests.support import oracle
 
 f32 = np.float32
@@ -36,12 +37,12 @@ def assert_near(actual, exact):
         np.testing.assert_allclose(got.astype(float), want, last_place, 1e-5 * largest)
 
 
-def with_gradients(function, trained):
+def with_gradients(function, trained, vjp=jax.vjp):
     """Takes a cotangent after the operands. Also gives the gradients of the first `trained`."""
 
     def both(*arrays):
         *operands, cotangent = arrays
-        result, back = jax.vjp(lambda *xs: function(*xs, *operands[trained:]), *operands[:trained])
+        result, back = vjp(lambda *xs: function(*xs, *operands[trained:]), *operands[:trained])
         return result, *back(cotangent)
 
     return both
@@ -135,6 +136,14 @@ def shifted_gate(x):
     """Slices that leave no equal parts."""
     f = _wide(x)
     return (jax.nn.softplus(f[:, 2:]) * jax.nn.elu(f[:, :-2])).astype(x.dtype)
+
+
+def norm_in_groups(x, gain):
+    return ops.dynamic_quantize(rms_norm(_wide(x), gain), group_size=32)
+
+
+def expected_in_groups(x, gain):
+    return oracle.dynamic_quantize(in_float64(rms_norm, x, gain).astype(f32), group_size=32)
 
 
 PIECES = {

@@ -25,7 +25,10 @@ def _polynomial(x: Array, *coefficients: Array) -> Array:
 
 
 # Element-wise primitives that are no more than a formula of others.
-_FORMULAS: dict[str, Callable[..., Array]] = {"polynomial": _polynomial, "fmuladd": lambda x, y, z: _polynomial(x, z, y)}
+_FORMULAS: dict[str, Callable[..., Array]] = {
+    "polynomial": _polynomial,
+    "fmuladd": lambda x, y, z: _polynomial(x, z, y),
+}
 REWRITTEN = (*moves.MOVES, *picks.PICKS, *picks.ARG_EXTREMES, *_FORMULAS)
 
 

@@ -8,14 +8,14 @@ import numpy as np
 import pytest
 
 import jax_ops as ops
-from tests.support import oracle, random_rows
+from tests.support import oracle, pieces, random_rows
 from tests.support.arrays import assert_same, bfloat16, sample
 from tests.support.chains import assert_close
 from tests.support.gpu import compiler
 from tests.support.gpu.compiler import Case, spec
 from tests.support.gpu.launches import Launches
 from tests.support.interpreter import interpreted
-from tests.support.pieces import ON_GPU, PIECES, assert_near, in_float64, rms_norm
+from tests.support.pieces import ON_GPU, PIECES, assert_near, in_float64, norm_in_groups
 from tests.support.rows import in_one_kernel, slow_unless
 
 f32 = np.float32
@@ -29,17 +29,12 @@ def both_ways(name, shape):
     return PIECES[name].both_ways(in_one_kernel)(*drawn(name, shape))
 
 
-def norm_in_groups(x, gain):
-    return ops.dynamic_quantize(rms_norm(x.astype(f32), gain), group_size=32)
-
-
 def in_groups(shape):
     return in_one_kernel(norm_in_groups)(*drawn("rms_norm", shape)[:2])
 
 
 def expected_in_groups(shape):
-    normed = in_float64(rms_norm, *drawn("rms_norm", shape)[:2])
-    return oracle.dynamic_quantize(normed.astype(f32), group_size=32)
+    return pieces.expected_in_groups(*drawn("rms_norm", shape)[:2])
 
 
 @pytest.mark.parametrize(

@@ -31,7 +31,9 @@ def _launched_by(launch):
 def _blank(kernel, *buffers):
     """Results that hold a large number in every type, until they are written."""
     specs = jax.eval_shape(kernel, *buffers)
-    return [np.full((*x.shape, x.dtype.itemsize), 0x7B, np.uint8).view(x.dtype)[..., 0] for x in specs]
+    return [
+        np.full((*x.shape, x.dtype.itemsize), 0x7B, np.uint8).view(x.dtype)[..., 0] for x in specs
+    ]
 
 
 class Launches:
@@ -68,7 +70,9 @@ class Launches:
         def launch(kernel, *buffers):
             code, results = batch[next(names)], _blank(kernel, *buffers)
             for block in range(code.launches[0]["blocks"]):
-                emulator.run(code, [block], *(np.array(buffers[i]) for i in code.operands), *results)
+                emulator.run(
+                    code, [block], *(np.array(buffers[i]) for i in code.operands), *results
+                )
             return list(map(jnp.asarray, results))
 
         with _launched_by(launch):
