@@ -52,11 +52,12 @@ def fuse(
 ) -> Any:
     """Compile `fn` to one kernel, which makes one pass over memory. Also a decorator.
 
-    `fn` may use element-wise operators (ours or `jnp`'s), max, min, sum and mean over the last
-    axis, and the quantisation operators. Its inputs broadcast, and its results are any pytree.
-    With `implementation=None` any function works, and printing a `plan` shows what ran. A named
-    back end raises and names what it cannot express. Static arguments are as in `jax.jit`.
-    The gradient is that of `fn`. For a module with weights, the result is a pytree that holds it.
+    `fn` may use element-wise operators (ours or `jnp`'s), reductions, `arange`, slices, joins, one
+    picked element of each row, and the quantisation operators. Its results are any pytree.
+    With `implementation=None` any function works: its chains get kernels, and printing a `plan`
+    shows what ran. A named back end raises and names what it cannot express. The gradient is that
+    of `fn`, from one more kernel. Static arguments are as in `jax.jit`. For a module with weights,
+    the result is a pytree that holds it.
     """
     backend = arguments.as_implementation("fuse", implementation)
     if fn is None:
