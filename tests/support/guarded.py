@@ -33,7 +33,7 @@ def _runner(architecture):
 
 
 def run_image(kernel, operands, target):
-    """The flat results of one thread, and those of three."""
+    """The results of one thread, and those of three."""
     data = [struct.pack("<Q", len(kernel.content)), kernel.content]
     data += (np.asarray(x).tobytes() for x in operands)
     command = _runner(target.architecture)
@@ -41,7 +41,7 @@ def run_image(kernel, operands, target):
     runs, start = ([], []), 0
     for results in runs:
         for spec in kernel.results:
-            results.append(np.frombuffer(both, spec.dtype, spec.size, start))
+            results.append(np.frombuffer(both, spec.dtype, spec.size, start).reshape(spec.shape))
             start += results[-1].nbytes
     return runs
 
@@ -53,7 +53,7 @@ def run(function, operands, target):
     kernel = image.build(geometry, target)
     alone, shared = run_image(kernel, [operands[i] for i in kernel.inputs], target)
     arrays = []
-    for one, other, shape in zip(alone, shared, kernel.shapes, strict=False):
+    for one, other, _ in zip(alone, shared, reading.program.results, strict=False):
         assert one.tobytes() == other.tobytes(), "threads or alignment changed a result"
-        arrays.append(jnp.asarray(one.reshape(shape)))
+        arrays.append(jnp.asarray(one))
     return reading.finish(inputs, from_kernel(geometry, Place(None), arrays))

@@ -19,7 +19,7 @@ def every_operator(x):
         [entry.function(x, 2) for entry in plain if entry.arity == 2],
         [ops.muls(x, 0.1), ops.add(integers, 1), ops.less(integers, 3), ops.muls(integers, 2)],
         [reduce(x, 0) for reduce in (ops.reduce_max, ops.reduce_min, ops.reduce_absmax)],
-        [ops.reduce_argmax(x, 1), ops.reduce_argmin(x)],
+        [ops.cast(index, "int32") for index in (ops.reduce_argmax(x, 1), ops.reduce_argmin(x))],
         [ops.quantize(x, 0.05, 3), ops.quantize(x, row, integers[0])],
         [ops.dequantize(integers, 0.5, 3), ops.dequantize(integers, row)],
         ops.dynamic_quantize(x, asymmetric=True, group_size=4).dequantize(),

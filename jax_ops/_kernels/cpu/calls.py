@@ -1,6 +1,6 @@
 """The FFI calls of the C++ kernels."""
 
-import math
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -13,16 +13,17 @@ from jax_ops._kernels.xla.reduce import Kind
 
 # One thread codes a row, so a few very long rows do better in two passes that all threads share.
 _LONGEST_ROW = 2**20
+_Types = Sequence[tuple[tuple[int, ...], np.dtype]]
 
 
 def reduce(x: Array, kind: Kind) -> Array:
     """Reduce the odd axes of an array with three or five."""
-    return _call_flat("jax_ops_reduce", x, [(x.shape[::2], x.dtype)], kind=kind)[0]
+    return _call_shaped("jax_ops_reduce", x, [(x.shape[::2], x.dtype)], kind=kind)[0]
 
 
 def locate(x: Array, kind: Kind, dtype: np.dtype) -> Array:
     """Where the extremes first lie along the middle one of three axes."""
-    return _call_flat("jax_ops_locate", x, [(x.shape[::2], dtype)], kind=kind)[0]
+    return _call_shaped("jax_ops_locate", x, [(x.shape[::2], dtype)], kind=kind)[0]
 
 
 def quantizes_rows(x: Any) -> bool:
@@ -33,17 +34,20 @@ def quantizes_rows(x: Any) -> bool:
 def quantize_rows(x: Array, asymmetric: bool, dtype: np.dtype) -> list[Array]:
     """The codes of a matrix, a scale for each row and, if asymmetric, an offset for each row."""
     per_row = [(x.shape[:1], np.dtype(np.float32))] * (1 + asymmetric)
-    return _call_flat("jax_ops_quantize_rows", x, [(x.shape, dtype), *per_row])
+    return _call_shaped("jax_ops_quantize_rows", x, [(x.shape, dtype), *per_row])
 
 
-def _call_flat(
-    target: str, x: Array, results: list[tuple[tuple[int, ...], np.dtype]], **attributes: Any
-) -> list[Array]:
-    """Call a kernel on flat arrays, which have only one layout.
-
-    Given bfloat16 [8192, 4096, 1], jax 0.10.2 copies it to move the axis of length 1.
-    """
-    flat = [jax.ShapeDtypeStruct((math.prod(shape),), dtype) for shape, dtype in results]
+def _call_shaped(target: str, x: Array, results: _Types, **attributes: Any) -> list[Array]:
     attributes.update(shape=np.array(x.shape, np.int64), isa=library.forced_instruction_set())
-    arrays = jax.ffi.ffi_call(target, flat)(x.ravel(), **attributes)
+    return call(target, [x], results, **attributes)
+
+
+def call(target: str, operands: Sequence[Array], results: _Types, **attributes: Any) -> list[Array]:
+    """Call a kernel on arrays that have lost their axes of length 1, and keep the others.
+
+    Given bfloat16 [8192, 4096, 1], jax 0.10.2 copies it to move the last axis. And XLA takes seven
+    times as long to transpose a flat result, as it does for the gradient of a product's weights.
+    """
+    squeezed = [jax.ShapeDtypeStruct([n for n in shape if n != 1], t) for shape, t in results]
+    arrays = jax.ffi.ffi_call(target, squeezed)(*map(jnp.squeeze, operands), **attributes)
     return [array.reshape(shape) for array, (shape, _) in zip(arrays, results, strict=True)]

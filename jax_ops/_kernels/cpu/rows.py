@@ -3,10 +3,9 @@
 import math
 from typing import Any
 
-import jax
 from jax import Array
 
-from jax_ops._kernels.cpu import library
+from jax_ops._kernels.cpu import calls, library
 from jax_ops._kernels.cpu.compiler import dtypes, image, steps, targets
 from jax_ops._kernels.dispatch.job import Place
 from jax_ops._kernels.rows.program import RowProgram
@@ -51,6 +50,11 @@ def run(program: RowProgram, place: Place, *operands: Array) -> list[Array]:
     geometry = Geometry(program, [x.shape for x in operands])
     target = targets.TARGETS[targets.architecture(), library.instruction_set()]
     kernel = image.build(geometry, target)
-    flat = [operands[i].ravel().astype(spec.dtype) for i, spec in kernel.inputs.items()]
-    results = jax.ffi.ffi_call("jax_ops_rows", kernel.results)(*flat, kernel=kernel.content)
-    return from_kernel(geometry, place, list(map(jax.lax.reshape, results, kernel.shapes)))
+    arrays = [operands[i].astype(spec.dtype) for i, spec in kernel.inputs.items()]
+    types = [(spec.shape, spec.dtype) for spec in kernel.results]
+    for i, result in enumerate(program.results):
+        if not result.folded:  # unmerged, as merging may leave one axis
+            types[i] = result.shape(geometry.full), types[i][1]
+    results = calls.call("jax_ops_rows", arrays, types, kernel=kernel.content)
+    pairs = zip(results[: len(program.results)], kernel.results, strict=False)
+    return from_kernel(geometry, place, [x.reshape(spec.shape) for x, spec in pairs])

@@ -1,5 +1,7 @@
 """Generated kernels give NumPy's bits on every target, and touch nothing beside their buffers."""
 
+import contextlib
+import functools
 import signal
 import subprocess
 import sys
@@ -10,11 +12,13 @@ import numpy as np
 import pytest
 
 from jax_ops._kernels.cpu.compiler import image
+from jax_ops._kernels.rows.frame import Inexpressible
 from jax_ops._kernels.rows.program import trace_rows
 from jax_ops._kernels.rows.shapes import Geometry
-from tests.support import guarded, oracle
+from tests.support import guarded, oracle, random_rows
 from tests.support.arrays import assert_same, bfloat16, sample
 from tests.support.chains import CHAINS, assert_close
+from tests.support.pieces import PIECES, assert_near
 from tests.support.random_chains import documented_sum, random_chain
 from tests.support.rows import slow_unless
 
@@ -34,6 +38,33 @@ def test_the_chains_of_models(rng, target, name, shape):
     chain = CHAINS[name]
     operands = chain.sample(rng, *shape)
     assert_close(guarded.run(chain.function, operands, target), chain.reference(*operands))
+
+
+@pytest.mark.parametrize("seeds", [slow_unless(i == 0, range(i, i + 12)) for i in (0, 12, 24, 36)])
+def test_random_cuts_picks_and_folds(target, seeds):
+    kernels = 0
+    for function, arrays in map(random_rows.draw, seeds):
+        with contextlib.suppress(Inexpressible):
+            results = guarded.run(functools.partial(function, jnp), arrays, target)
+            assert_same(results, function(np, *arrays))
+            kernels += 1
+    assert kernels > 3
+
+
+@pytest.mark.parametrize("name", ["layer_norm", "interleaved_rope", "shifted_gate"])
+def test_gradients(rng, target, name):
+    piece = PIECES[name]
+    arrays = piece.sample(rng, 70, 200)
+    gradients = guarded.run(lambda *xs: piece.both_ways()(*xs)[1:], arrays, target)
+    assert_near(gradients, piece.reference(*arrays)[1:])
+
+
+@pytest.mark.parametrize("shape", [(100, 70), (9000, 8), (70, 2**15 + 1)], ids=str)
+def test_columns_are_summed_in_one_order_on_every_target(rng, target, shape):
+    x = sample(rng, shape, f32)
+    chunk = 256 if len(x) > 8192 else 32
+    chunks = np.stack([functools.reduce(np.add, x[i : i + chunk]) for i in range(0, len(x), chunk)])
+    assert_same(guarded.run(lambda x: x.sum(0), [x], target), jnp.sum(chunks, 0))
 
 
 @pytest.mark.parametrize("width", [5, 33, 4096, 12_345, 2**18 + 1])

@@ -98,11 +98,13 @@ GOOD_CALLS = {
     "reduce": {"x": FLOATS8, "results": [SCALES], "shape": [2, 4, 1], "kind": "max", "isa": ""},
     "quantize_rows": {"x": FLOATS8, "results": [CODES, SCALES], "shape": [2, 4], "isa": ""},
 }
+GOOD_CALLS["locate"] = GOOD_CALLS["reduce"] | {"results": [flat("int32", 2)]}
 
 
 def call_directly(target, x, results, shape, **attributes):
     call = jax.ffi.ffi_call(f"jax_ops_{target}", results)
-    return jax.device_get(call(np.ones(x.shape, x.dtype), shape=np.array(shape), **attributes))
+    counts = np.arange(1, x.size + 1).astype(x.dtype).reshape(x.shape)
+    return jax.device_get(call(counts, shape=np.array(shape), **attributes))
 
 
 @pytest.mark.parametrize(
@@ -118,10 +120,18 @@ def call_directly(target, x, results, shape, **attributes):
         ("reduce", {"shape": [2, 5, 1]}, "fill the shape"),
         ("reduce", {"shape": [-2, 4, -1]}, "fill the shape"),
         ("reduce", {"shape": [2, 2**63 - 1, 1]}, "fill the shape"),
-        ("reduce", {"x": jax.ShapeDtypeStruct((2, 4), np.float32)}, "must be flat"),
+        ("reduce", {"x": jax.ShapeDtypeStruct((8, 4), np.float32)}, "fill the shape"),
         ("reduce", {"x": flat("float32", 0), "shape": [2, 0, 1]}, "length 0"),
         ("reduce", {"x": flat("complex64", 8)}, "no order"),
         ("reduce", {"x": CODES, "kind": "absmax"}, "takes floats"),
+        ("locate", {"isa": "mmx"}, "instruction set"),
+        ("locate", {"kind": "absmax"}, "kind must be"),
+        ("locate", {"x": flat("complex64", 8)}, "no order"),
+        ("locate", {"results": [SCALES]}, "int32 or int64"),
+        ("locate", {"results": [flat("int32", 3)]}, "even axes"),
+        ("locate", {"shape": [2, 4]}, "3 axes"),
+        ("locate", {"shape": [2, 5, 1]}, "fill the shape"),
+        ("locate", {"x": flat("float32", 0), "shape": [2, 0, 1]}, "length 0"),
         ("quantize_rows", {"isa": "mmx"}, "instruction set"),
         ("quantize_rows", {"x": CODES}, "input must be float32"),
         ("quantize_rows", {"results": [FLOATS8, SCALES]}, "codes must be"),

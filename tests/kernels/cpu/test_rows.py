@@ -1,5 +1,7 @@
 """`fuse` on CPU is one call of a generated kernel, whatever the shapes, the batch and the mesh."""
 
+import re
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -196,6 +198,12 @@ def test_an_exported_function_holds_no_kernel(rng):
     assert_close(exported.call(*operands), CHAINS["softmax"].reference(*operands))
 
 
+@pytest.mark.parametrize("function", [native(lambda x: x * x + 1), ops.dynamic_quantize])
+def test_results_keep_their_axes_because_xla_transposes_a_flat_one_slowly(function):
+    text = jax.jit(function).lower(np.ones((64, 1024), f32)).compile().as_text()
+    assert re.search(r"= \(?\w+\[64,1024\].* custom-call\(", text)
+
+
 def flat(dtype, length):
     return jax.ShapeDtypeStruct((length,), np.dtype(dtype))
 
@@ -214,7 +222,7 @@ def call_directly(edit=bytes, inputs=EIGHT, results=EIGHT):
     ("change", "words"),
     [
         ({"inputs": [flat(f32, 7)]}, "as long as"),
-        ({"inputs": [jax.ShapeDtypeStruct((2, 4), f32)]}, "must be flat"),
+        ({"inputs": [jax.ShapeDtypeStruct((8, 4), f32)]}, "as long as"),
         ({"inputs": [flat("int32", 8)]}, "another dtype"),
         ({"inputs": [flat(f32, 8)] * 2}, "another number"),
         ({"results": [flat(f32, 7)]}, "as long as"),

@@ -14,6 +14,7 @@ from tests.support.flax import require_flax
 from tests.support.gpu import compiler
 from tests.support.pieces import assert_near, in_float64
 from tests.support.programs import generated_kernels
+from tests.support.rows import slow_unless
 
 f32 = np.float32
 ROWS, WIDTH = 6, 64
@@ -67,10 +68,17 @@ FUNCTIONS = {
         nn.log_softmax(x), nn.softmax(x * y[0])
     ),
 }
+QUICK_ON_GPU = ("nnx", "optax, integer", "nn.gelu, exact")
 
 
-@pytest.mark.parametrize("implementation", ["native", "pallas"], indirect=True)
-@pytest.mark.parametrize("name", FUNCTIONS)
+@pytest.mark.parametrize(
+    ("name", "implementation"),
+    [
+        *((name, "native") for name in FUNCTIONS),
+        *(slow_unless(name.startswith(QUICK_ON_GPU), name, "pallas") for name in FUNCTIONS),
+    ],
+    indirect=["implementation"],
+)
 def test_values_and_gradients(rng, name, implementation):
     if name.startswith("nnx"):
         require_flax()

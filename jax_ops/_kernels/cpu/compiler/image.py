@@ -1,7 +1,6 @@
 """A kernel as one string of bytes: its signature, its stages and its machine code."""
 
 import functools
-import math
 import struct
 from typing import NamedTuple
 
@@ -26,15 +25,11 @@ _XLA_TYPES = {
 
 
 class Image(NamedTuple):
-    """A kernel, and the flat buffers that it takes: of some operands, by number, and of results.
-
-    The results have these `shapes`, and a workspace may follow them.
-    """
+    """A kernel, and its buffers: some operands, by number, and results. A workspace may follow."""
 
     content: bytes
     inputs: dict[int, jax.ShapeDtypeStruct]
     results: list[jax.ShapeDtypeStruct]
-    shapes: list[tuple[int, ...]]
 
 
 # A plan lowers twice, and a model has one chain in every layer.
@@ -48,10 +43,9 @@ def build(geometry: Geometry, target: Target) -> Image:
     layout = lay_out(geometry, target.register_bytes)
     module, stages = loops.write(layout, target)
     code = _machine_code(module, target)
-    shapes = list(map(layout.array_shape, geometry.buffers))
     buffers = [
-        jax.ShapeDtypeStruct((math.prod(shape),), dtypes.in_memory(value.dtype))
-        for value, shape in zip(geometry.buffers.values(), shapes, strict=True)
+        jax.ShapeDtypeStruct(layout.array_shape(array), dtypes.in_memory(value.dtype))
+        for array, value in geometry.buffers.items()
     ]
     if layout.split and layout.size:
         buffers.append(jax.ShapeDtypeStruct((layout.size,), np.uint8))
@@ -63,4 +57,4 @@ def build(geometry: Geometry, target: Target) -> Image:
     names = _MAGIC, target.architecture.encode(), target.instruction_set.encode()
     header = struct.pack(f"<8s8s8s{len(numbers)}q", *names, *numbers)
     inputs = dict(zip(geometry.buffers, buffers[:count], strict=False))
-    return Image(header + code, inputs, buffers[count:], shapes[count:])
+    return Image(header + code, inputs, buffers[count:])

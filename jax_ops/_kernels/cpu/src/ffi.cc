@@ -33,13 +33,13 @@ std::optional<Type> FindType(DataType dtype) {
               {DataType::PRED, {Format::kUnsigned, 1}}});
 }
 
-// Whether the buffer is flat and as long as the product of `lengths`.
+// Whether the buffer has as many elements as the product of `lengths`. Its layout is row-major.
 bool Holds(const ffi::AnyBuffer& buffer, std::initializer_list<int64_t> lengths) {
   int64_t product = 1;
   for (const int64_t length : lengths) {
     if (length < 0 || __builtin_mul_overflow(product, length, &product)) return false;
   }
-  return buffer.dimensions().size() == 1 && buffer.dimensions()[0] == product;
+  return static_cast<int64_t>(buffer.element_count()) == product;
 }
 
 char* Data(const ffi::AnyBuffer& buffer) { return static_cast<char*>(buffer.untyped_data()); }
@@ -80,10 +80,10 @@ ffi::Error ReduceHandler(ffi::ThreadPool threads, ffi::AnyBuffer x, ffi::Result<
       n.size() == 3 ? Reduction{*type, *kind, Data(x), Data(*out), 1, 1, n[0], n[1], n[2]}
                     : Reduction{*type, *kind, Data(x), Data(*out), n[0], n[1], n[2], n[3], n[4]};
   if (!Holds(x, {r.outer, r.planes, r.middle, r.rows, r.inner})) {
-    return Refuse("the input must be flat and fill the shape");
+    return Refuse("the input must fill the shape");
   }
   if (!Holds(*out, {r.outer, r.middle, r.inner})) {
-    return Refuse("the result must be flat and fill the even axes of the shape");
+    return Refuse("the result must fill the even axes of the shape");
   }
   if (r.planes == 0 || r.rows == 0) return Refuse("a reduced axis has length 0");
   Reduce(*isa, Share(threads), r);
@@ -104,9 +104,9 @@ ffi::Error LocateHandler(ffi::ThreadPool threads, ffi::AnyBuffer x, ffi::Result<
   if (!kind) return Refuse("kind must be max or min");
   if (!index_bytes) return Refuse("the result must be int32 or int64");
   if (n.size() != 3) return Refuse("the shape must have 3 axes");
-  if (!Holds(x, {n[0], n[1], n[2]})) return Refuse("the input must be flat and fill the shape");
+  if (!Holds(x, {n[0], n[1], n[2]})) return Refuse("the input must fill the shape");
   if (!Holds(*out, {n[0], n[2]})) {
-    return Refuse("the result must be flat and fill the even axes of the shape");
+    return Refuse("the result must fill the even axes of the shape");
   }
   if (n[1] == 0) return Refuse("a reduced axis has length 0");
   if (*index_bytes == 4 && n[1] - 1 > INT32_MAX) return Refuse("int32 cannot hold every index");
@@ -130,7 +130,7 @@ ffi::Error QuantizeHandler(ffi::ThreadPool threads, ffi::AnyBuffer x,
   if (!code) return Refuse("the codes must be int8, uint8, float8_e4m3fn or float8_e5m2");
   if (n.size() != 2 || n[1] == 0) return Refuse("the shape must be that of a matrix with columns");
   if (!Holds(x, {n[0], n[1]}) || !Holds(*codes, {n[0], n[1]})) {
-    return Refuse("the input and the codes must be flat and fill the shape");
+    return Refuse("the input and the codes must fill the shape");
   }
   const size_t fewest = code == Code::kUInt8 ? 2 : 1, most = code == Code::kInt8 ? 2 : fewest;
   if (per_row.size() < fewest || per_row.size() > most) {
@@ -181,7 +181,7 @@ ffi::Error RowsHandler(ffi::ThreadPool threads, LoadedRows* kernel, ffi::Remaini
       return Refuse("a buffer has another dtype than the kernel was made for");
     }
     if (!Holds(*buffer, {expected[i].elements})) {
-      return Refuse("each buffer must be flat and as long as the kernel was made for");
+      return Refuse("each buffer must be as long as the kernel was made for");
     }
     data[i] = Data(*buffer);
   }
