@@ -8,8 +8,10 @@ import numpy as np
 import pytest
 
 import jax_ops as ops
+from jax_ops._kernels.dispatch import routing
 from tests.support import random_rows
 from tests.support.arrays import assert_same
+from tests.support.fusing import whole_numbers
 from tests.support.pieces import assert_near, cross_entropy, in_float64, rms_norm, with_gradients
 from tests.support.programs import generated_kernels
 
@@ -81,3 +83,42 @@ def test_random_functions_and_their_gradients(seed, monkeypatch):
     results, gradients = jax.jit(random_rows.pulled_back(ops.fuse(plain)))(*arrays)
     assert_same(results, function(np, *arrays))
     assert_near(gradients, in_float64(random_rows.pulled_back(plain), *arrays)[1])
+
+
+THRESHOLDS = {
+    "top_k": lambda z: jax.lax.top_k(z, 2)[0][:, -1:],
+    "sort": lambda z: jnp.sort(z)[:, -2:-1],
+    "row maxima": lambda z: z.max(-1, keepdims=True),
+    "column maxima": lambda z: z.max(0, keepdims=True),
+}
+
+
+@pytest.mark.parametrize("in_xla", [None, "forward", "backward"])
+@pytest.mark.parametrize("name", THRESHOLDS)
+def test_an_element_never_misses_its_own_threshold(rng, name, in_xla):
+    """XLA's `tanh` and the kernel's differ in the last place, and either may run either part."""
+
+    def gate(x):
+        z = jnp.tanh(x)
+        return jnp.where(z - THRESHOLDS[name](jnp.tanh(x) if name == "sort" else z) >= 0, z * 2, 0)
+
+    x = rng.standard_normal((64, 128), f32) / 3
+    with routing.watch(lambda route: "xla" if route.job.role == in_xla else None):
+        results = jax.jit(with_gradients(ops.fuse(gate), 1))(x, np.ones_like(x))
+    assert_near(results, in_float64(with_gradients(gate, 1), x, np.ones_like(x)))
+
+
+def test_a_function_applied_at_an_index_is_no_assignment(rng):
+    def function(x):
+        return (x * 2 + 1).at[:, 3].apply(jnp.negative) - 1
+
+    x = whole_numbers(rng, 64, 128)
+    assert_same(ops.fuse(function)(x), function(jnp.asarray(x)))
+
+
+def test_reading_indices_needs_no_transfer_that_a_guard_would_refuse(rng):
+    x, labels = jnp.asarray(whole_numbers(rng, 8, 16)), jnp.arange(8)[::-1]
+    fused = ops.fuse(lambda x, labels: (x + 1)[jnp.arange(8), labels], implementation="native")
+    with jax.transfer_guard("disallow"):
+        picked = fused(x, labels)
+    assert_same(picked, (x + 1)[jnp.arange(8), labels])

@@ -11,6 +11,10 @@ from jax_ops._kernels.dispatch.primitive import kernel_p
 from jax_ops._kernels.xla import rounding
 
 
+def _subtract(x, y):
+    return jax.lax.sub(jax.lax.optimization_barrier(x), y)
+
+
 @contextlib.contextmanager
 def interpreted():
     """Evaluate eagerly, with the GPU kernels in Mosaic's race- and bounds-checking interpreter.
@@ -45,8 +49,9 @@ def interpreted():
             jax.disable_jit(False),
             plgpu.force_gpu_interpret_mode(parameters),
             mock.patch.object(gpu_callbacks, "GPURaceDetectionState", remembered),
-            # The interpreter is XLA:CPU, which unlike Mosaic multiplies by a constant's reciprocal.
-            mock.patch.dict(steps.ELEMENTWISE, div=("f", rounding.divide)),
+            # The interpreter is XLA:CPU, which unlike Mosaic multiplies by a constant's reciprocal,
+            # and on jax 0.11.2 takes `x + 2**23 - 2**23` for `x`.
+            mock.patch.dict(steps.ELEMENTWISE, div=("f", rounding.divide), sub=("iuf", _subtract)),
         ):
             try:
                 results = jax.block_until_ready(run(*operands))

@@ -11,7 +11,7 @@ from jax import Array
 from jax.extend.core import jaxpr_as_fun
 
 from jax_ops._kernels import compat, x64
-from jax_ops._kernels.chains import call, outline, partition
+from jax_ops._kernels.chains import call, outline, partition, repeats
 from jax_ops._kernels.dispatch import primitive
 from jax_ops._kernels.dispatch.job import Backend
 from jax_ops._kernels.jobs.fusion import Fusion, Role
@@ -64,7 +64,7 @@ class Compiler:
         if plain.effects:
             return jaxpr_as_fun(plain)(*operands)
         inputs = list(map(value_of, plain.in_avals))
-        steps, outputs = outline.of(plain, inputs, self.implementation)
+        steps, outputs = repeats.merged(*outline.of(plain, inputs, self.implementation))
         steps = traced.live_steps(steps, outputs)
         foreign = {step for step in steps if not outline.fits_chain(step, self.implementation)}
         arrays = dict(zip(inputs, operands, strict=True))

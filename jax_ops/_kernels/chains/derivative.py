@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from jax_ops._kernels import compat, x64
-from jax_ops._kernels.chains import outline
+from jax_ops._kernels.chains import outline, repeats
 from jax_ops._kernels.dispatch.job import Backend
 from jax_ops._kernels.rows import traced
 from jax_ops._kernels.rows.moves import MOVES
@@ -33,7 +33,7 @@ def split(plain: Any, moving: Sequence[bool], implementation: Backend | None) ->
     known, unknown, is_linear, _ = compat.partial_eval_jaxpr_nounits(jvp, unknowns, is_tangent)
 
     operands = list(map(value_of, plain.in_avals))
-    steps, outputs = outline.of(known, operands, implementation)
+    steps, outputs = repeats.merged(*outline.of(known, operands, implementation))
     count = len(is_linear) - sum(is_linear)
     results, residuals = outputs[:count], outputs[count:]
     tangents = list(map(value_of, unknown.in_avals[len(residuals) :]))
@@ -56,11 +56,23 @@ def split(plain: Any, moving: Sequence[bool], implementation: Backend | None) ->
 
 
 def _worth_saving(steps: Sequence[Step], implementation: Backend | None) -> set[Value]:
-    """The results of reductions, and of whatever no kernel could compute again."""
-    repeated = _compared_extremes(steps)
-    stored: set[Value] = set()
+    """The results of reductions, and of whatever no kernel could compute again the same."""
+    stored = _costly(steps, set(), implementation)
+    repeated: set[Value] = set()
+    masks: set[Value] = set()
+    for comparison, pickers in repeats.compared_with_themselves(steps, stored).items():
+        if all(map(repeats.is_extreme_of_rows, pickers)):
+            repeated.update(step.result for step in pickers)
+        else:
+            masks.add(comparison.result)
+    return masks | (_costly(steps, repeated, implementation) if repeated else stored)
+
+
+def _costly(steps: Sequence[Step], repeated: set[Value], backend: Backend | None) -> set[Value]:
+    """The results of foreign steps, and of reductions that do not depend on `repeated` values."""
+    repeated, stored = set(repeated), set[Value]()
     for step in steps:
-        if not outline.fits_chain(step, implementation):
+        if not outline.fits_chain(step, backend):
             stored.update(step.results)
         elif not repeated.isdisjoint(step.values):
             repeated.update(step.results)
@@ -68,23 +80,3 @@ def _worth_saving(steps: Sequence[Step], implementation: Backend | None) -> set[
             largest = max((x.size for x in step.operands), default=0)
             stored.update(x for x in step.results if x.size < largest)
     return stored
-
-
-def _compared_extremes(steps: Sequence[Step]) -> set[Value]:
-    """The extremes of rows whose place the derivative finds with `==`.
-
-    A saved one might equal nothing, as XLA can round the row differently when it computes it again.
-    """
-    origins: dict[Value, Value] = {}
-    found = set()
-    for step in steps:
-        if step.rearranges and step.operands[0] in origins:
-            origins[step.result] = origins[step.operands[0]]
-        elif step.name in ("reduce_max", "reduce_min", "reduce_absmax"):
-            rest = step.operands[0].shape[min(step.axes, default=0) + 1 :]
-            if all(length == 1 for length in rest):
-                origins[step.result] = step.result
-        elif step.name == "eq" and len({x.size for x in step.operands}) > 1:
-            small = min(step.operands, key=lambda x: x.size)
-            found.update([origins[small]] if small in origins else [])
-    return found

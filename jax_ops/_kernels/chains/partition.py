@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
+from jax_ops._kernels.chains import repeats
 from jax_ops._kernels.rows import traced
 from jax_ops._kernels.rows.traced import Step, Value
 
@@ -72,12 +73,13 @@ def _bytes(values: Collection[Value]) -> int:
 
 
 def _origins(steps: Sequence[Step]) -> dict[Value, set[Value]]:
-    """For each value that is as cheap to compute as to read, the values that it comes from."""
+    """For each value that is as cheap and as safe to compute as to read, what it comes from."""
     origins: dict[Value, set[Value]] = {}
     for step in steps:
         used = set().union(*(origins.get(x, {x}) for x in step.operands if not x.is_number))
         is_scalar = all(x.size == 1 for x in step.values)
-        if is_scalar or (not step.reduces and _bytes(used) < _REREAD * _bytes(step.results)):
+        is_cheap = not step.reduces and _bytes(used) < _REREAD * _bytes(step.results)
+        if is_scalar or (is_cheap and repeats.is_exact(step)):
             origins.update(dict.fromkeys(step.results, used))
     return origins
 

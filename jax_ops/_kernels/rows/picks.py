@@ -43,6 +43,8 @@ def find_pick(step: Step, counted: Callable[[Value, int], int | None]) -> Pick |
     `counted(indices, component)` is the axis along which a component is known to be 0, 1, 2 and so
     on, as the first one in `x[arange(n), labels]`.
     """
+    if step.name == "scatter" and step.params["update_jaxpr"] is not None:
+        return None  # `.at[...].apply(f)`
     x, indices, *updates = step.operands
     picked = updates[0] if updates else step.result
     window, dropped, indexed, batch, index_batch = tuple(step.params["dimension_numbers"])[:5]

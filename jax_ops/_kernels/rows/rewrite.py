@@ -87,7 +87,7 @@ class Rewriting:
         steps = traced.live_steps(self._original, [column])
         if not all(isinstance(x.constant, np.ndarray) for x in traced.inputs_of(steps, [column])):
             return None
-        with jax.ensure_compile_time_eval():
+        with jax.ensure_compile_time_eval(), jax.transfer_guard("allow"):
             numbers = np.asarray(traced.run(steps, {}, [column])[0])[..., 0]
         counts = np.indices(numbers.shape, sparse=True)
         return next((i for i in range(numbers.ndim) if np.all(numbers == counts[i])), None)

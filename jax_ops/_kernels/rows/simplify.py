@@ -49,12 +49,8 @@ def _rewrite(
 def _work_of(step: Step) -> Hashable:
     """What two steps share if they give the same result. A derivative repeats many."""
     params = tuple(x for x in step.params.items() if x[0] != "axes" and "sharding" not in x[0])
-    return step.name, params, step.over_groups, step.result.dtype, *map(_identity, step.operands)
-
-
-def _identity(value: Value) -> Hashable:
-    """Each use of a constant is a `Value` of its own."""
-    return value if value.constant is None else (value.dtype, value.number.tobytes())
+    operands = (x.identity for x in step.operands)
+    return step.name, params, step.over_groups, step.result.dtype, *operands
 
 
 def _is_choice(step: Step) -> bool:
@@ -116,4 +112,4 @@ def _implies_nan(condition: Value, value: Value, made_by: dict[Value, Step]) -> 
 
 
 def _alike(*values: Value) -> bool:
-    return len(set(map(_identity, values))) == 1
+    return len({x.identity for x in values}) == 1

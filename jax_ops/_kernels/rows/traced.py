@@ -1,7 +1,7 @@
 """A jaxpr as a flat list of steps, which can be searched, rewritten and run."""
 
 import math
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any, Self
 
@@ -48,6 +48,11 @@ class Value:
     def is_number(self) -> bool:
         """Whether it is a constant that a kernel holds in its code."""
         return not self.shape and isinstance(self.constant, np.ndarray | np.generic | int | float)
+
+    @property
+    def identity(self) -> Hashable:
+        """What equal values share. Each use of a number is a `Value` of its own."""
+        return (self.dtype, self.number.tobytes()) if self.is_number else self
 
     @property
     def number(self) -> np.ndarray:

@@ -104,8 +104,7 @@ def test_values_and_gradients(rng, name, implementation):
 def test_an_optimiser_step_is_one_kernel_for_each_large_weight(rng):
     optimiser = optax.adamw(0.01)
 
-    def step(weights, gradients):
-        state = optimiser.init(weights)
+    def step(weights, gradients, state):
         for _ in range(2):
             updates, state = optimiser.update(gradients, state, weights)
             weights = optax.apply_updates(weights, updates)
@@ -113,6 +112,7 @@ def test_an_optimiser_step_is_one_kernel_for_each_large_weight(rng):
 
     shapes = [(70, 90), (70, 90), (90, 80), (90,)]
     trees = [[rng.standard_normal(shape, f32) for shape in shapes] for _ in range(2)]
+    trees.append(jax.device_get(optimiser.init(trees[0])))
     program = jax.jit(ops.fuse(step)).lower(*trees).compile()
     assert generated_kernels(program) == 3
     assert_near(program(*trees), in_float64(step, *trees))
