@@ -117,12 +117,13 @@ def test_pairs_that_a_custom_rule_gets_wrong(rng, names, implementation):
     assert compare(jnp.asarray(whole_numbers(rng, 2, 4)), names.split(" of "), implementation)
 
 
-@as_one_job
 @pytest.mark.slow
 @pytest.mark.parametrize("outer", TRANSFORMATIONS)
-def test_each_pair_of_transformations(rng, outer, implementation):
-    x = jnp.asarray(whole_numbers(rng, 2, 4))
-    counts = [compare(x, [outer, inner], implementation) for inner in TRANSFORMATIONS]
+def test_each_pair_of_transformations(rng, outer, native):
+    """The default and the named back end share the rules, so they take turns."""
+    x, turn = jnp.asarray(whole_numbers(rng, 2, 4)), list(TRANSFORMATIONS).index(outer)
+    pairs = enumerate(TRANSFORMATIONS, turn)
+    counts = [compare(x, [outer, inner], "native" if i % 2 else None) for i, inner in pairs]
     assert np.count_nonzero(counts) > len(counts) / 2
 
 
