@@ -69,7 +69,7 @@ def compute(name, kind, operands, get):
     if name == "shfl.sync.idx":
         return x[0][thread // WARP * WARP + x[1]]
     if name.startswith("redux.sync"):
-        return getattr(np, options[1])(x[0].reshape(-1, WARP), 1).repeat(WARP)
+        return _ARITHMETIC[options[1]].reduce(x[0].reshape(-1, WARP), 1, x[0].dtype).repeat(WARP)
     if name == "prmt":
         selectors = x[2][:, None] >> np.uint32([0, 4, 8, 12])
         picked = np.take_along_axis(np.stack(x[:2], 1).view(np.int8), selectors & 7, 1)
