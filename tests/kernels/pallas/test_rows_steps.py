@@ -4,13 +4,13 @@ The steps of one dtype share a kernel, because a kernel costs far more to check 
 """
 
 import functools
+import math
 
 import jax
 import jax.numpy as jnp
 import ml_dtypes
 import numpy as np
 import pytest
-import scipy.special
 from jax import lax
 
 import jax_ops as ops
@@ -116,8 +116,8 @@ APPROXIMATE = {
 
 
 NOT_IN_FLOAT64 = {
-    "erf": (lax.erf, scipy.special.erf),
-    "erfc": (lambda x: lax.erfc(x / 2), lambda x: scipy.special.erfc(x / 2)),
+    "erf": (lax.erf, np.vectorize(math.erf)),
+    "erfc": (lambda x: lax.erfc(x / 2), lambda x: np.vectorize(math.erfc)(x / 2)),
     "pow": (lambda x: x**x, lambda x: x**x),
 }
 APPROXIMATE |= NOT_IN_FLOAT64
