@@ -59,7 +59,7 @@ def _jvp(
     # Only what is really differentiated is perturbed: a quantised side input must not raise.
     moving = [not isinstance(tangent, ad.Zero) for tangent in tangents]
     split = derivative.split(plain, moving, implementation)
-    forward = again(split.forward, *operands)
+    forward = again(split.forward, *operands, role="forward rule" if split.by_rule else None)
     known = [*operands, *forward]
     arguments = *(known[i] for i in split.saved), *(t for t in tangents if type(t) is not ad.Zero)
     linear = again(split.linear, *arguments, role="tangents") if split.linear.out_avals else []

@@ -16,6 +16,7 @@ class Split(NamedTuple):
 
     `saved` numbers the operands followed by the results of `forward`. Of the function's results and
     the tangents of those that `moved`, each is the next of one of the two, as `is_linear` says.
+    `forward` is `by_rule` if a custom derivative gives it arithmetic that the function lacks.
     """
 
     forward: Any
@@ -23,6 +24,7 @@ class Split(NamedTuple):
     saved: list[int]
     moved: list[bool]
     is_linear: list[bool]
+    by_rule: bool
 
 
 def split(plain: Any, moving: Sequence[bool], implementation: Backend | None) -> Split:
@@ -46,13 +48,21 @@ def split(plain: Any, moving: Sequence[bool], implementation: Backend | None) ->
     given = {x: i for i, x in enumerate([*operands, *results]) if x in stored or i < len(operands)}
     saved = {x: i for x, i in given.items() if x in needed}
     with x64.mode_for(x for step in again for x in step.values):
+        forward = traced.as_jaxpr(steps, operands, results)
         return Split(
-            traced.as_jaxpr(steps, operands, results),
+            forward,
             traced.as_jaxpr(again, [*saved, *tangents], linear),
             list(saved.values()),
             list(moved),
             list(is_linear),
+            bool(_arithmetic(forward) - _arithmetic(plain)),
         )
+
+
+def _arithmetic(jaxpr: Any) -> set[str]:
+    """The kinds of step in a jaxpr, but for those with which a derivative counts ties."""
+    steps, _ = traced.flatten(jaxpr, list(map(value_of, jaxpr.in_avals)))
+    return {step.name for step in steps if not (step.reduces or repeats.is_exact(step))}
 
 
 def _worth_saving(steps: Sequence[Step], implementation: Backend | None) -> set[Value]:

@@ -17,7 +17,7 @@ from jax_ops._kernels.rows.replay import joined, replay, viewed
 from jax_ops._kernels.rows.simplify import without_disguises, without_guards
 
 # What a transformation has made of a fused function.
-Role = Literal["forward", "tangents", "backward"]
+Role = Literal["forward", "forward rule", "tangents", "backward"]
 STEPWISE = "xla, step by step"
 
 
@@ -99,7 +99,7 @@ class Fusion:
 
     @property
     def is_derivative(self) -> bool:
-        return self.role in ("tangents", "backward")
+        return self.role not in (None, "forward")
 
     @property
     def cut_axes(self) -> tuple[int, ...]:

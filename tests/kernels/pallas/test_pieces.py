@@ -170,3 +170,19 @@ def test_a_norm_and_then_its_groups_in_the_emulator(emulate, width):
 def test_the_shared_maths_in_the_emulator(emulate):
     exact = in_float64(_maths, sample(np.random.default_rng(0), (3, 128), f32))
     assert_close(emulate("maths"), [x.astype(f32) for x in exact])
+
+
+def test_only_a_step_of_the_function_itself_is_refused_under_grad():
+    @jax.custom_vjp
+    def double(x):
+        return x + x
+
+    double.defvjp(lambda x: (jnp.cbrt(8 * x * x * x), None), lambda _, g: (2 * g,))
+
+    def lower(function):
+        both = jax.value_and_grad(lambda x: in_one_kernel(function)(x).sum())
+        return compiler.lower(both, spec((8, 128), f32))
+
+    assert compiler.mosaic_calls(lower(lambda x: double(x) + x * x)) == 1
+    with pytest.raises(ops.UnsupportedError, match="cbrt"):
+        lower(lambda x: jnp.cbrt(x).max(-1))
