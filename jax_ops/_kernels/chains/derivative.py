@@ -44,7 +44,8 @@ def split(plain: Any, moving: Sequence[bool], implementation: Backend | None) ->
     stored = _worth_saving(traced.live_steps(steps, residuals), implementation)
     again = traced.live_steps([*steps, *later], linear, stored)
     needed = {*linear, *(x for step in again for x in step.operands)}
-    results += (x for step in steps for x in step.results if x in stored & needed - {*results})
+    extra = (stored & needed) - {*results}
+    results += (x for step in steps for x in step.results if x in extra)
     given = {x: i for i, x in enumerate([*operands, *results]) if x in stored or i < len(operands)}
     saved = {x: i for x, i in given.items() if x in needed}
     with x64.mode_for(x for step in again for x in step.values):
