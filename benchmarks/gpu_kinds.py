@@ -32,15 +32,8 @@ def _draw(rng, shape, dtype):
     return np.resize(values, shape)
 
 
-@dataclass(frozen=True)
-class Reduce:
-    shape: tuple[int, ...]
-    axis: int | tuple[int, ...] | None = -1
-    dtype: str = "bfloat16"
-    kind: str = "max"
-
-    def __str__(self):
-        return f"{self.kind} {self.dtype}{list(self.shape)} axis={self.axis}"
+class _OfOneArray:
+    """A case of an operator that works along the `axis` of one array."""
 
     @property
     def by_row(self):
@@ -48,6 +41,17 @@ class Reduce:
 
     def specs(self):
         return [compiler.spec(self.shape, self.dtype)]
+
+
+@dataclass(frozen=True)
+class Reduce(_OfOneArray):
+    shape: tuple[int, ...]
+    axis: int | tuple[int, ...] | None = -1
+    dtype: str = "bfloat16"
+    kind: str = "max"
+
+    def __str__(self):
+        return f"{self.kind} {self.dtype}{list(self.shape)} axis={self.axis}"
 
     def inputs(self, rng):
         x = _draw(rng, self.shape, self.dtype)
@@ -70,7 +74,7 @@ class Reduce:
 
 
 @dataclass(frozen=True)
-class Quantize:
+class Quantize(_OfOneArray):
     shape: tuple[int, ...]
     axis: int | None = -1
     dtype: str = "bfloat16"
@@ -82,13 +86,6 @@ class Quantize:
         options = " asymmetric" * self.asymmetric + f" axis={self.axis}" * (self.axis != -1)
         groups = f" in groups of {self.group_size}" if self.group_size else ""
         return f"quantize {self.dtype}{list(self.shape)} to {self.code}{options}{groups}"
-
-    @property
-    def by_row(self):
-        return self.axis == -1
-
-    def specs(self):
-        return [compiler.spec(self.shape, self.dtype)]
 
     def inputs(self, rng):
         x = _draw(rng, self.shape, self.dtype)

@@ -3,6 +3,8 @@
 import jax
 import numpy as np
 
+from tests.support.random_shapes import as_function
+
 
 def _axis(rng, x):
     return x.ndim - 1 if rng.random() < 0.75 else int(rng.integers(x.ndim))
@@ -140,14 +142,7 @@ def draw(seed, most_steps=7):
             values.append(result)
             steps.append((step, i, j))
     outputs = [-1, rng.integers(len(arrays), len(values))]
-
-    def function(xp, *arrays):
-        values = list(arrays)
-        for step, i, j in steps:
-            values.append(step(xp, values[i], values[j]))
-        return [values[i] for i in outputs]
-
-    return function, arrays
+    return as_function(steps, outputs), arrays
 
 
 def pulled_back(function):

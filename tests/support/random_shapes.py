@@ -66,6 +66,11 @@ def draw(seed):
             continue
         steps.append((step, i, j))
     outputs = [-1, rng.integers(len(values))]
+    return as_function(steps, outputs), arrays
+
+
+def as_function(steps, outputs):
+    """Each step takes two numbered values, counting the arrays and then the steps' results."""
 
     def function(xp, *arrays):
         values = list(arrays)
@@ -73,4 +78,4 @@ def draw(seed):
             values.append(step(xp, values[i], values[j]))
         return [values[i] for i in outputs]
 
-    return function, arrays
+    return function

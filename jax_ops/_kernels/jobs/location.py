@@ -18,12 +18,11 @@ from jax_ops._kernels.cpu import library
 from jax_ops._kernels.dispatch.job import Kernel, Place, shift_axes, traced_types, untimed
 from jax_ops._kernels.dispatch.routing import Route
 from jax_ops._kernels.jobs.collapse import collapse, kept_shape
+from jax_ops._kernels.jobs.matrix import TWO_PASSES, as_matrix, leaves_gpu_idle
 from jax_ops._kernels.jobs.reduction import Reduction
 from jax_ops._kernels.rows import reading, traced
 from jax_ops._kernels.xla import locate as xla
 from jax_ops._kernels.xla.reduce import Kind
-
-_TWO_PASSES = "two passes serve these slices better than one"
 
 
 def _on_shard(
@@ -59,10 +58,10 @@ def _natively(job: "Location", x: Array) -> Array:
 
 def _as_rows(job: "Location", x: Any) -> tuple[traced.Value, reading.Reading] | None:
     """`x` as a matrix and the search of its rows, if they are the slices and fill the chip."""
-    rows, width, *rest = collapse(x.shape, job.axes)
-    if rest != [1] or not rows or not 1 < width < 2**31 or (rows < 128 and width > 2**16):
+    spec = as_matrix(x, job.axes)
+    if not spec or leaves_gpu_idle(spec) or not 1 < spec.shape[1] < 2**31:
         return None
-    matrix = traced.Value(x.dtype, (rows, width))
+    matrix = traced.Value(x.dtype, spec.shape)
     search = functools.partial(xla.locate, kind=job.kind, axes=(1,), dtype=np.dtype(np.int32))
     return matrix, reading.read(*traced.trace(search, [matrix], None), "pallas")
 
@@ -71,7 +70,7 @@ def _pallas_refusal(job: "Location", _place: Place, x: Array) -> str | None:
     from jax_ops._kernels.pallas.rows import kernel  # importing Pallas is slow
 
     if not (rows := _as_rows(job, x)):
-        return _TWO_PASSES
+        return TWO_PASSES
     matrix, found = rows
     spec = jax.ShapeDtypeStruct(matrix.shape, x.dtype)
     return kernel.refusal(

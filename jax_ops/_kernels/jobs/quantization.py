@@ -16,13 +16,12 @@ from jax_ops._kernels.cpu import library
 from jax_ops._kernels.dispatch.job import Backend, Kernel, Place, shift_axes, traced_types, untimed
 from jax_ops._kernels.dispatch.routing import Route
 from jax_ops._kernels.jobs.collapse import collapse, kept_shape
+from jax_ops._kernels.jobs.matrix import TWO_PASSES, as_matrix, leaves_gpu_idle
 from jax_ops._kernels.jobs.reduction import Reduction
 from jax_ops._kernels.rows.program import RowProgram, trace_rows
 from jax_ops._kernels.rows.simplify import without_disguises
 from jax_ops._kernels.xla import quantize as xla
 from jax_ops._kernels.xla.reduce import plain
-
-_TWO_PASSES = "two passes serve these slices better than one"
 
 
 def refuse_gradient(operator: str) -> NoReturn:
@@ -35,10 +34,8 @@ def refuse_gradient(operator: str) -> NoReturn:
 
 
 def _as_matrix(job: "Quantization", place: Place, x: Array) -> jax.ShapeDtypeStruct | None:
-    """The type of `x` as a matrix, if the slices are whole rows of one that is not empty."""
-    rows, width, *rest = collapse(x.shape, job.axes)
-    fits = rest == [1] and x.size and not place.across
-    return jax.ShapeDtypeStruct((rows, width), x.dtype) if fits else None
+    """A row that is split over devices needs its statistics from all of them first."""
+    return None if place.across else as_matrix(x, job.axes)
 
 
 def _from_matrix(job: "Quantization", x: Array, results: list[Array]) -> list[Array]:
@@ -49,7 +46,7 @@ def _from_matrix(job: "Quantization", x: Array, results: list[Array]) -> list[Ar
 
 def _native_refusal(job: "Quantization", place: Place, x: Array) -> str | None:
     matrix = _as_matrix(job, place, x)
-    return library.problem() or (None if matrix and native.quantizes_rows(matrix) else _TWO_PASSES)
+    return library.problem() or (None if matrix and native.quantizes_rows(matrix) else TWO_PASSES)
 
 
 def _natively(job: "Quantization", _place: Place, x: Array) -> list[Array]:
@@ -66,9 +63,8 @@ def _pallas_refusal(job: "Quantization", place: Place, x: Array) -> str | None:
     from jax_ops._kernels.pallas.rows import kernel  # importing Pallas is slow
 
     matrix = _as_matrix(job, place, x)
-    # One block serves a row, where the split reduction fills the chip.
-    if not matrix or (matrix.shape[0] < 128 and matrix.shape[1] > 2**16):
-        return _TWO_PASSES
+    if not matrix or leaves_gpu_idle(matrix):
+        return TWO_PASSES
     return kernel.refusal(_program(job, matrix), matrix)
 
 
