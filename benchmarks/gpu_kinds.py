@@ -81,9 +81,11 @@ class Quantize(_OfOneArray):
     code: str = "int8"
     asymmetric: bool = False
     group_size: int | None = None
+    integer_offset: bool = False
 
     def __str__(self):
-        options = " asymmetric" * self.asymmetric + f" axis={self.axis}" * (self.axis != -1)
+        options = " asymmetric" * self.asymmetric + " integer_offset" * self.integer_offset
+        options += f" axis={self.axis}" * (self.axis != -1)
         groups = f" in groups of {self.group_size}" if self.group_size else ""
         return f"quantize {self.dtype}{list(self.shape)} to {self.code}{options}{groups}"
 
@@ -95,7 +97,7 @@ class Quantize(_OfOneArray):
 
     def _options(self):
         options = {"axis": self.axis, "asymmetric": self.asymmetric, "group_size": self.group_size}
-        return {**options, "dtype": jnp.dtype(self.code)}
+        return {**options, "dtype": self.code, "integer_offset": self.integer_offset}
 
     def ours(self, implementation):
         options = self._options()
@@ -107,11 +109,16 @@ class Quantize(_OfOneArray):
 
     def verify(self, results, x):
         """A GPU's division is within 2 ULP, which can move a code that lies next to a tie."""
-        values, scale, offset = oracle.dynamic_quantize(x, **self._options())
+        values, scale, offset, *divisor = oracle.dynamic_quantize(x, **self._options())
         ulp = np.finfo(np.float32).eps
         chains.assert_close(results[:2], [values, scale])
-        np.testing.assert_allclose(results[1], scale, rtol=2 * ulp)
-        if self.asymmetric:
+        if scale.dtype == np.float32:
+            np.testing.assert_allclose(results[1], scale, rtol=2 * ulp)
+        if divisor:
+            np.testing.assert_allclose(results[2], divisor[0], rtol=2 * ulp)
+        if self.integer_offset:
+            chains.assert_close(results[2].astype(values.dtype), offset.astype(values.dtype))
+        elif self.asymmetric:
             # The offset is top - hi * r, and takes on the error of the product.
             top = oracle.CODE_RANGES[self.code][1]
             np.testing.assert_allclose(top - results[2], top - offset, 4 * ulp, top * ulp)

@@ -1,8 +1,10 @@
-"""Reduce-max, element-wise and int8/fp8 quantisation operators for JAX."""
+"""Reduce-max, element-wise and quantisation operators for JAX."""
 
+from jax_ops._checkpoints.load import load_quantized
 from jax_ops._errors import ArgumentError, DTypeError, JaxOpsError, ShapeError, UnsupportedError
 from jax_ops._executor.plan import Plan, plan
 from jax_ops._executor.trace import portability
+from jax_ops._ops.dynamic import dynamic_quantize
 from jax_ops._ops.elementwise import (
     add,
     cast,
@@ -24,7 +26,7 @@ from jax_ops._ops.elementwise import (
 from jax_ops._ops.fake_quantize import fake_quantize
 from jax_ops._ops.fuse import fuse
 from jax_ops._ops.matmul import quantized_matmul
-from jax_ops._ops.quantize import dequantize, dynamic_quantize, quantize
+from jax_ops._ops.quantize import dequantize, quantize
 from jax_ops._ops.quantized_array import QuantizedArray
 from jax_ops._ops.reduce import (
     reduce_absmax,
@@ -57,6 +59,7 @@ __all__ = [
     "fuse",
     "greater",
     "less",
+    "load_quantized",
     "logical_and",
     "logical_not",
     "logical_or",

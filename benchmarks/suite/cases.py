@@ -1,6 +1,7 @@
 """What is measured, and the target that each case is held to."""
 
 import dataclasses
+import itertools
 from collections.abc import Callable
 from functools import partial
 
@@ -13,7 +14,7 @@ from benchmarks.suite import formulas
 from jax_ops._ops.elementwise import TABLE
 from jax_ops.ascend import atb
 from tests.support import oracle, pieces
-from tests.support.arrays import DTYPES
+from tests.support.arrays import DTYPES, named
 from tests.support.chains import CHAINS
 
 BIG = (8192, 4096)
@@ -53,10 +54,11 @@ class Case:
     operands: list
     ours: Callable
     reference: Callable
-    formula: Callable
+    formula: Callable | None
     targets: dict
     onnx: list | None = None
     qwix: dict | None = None
+    format: dict | None = None
     exact: bool = True
     alone: bool = False
     reuse: bool = False
@@ -143,9 +145,27 @@ def quantisation():
         yield _quantize("quantize", BIG, {"jnp": 2}, **options)
 
 
+def formats():
+    """Only Qwix and torchao have these."""
+    groups = [{}, {"group_size": 128}, {"group_size": 32}]
+    every = [
+        *({"dtype": "int4", **size} for size in groups),
+        {"dtype": "uint4", "asymmetric": True, **groups[1]},
+        {"dtype": "uint4", "integer_offset": True, **groups[1]},
+        {"dtype": "uint8", "integer_offset": True},
+        {"dtype": "float8_e4m3fn", **groups[1]},
+        *({"dtype": name} for name in ("float4_e2m1fn", "mxfp8", "mxfp4", "nvfp4")),
+    ]
+    operators = {"dynamic_quantize": oracle.dynamic_quantize, "fake_quantize": oracle.round_trip}
+    for (name, reference), options in itertools.product(operators.items(), every):
+        functions = (partial(function, **options) for function in (getattr(ops, name), reference))
+        label, targets = f"{name} {named(options)}", {"floor": 0.6, "peers": 3}
+        yield Case("formats", label, [(BIG, "bfloat16")], *functions, None, targets, format=options)
+
+
 def sizes():
     """Activations and logits, from one token to a long prompt. These make the plot."""
-    named = {(2048, 4096): {"peers": 1.5}, (256, 4096): {"peers": 1}}
+    special = {(2048, 4096): {"peers": 1.5}, (256, 4096): {"peers": 1}}
     shapes = [(rows, width) for width in WIDTHS for rows in DECODE + PREFILL]
     batched = [(16, 4096), (2048, 11008), (16, 50257)]
     for shape, mapped in [*((s, False) for s in shapes), *((s, True) for s in batched)]:
@@ -155,7 +175,7 @@ def sizes():
         targets = {"jnp": LEVEL} if group == "decode" else {}
         large = {"floor": 0.85, "peers": LEVEL} if 2 * shape[0] * shape[1] >= 2**25 else targets
         yield _maximum(group, "rows", shape, "bfloat16", (1,), large, mapped)
-        yield _quantize(group, shape, named.get(shape, targets), mapped=mapped)
+        yield _quantize(group, shape, special.get(shape, targets), mapped=mapped)
 
 
 def scaling():
@@ -296,7 +316,7 @@ def product():
 
 def everything():
     families = reductions, searches, quantisation, sizes, scaling, elementwise, chains, training
-    return [case for family in (*families, product) for case in family()]
+    return [case for family in (*families, formats, product) for case in family()]
 
 
 def quick():

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jax_ops as ops
+from benchmarks.suite import formats
 from benchmarks.suite.cases import transformed
 
 THREADS = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
@@ -63,12 +64,43 @@ def maximum(case, arrays):
 
 
 def plain_jnp(case, arrays):
+    if not case.formula:
+        raise Unsupported
     return _jitted(transformed(case, functools.partial(case.formula, jnp)), arrays, case.reuse)
+
+
+def _in_format(case, functions, compile, x):
+    """A peer stores a format in its own way, so its call also says how to `restore` the floats."""
+    quantize, restore = functions
+    is_fake = case.ours.func is ops.fake_quantize
+    call = functools.partial(compile((lambda x: restore(quantize(x))) if is_fake else quantize), x)
+    call.restore = (lambda y: y) if is_fake else restore
+    return call
+
+
+def torchao(case, arrays):
+    import torch
+
+    functions = (
+        case.format and not _on_gpu() and formats.in_torchao(case.format, arrays[0].shape[1])
+    )
+    if not functions:
+        raise Unsupported
+    torch.set_num_threads(THREADS)
+    torch.compiler.reset()
+    compile = functools.partial(torch.compile, dynamic=False)
+    return _in_format(case, functions, compile, torch.from_dlpack(arrays[0]))
 
 
 def qwix(case, arrays):
     import qwix
 
+    def waiting(function):
+        jitted = jax.jit(function)
+        return lambda x: jax.block_until_ready(jitted(x))
+
+    if case.format:
+        return _in_format(case, formats.in_qwix(case.format), waiting, *arrays)
     if case.qwix is None:
         raise Unsupported
 
@@ -83,7 +115,7 @@ def qwix(case, arrays):
 
 
 def numpy(case, arrays):
-    if case.reuse or case.group == "training" or _on_gpu():
+    if case.reuse or not case.formula or case.group == "training" or _on_gpu():
         raise Unsupported
     return functools.partial(case.formula, np, *map(np.asarray, arrays))
 
@@ -91,7 +123,7 @@ def numpy(case, arrays):
 def _torch(case, arrays, compiled):
     import torch
 
-    if case.reuse or (_on_gpu() and not torch.cuda.is_available()):
+    if case.reuse or not case.formula or (_on_gpu() and not torch.cuda.is_available()):
         raise Unsupported
     torch.set_num_threads(THREADS)
     tensors = [torch.from_dlpack(x) for x in arrays]
@@ -149,6 +181,7 @@ PEERS = {
     "qwix": qwix,
     "torch": functools.partial(_torch, compiled=False),
     "torch.compile": functools.partial(_torch, compiled=True),
+    "torchao": torchao,
     "numpy": numpy,
     "onnxruntime": onnx_runtime,
 }

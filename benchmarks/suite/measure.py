@@ -9,6 +9,7 @@ import jax
 import numpy as np
 
 from benchmarks.suite import cases, contenders
+from jax_ops._kernels.formats import nbytes
 from tests.support import chains, oracle, pieces
 from tests.support.arrays import assert_same, mode_for
 
@@ -67,6 +68,15 @@ def _check_peer(result, expected):
         assert np.isclose(got, want, 0.125 if fp8 else 0, slack, True).all(), "wrong values"
 
 
+def _check_restored(restored, x, options):
+    """Each library has its own rules for a format, so a peer's error may be up to twice ours."""
+    x, got = np.asarray(x[:64]), contenders.as_numpy(restored[:64])
+    ours, theirs = (
+        np.std(y.astype(np.float32) - x) for y in (oracle.round_trip(x, **options), got)
+    )
+    assert ours / 2 < theirs < 2 * ours, "wrong values"
+
+
 def _expected(case, hosts):
     """NumPy's result, a block of rows at a time where the whole would not fit in memory."""
     if case.group != "scaling":
@@ -91,7 +101,10 @@ def measure(case, peers, rounds):
         for name in peers if case.group != "scaling" else ():
             try:
                 call = contenders.PEERS[name](case, arrays)
-                _check_peer(call(), expected)
+                if case.format:
+                    _check_restored(call.restore(call()), arrays[0], case.format)
+                else:
+                    _check_peer(call(), expected)
             except contenders.Unsupported:
                 continue
             except Exception as error:
@@ -102,7 +115,7 @@ def measure(case, peers, rounds):
             calls["unfused"] = contenders.unfused(case, arrays)
         if case.group == "argmax":
             calls["reduce_max"] = contenders.maximum(case, arrays)
-        read, written = (sum(x.nbytes for x in jax.tree.leaves(xs)) for xs in (arrays, results))
+        read, written = (sum(map(nbytes, jax.tree.leaves(xs))) for xs in (arrays, results))
         del results
         calls["floor"] = contenders.floor(case, arrays, written)
         compiled = jax.jit(cases.transformed(case, case.ours)).lower(*arrays).compile()

@@ -9,6 +9,7 @@ from benchmarks.suite.contenders import PEERS
 # For each group, as a share of the first input.
 LARGEST_WORKSPACE = {
     **dict.fromkeys(("reduce", "argmax", "quantize", "prefill", "scaling", "elementwise"), 0.01),
+    "formats": 0.01,
     "training": 0.05,
 }
 LEAST_MEAN_RATIO = 1.5  # of the "reduce" group, to the best peer

@@ -12,9 +12,9 @@ import numpy as np
 
 from jax_ops._kernels.dispatch import routing
 from jax_ops._kernels.jobs.fusion import STEPWISE
+from jax_ops._ops.dynamic import dynamic_quantize
 from jax_ops._ops.elementwise import add
 from jax_ops._ops.fuse import fuse
-from jax_ops._ops.quantize import dynamic_quantize
 from jax_ops._ops.reduce import reduce_max
 
 # Four sequences of 2048 tokens in a model of width 4096.

@@ -1,6 +1,5 @@
 """What a plan prints."""
 
-import math
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
@@ -10,6 +9,7 @@ import jax
 from jax_ops._executor.trace import Trace
 from jax_ops._executor.tuning import Trial
 from jax_ops._kernels.dispatch.routing import Route
+from jax_ops._kernels.formats import nbytes
 from jax_ops._kernels.jobs.fusion import STEPWISE, Fusion
 from jax_ops._products.call import describe
 from jax_ops._products.record import Record
@@ -90,7 +90,7 @@ def _typed(spec: Any) -> str:
 
 
 def _size(specs: Iterable[Any]) -> int:
-    return sum(math.prod(spec.shape) * spec.dtype.itemsize for spec in specs)
+    return sum(map(nbytes, specs))
 
 
 def _bytes(count: int) -> str:

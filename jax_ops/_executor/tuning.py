@@ -16,7 +16,7 @@ from jax_ops._executor.trace import Trace
 from jax_ops._kernels import x64
 from jax_ops._kernels.dispatch.job import Backend
 from jax_ops._kernels.dispatch.routing import Route
-from jax_ops._kernels.formats import FORMATS
+from jax_ops._kernels.formats import CODES
 from jax_ops._products.call import describe
 
 # A race lasts at least this many rounds and this many seconds.
@@ -122,11 +122,11 @@ def _agrees(result: Any, reference: Any) -> bool:
         return bool((result == reference).all())
     dtype = reference.dtype
     got, want = np.asarray(result), np.asarray(reference)
-    if not jnp.issubdtype(dtype, jnp.inexact) and dtype not in FORMATS:
+    if not jnp.issubdtype(dtype, jnp.inexact) and dtype not in CODES:
         return np.array_equal(got, want)
     if dtype.itemsize < 4:
         got, want = got.astype(np.float32), want.astype(np.float32)
-    if dtype in FORMATS:
+    if dtype in CODES:
         if jnp.issubdtype(dtype, jnp.integer):
             relative, step = 0.0, 1.0
         else:

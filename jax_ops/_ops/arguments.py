@@ -24,6 +24,7 @@ FLOATS = _dtypes("float16", "bfloat16", "float32", "float64")
 FLOAT8S = _dtypes("float8_e4m3fn", "float8_e5m2")
 INTEGERS = _dtypes("int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64")
 NUMBERS = FLOATS + INTEGERS
+OFFSETS = NUMBERS + _dtypes("int4", "uint4")
 ORDERED = NUMBERS + _dtypes("bool")
 
 
@@ -128,15 +129,24 @@ def as_flag(operator: str, name: str, value: Any) -> bool:
     return bool(value)
 
 
+def is_several(value: Any) -> bool:
+    """Whether an option that is one integer or a collection of them is the latter."""
+    is_collection = isinstance(value, list | tuple | range | set | frozenset)
+    return is_collection or bool(getattr(value, "shape", ()))
+
+
 def as_axes(operator: str, axis: Any, shape: tuple[int, ...]) -> tuple[int, ...]:
     """The axes to reduce, counted from 0 and sorted. None means all."""
+    return tuple(sorted(axes_as_given(operator, axis, shape)))
+
+
+def axes_as_given(operator: str, axis: Any, shape: tuple[int, ...]) -> tuple[int, ...]:
     rank = len(shape)
     if axis is None:
         axis = range(rank)
-    several: Any = isinstance(axis, list | tuple | range | set | frozenset) or getattr(
-        axis, "shape", ()
-    )
-    given = [as_integer(operator, "axis", entry) for entry in (axis if several else [axis])]
+    given = [
+        as_integer(operator, "axis", entry) for entry in (axis if is_several(axis) else [axis])
+    ]
     for entry in given:
         if not -rank <= entry < rank:
             valid = f"use {-rank} to {rank - 1}" if rank else "a scalar has no axes"
@@ -148,7 +158,7 @@ def as_axes(operator: str, axis: Any, shape: tuple[int, ...]) -> tuple[int, ...]
                 f"{operator}: axis {entry} of shape {shape} has length 0, so there is nothing to "
                 "reduce. Only an axis that is kept may be empty."
             )
-    axes = tuple(sorted(entry % rank for entry in given))
+    axes = tuple(entry % rank for entry in given)
     if len(set(axes)) < len(axes):
         raise ShapeError(f"{operator}: axes {given} name an axis of shape {shape} more than once.")
     return axes

@@ -1,13 +1,27 @@
 """Quantisation that a network can be trained through."""
 
+import functools
+from collections.abc import Callable
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.custom_derivatives import SymbolicZero
 from jax.typing import ArrayLike, DTypeLike
 
-from jax_ops._ops import arguments
+from jax_ops._errors import ArgumentError, ShapeError
+from jax_ops._kernels.dispatch.job import Backend
+from jax_ops._kernels.formats import FLOAT32, Format
+from jax_ops._kernels.xla import quantize as xla
+from jax_ops._ops import arguments, dynamic, quantize
 from jax_ops._ops.arguments import FLOATS, Axes
-from jax_ops._ops.quantize import quantize_as
+from jax_ops._ops.fuse import fuse
+from jax_ops._ops.groups import Grouping, count
+from jax_ops._ops.scheme import Scheme, as_format, as_groups, as_offset, as_scheme
+from jax_ops._products.target import admit
+
+_NAME = "fake_quantize"
 
 
 def fake_quantize(
@@ -16,19 +30,59 @@ def fake_quantize(
     *,
     asymmetric: bool = False,
     dtype: DTypeLike = jnp.int8,
-    group_size: int | None = None,
+    group_size: Axes = None,
     implementation: str | None = None,
+    integer_offset: bool = False,
+    scale: ArrayLike | None = None,
+    offset: ArrayLike | None = None,
 ) -> Array:
-    """`dynamic_quantize(x, ...).dequantize(x.dtype)`, with the gradient of the identity.
+    """The round trip through codes of `dtype`, in the dtype of `x`, with a gradient to train by.
 
-    `dtype` is the code type; the result has the dtype of `x`. The scale comes from the values
-    themselves, so nothing is clipped and every element gets its gradient.
+    Without `scale` it is `dynamic_quantize(x, ...).dequantize(x.dtype)`. The scale comes from the
+    values, so the gradient is that of the identity.
+
+    With `scale` it is the round trip through `quantize`. `x` has gradient 1 where its code lies in
+    the range and 0 where it saturates, and `scale` and `offset` get the learned-step gradients.
+    They broadcast against `x`, or with `group_size` against its groups. `integer_offset` rounds
+    `offset` to a code first.
     """
-    operator = "fake_quantize"
-    array = arguments.as_array(operator, "x", x, FLOATS)
-    frozen = lax.stop_gradient(array)
-    coded = quantize_as(operator, frozen, axis, asymmetric, dtype, group_size, implementation)
-    return _in_place_of(array, coded.dequantize(array.dtype))
+    array = arguments.as_array(_NAME, "x", x, FLOATS)
+    form = as_format(_NAME, dtype)
+    kind = as_offset(_NAME, form, asymmetric, integer_offset)
+    backend = arguments.as_implementation(_NAME, implementation)
+    if scale is None:
+        if offset is not None:
+            raise ArgumentError(f"{_NAME}: an offset needs a scale. Pass both, or neither.")
+        scheme = as_scheme(_NAME, array, axis, form, kind, group_size)
+        dynamic.admit_scheme(array, scheme)
+        return _in_place_of(array, dynamic.round_trip(lax.stop_gradient(array), scheme, backend))
+
+    if form.block:
+        raise ArgumentError(
+            f"{_NAME}: {form} makes its own scales. With a scale, pass dtype='{form.codes}'."
+        )
+    if kind and offset is None:
+        raise ArgumentError(f"{_NAME}: with a scale, asymmetric or integer_offset needs an offset.")
+    by_default = isinstance(axis, int) and axis == -1 and group_size is None
+    axes, sizes = ((), None) if by_default else as_groups(_NAME, array, axis, group_size, form)
+    blocks = Scheme(axes, form, kind, sizes).blocks(array.shape)
+    parameters = _parameters(array, blocks, scale, offset)
+    admit("quantize", array, *parameters, dtype=form.codes)
+    return _fused(backend)(array, *parameters, form, tuple(blocks), kind == "integer")
+
+
+def _parameters(x: Array, blocks: list[int], scale: Any, offset: Any) -> tuple[Any, Any]:
+    shape = tuple(
+        n if size == 1 else count(n, size) for n, size in zip(x.shape, blocks, strict=True)
+    )
+    try:
+        return quantize.as_parameters(_NAME, jax.ShapeDtypeStruct(shape, x.dtype), scale, offset)
+    except ShapeError as error:
+        if shape == x.shape:
+            raise
+        raise ShapeError(
+            f"{error} That shape has one place for each slice or group of x, which is {x.shape}."
+        ) from None
 
 
 @jax.custom_jvp
@@ -42,3 +96,55 @@ def _in_place_of_jvp(
     primals: tuple[Array, Array], tangents: tuple[Array, Array]
 ) -> tuple[Array, Array]:
     return _in_place_of(*primals), tangents[0]
+
+
+@functools.cache
+def _fused(backend: Backend | None) -> Callable[..., Array]:
+    return fuse(round_trip, implementation=backend, static_argnums=(3, 4, 5))
+
+
+def round_trip(
+    x: Array, scale: Array, offset: Any, form: Format, blocks: tuple[int, ...], to_code: bool
+) -> Array:
+    grouping = Grouping.of(x.shape, blocks)
+
+    def beside(parameter: Array) -> Array:
+        parameter = lax.expand_dims(parameter.astype(FLOAT32), range(x.ndim - parameter.ndim))
+        return grouping.beside(parameter)
+
+    scale, offset = jax.tree.map(beside, (scale, offset))
+    if to_code:
+        code = jnp.clip(xla.nearest(lax.stop_gradient(offset)), form.low, form.high)
+        offset = _in_place_of(offset, code)
+    return grouping.join(_learned_step(form, grouping.split(x), scale, offset))
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _learned_step(form: Format, x: Array, scale: Array, offset: Array | None) -> Array:
+    return xla.dequantize(xla.quantize(x, scale, offset, form.codes), scale, offset, x.dtype)
+
+
+@functools.partial(_learned_step.defjvp, symbolic_zeros=True)
+def _learned_step_jvp(form: Format, primals: Any, tangents: Any) -> tuple[Array, Array]:
+    """The derivative if rounding had gradient 1, and saturating 0.
+
+    An integer code saturates once it is rounded, as in torch. A NaN counts as inside the range, so
+    that it shows in the scale's gradient.
+    """
+    x, scale, offset = lax.stop_gradient(primals)
+    x_dot, scale_dot, offset_dot = (None if type(t) is SymbolicZero else t for t in tangents)
+    position = xla.position(x, scale, offset)
+    landing = xla.nearest(position) if form.is_integer else position
+    outside = (landing < form.low) | (landing > form.high)
+    terms = []
+    if x_dot is not None:
+        terms.append(jnp.where(outside, 0.0, x_dot.astype(FLOAT32)))
+    if scale_dot is not None:
+        code = xla.quantize(x, scale, offset, form.codes).astype(FLOAT32)
+        terms.append(
+            (code - jnp.where(outside, 0.0 if offset is None else offset, position)) * scale_dot
+        )
+    if offset_dot is not None:
+        terms.append(jnp.where(outside, -scale, 0.0) * offset_dot)
+    tangent = functools.reduce(jnp.add, terms) if terms else jnp.zeros_like(position)
+    return _learned_step(form, *primals), tangent.astype(x.dtype)

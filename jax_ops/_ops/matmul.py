@@ -16,16 +16,17 @@ from jax.typing import ArrayLike, DTypeLike
 from jax_ops._errors import DTypeError, ShapeError
 from jax_ops._kernels.dispatch import primitive
 from jax_ops._kernels.dispatch.sharding import mesh_axes
+from jax_ops._kernels.formats import CODES, FLOAT32, FORMATS
 from jax_ops._kernels.jobs.quantization import Quantization
 from jax_ops._kernels.xla import matmul as xla
+from jax_ops._kernels.xla.quantize import whole_scale
 from jax_ops._kernels.xla.rounding import convert
 from jax_ops._ops import arguments, scalars
 from jax_ops._ops.arguments import FLOATS
-from jax_ops._ops.quantized_array import QuantizedArray, checked
+from jax_ops._ops.quantized_array import QuantizedArray, blocks, checked
 from jax_ops._products.target import admit
 
 _NAME = "quantized_matmul"
-_FLOAT32 = np.dtype(np.float32)
 
 
 def quantized_matmul(
@@ -37,10 +38,10 @@ def quantized_matmul(
 ) -> Array:
     """`x @ w + bias` for `x` of shape [..., K] and `w` of shape [K, N], quantised with `axis=0`.
 
-    A float `x` is quantised per row, symmetrically, to the code type of `w` (int8 for uint8), and
-    gets a straight-through gradient. Integer codes are summed in int32, in pieces where K is long
-    enough to overflow it. fp8 codes, scales and the bias are computed in float32. `dtype` defaults
-    to that of `x`, or float32 for a quantised `x`.
+    A float `x` is quantised per row, symmetrically, to the code type of `w` (int8 for uint8 and
+    4-bit codes), and gets a straight-through gradient. Integer codes are summed in int32, in pieces
+    where K is long enough to overflow it. fp8 codes, scales and the bias are computed in float32.
+    `dtype` defaults to that of `x`, or float32 for a quantised `x`.
     """
     if not isinstance(w, QuantizedArray):
         raise DTypeError(
@@ -50,7 +51,7 @@ def quantized_matmul(
     w = checked(_NAME, w)
     rows: Any
     if isinstance(x, QuantizedArray):
-        rows, default = checked(_NAME, x), _FLOAT32
+        rows, default = checked(_NAME, x), FLOAT32
     else:
         rows = arguments.as_array(_NAME, "x", x, FLOATS)
         default = rows.dtype
@@ -80,7 +81,7 @@ def _check_shapes(x: Any, w: QuantizedArray) -> None:
 
 def _as_bias(bias: Any, shape: tuple[int, ...]) -> Any:
     if isinstance(bias, int | float):
-        return scalars.as_scalar(_NAME, "bias", bias, _FLOAT32)
+        return scalars.as_scalar(_NAME, "bias", bias, FLOAT32)
     bias = arguments.as_array(_NAME, "bias", bias, FLOATS)
     aligned = zip(bias.shape[::-1], shape[::-1], strict=False)
     if bias.ndim > len(shape) or any(have not in (1, want) for have, want in aligned):
@@ -96,8 +97,7 @@ def _jitted(x: Any, w: QuantizedArray, bias: Array | None, dtype: np.dtype) -> A
     floats = None
     if not isinstance(x, QuantizedArray):
         # The job is bound directly: to a target this is one call, not a quantisation as well.
-        codes = np.dtype(np.int8) if w.values.dtype == jnp.uint8 else w.values.dtype
-        job = Quantization((x.ndim - 1,), False, codes)
+        job = Quantization((x.ndim - 1,), FORMATS[CODES[w.dtype].activations])
         floats, x = x, QuantizedArray(*primitive.bind(job, None, lax.stop_gradient(x)))
 
     left, right = jax.typeof(x.values).sharding, jax.typeof(w.values).sharding
@@ -107,8 +107,9 @@ def _jitted(x: Any, w: QuantizedArray, bias: Array | None, dtype: np.dtype) -> A
     rows = tuple(left.spec)[:-1]
     taken = {axis for entry in rows for axis in mesh_axes(entry)}
     spec = (*rows, tuple(axis for axis in mesh_axes(right.spec[1]) if axis not in taken) or None)
-    product = _sharded_by_xla(functools.partial(xla.product, shards=shards), mesh, spec)
-    result = product(*(xla.Coded(side.values, side.scale, side.offset) for side in (x, w)))
+    product = functools.partial(xla.product, blocks=(blocks(x), blocks(w)), shards=shards)
+    coded = (xla.Coded(q.values, whole_scale(q.scale, q.divisor), q.offset) for q in (x, w))
+    result = _sharded_by_xla(product, mesh, spec)(*coded)
     if floats is not None:
         result = _straight_through(result, floats, w)
     if bias is not None:

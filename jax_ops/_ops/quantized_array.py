@@ -1,38 +1,105 @@
-"""The result of dynamic quantisation."""
+"""Codes with their scales, as a pytree that behaves like an array."""
 
 import dataclasses
-import functools
+from collections.abc import Iterator
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.tree_util import GetAttrKey
 from jax.typing import DTypeLike
 
 from jax_ops._errors import ShapeError
-from jax_ops._kernels.formats import FORMATS
+from jax_ops._kernels.formats import CODES, E4M3, E8M0, nbytes
 from jax_ops._kernels.xla import quantize as xla
-from jax_ops._ops import arguments
+from jax_ops._ops import alone, arguments, block_sizes, indexing
+from jax_ops._ops.groups import Grouping
+
+SCALES = (*arguments.FLOATS, E4M3, E8M0)
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True, eq=False)
+@dataclasses.dataclass(frozen=True, eq=False, init=False, repr=False)
 class QuantizedArray:
-    """Codes and what turns them back into floats: `(values - offset) * scale`. A pytree.
+    """Codes and what turns them back into floats: `(values - offset) * (scale / divisor)`.
 
-    - `values` has the shape of the original, and is int8, uint8, float8_e4m3fn or float8_e5m2.
-    - `scale` is float32 with the same rank. On each axis its length is that of `values`, 1 for a
-      quantised axis, or the number of groups.
-    - `offset` is like `scale`, or None when the quantisation is symmetric.
+    - `values` has the shape of the original, and is a code type of 8 or 4 bits.
+    - `scale` has the same rank, and on each axis a number for each block. It is float32, E8M0 in
+      the MX formats, or E4M3 in NVFP4.
+    - `offset` has the shape of `scale`, or is None when the quantisation is symmetric.
+    - `group_size` is the length of a block on each axis, of which the last may be short. Equal
+      blocks follow from the shapes, and then it is None.
+    - `divisor` is None, or in NVFP4 one float32 for the whole array, also of the same rank.
+
+    It is a pytree. Indexing and `T` give the `QuantizedArray` of those elements.
     """
 
     values: Array
     scale: Array
     offset: Array | None = None
+    group_size: Any = dataclasses.field(default=None, kw_only=True)
+    divisor: Array | None = dataclasses.field(default=None, kw_only=True)
+
+    # Defaults on the class serve pickles that lack these attributes.
+    _stated: ClassVar[block_sizes.Stated] = None
+
+    def __init__(
+        self,
+        values: Array,
+        scale: Array,
+        offset: Array | None = None,
+        *,
+        group_size: Any = None,
+        divisor: Array | None = None,
+    ) -> None:
+        vars(self).update(values=values, scale=scale, offset=offset)
+        if divisor is not None:
+            vars(self)["divisor"] = divisor
+        if stated := block_sizes.stated(values, scale, group_size):
+            vars(self)["_stated"] = stated
 
     @property
     def shape(self) -> tuple[int, ...]:
         return self.values.shape
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def dtype(self) -> np.dtype:
+        """That of the codes."""
+        return self.values.dtype
+
+    @property
+    def nbytes(self) -> int:
+        """The memory that JAX takes for codes and scales. A 4-bit code is half a byte."""
+        return sum(map(nbytes, jax.tree.leaves(self)))
+
+    @property
+    def T(self) -> "QuantizedArray":
+        array = checked("QuantizedArray.T", self)
+        values, scale, offset, divisor = jax.tree.map(jnp.transpose, parts(array))
+        return QuantizedArray(
+            values, scale, offset, group_size=blocks(array)[::-1], divisor=divisor
+        )
+
+    def __getitem__(self, index: Any) -> "QuantizedArray":
+        array = checked("QuantizedArray[...]", self)
+        (values, scale, offset, divisor), sizes = indexing.take(parts(array), blocks(array), index)
+        short = block_sizes.of_grouped_axes(values.shape, scale.shape, sizes)
+        return QuantizedArray(values, scale, offset, group_size=short, divisor=divisor)
+
+    def __iter__(self) -> Iterator["QuantizedArray"]:
+        # Python would go on indexing for ever, as JAX clamps an index that is too large.
+        return (self[i] for i in range(self.shape[0]))
+
+    def __repr__(self) -> str:
+        shown = {name: x for name, x in vars(self).items() if x is not None and name != "_stated"}
+        fields = [f"{name}={_short(x)}" for name, x in shown.items()]
+        fields += [f"groups of {size}" for size in self._stated or ()]
+        return f"QuantizedArray({', '.join(fields)})"
 
     def dequantize(self, dtype: DTypeLike | None = None) -> Array:
         """The floats that the codes stand for: computed in float32, and float32 by default."""
@@ -40,15 +107,62 @@ class QuantizedArray:
         result = arguments.as_dtype(
             operator, jnp.float32 if dtype is None else dtype, arguments.FLOATS
         )
-        return _dequantize(checked(operator, self), result)
+        array = checked(operator, self)
+        return _dequantize(*parts(array), blocks(array), result)
 
 
+def _group_size(array: QuantizedArray) -> tuple[int, ...] | None:
+    return blocks(array) if array._stated else None
+
+
+# The axes of an array change under vmap, so this is worked out from the shapes when it is read.
+QuantizedArray.group_size = property(_group_size)
+
+
+def _short(x: Any) -> str:
+    is_array = hasattr(x, "shape") and hasattr(x, "dtype")
+    return f"{x.dtype}[{','.join(map(str, x.shape))}]" if is_array else repr(x)
+
+
+def parts(array: QuantizedArray) -> tuple[Any, Any, Any, Any]:
+    return array.values, array.scale, array.offset, array.divisor
+
+
+def blocks(array: QuantizedArray) -> tuple[int, ...]:
+    """How many elements share a scale along each axis."""
+    return block_sizes.resolve("QuantizedArray", array.shape, array.scale.shape, array._stated)
+
+
+# The pytree has a child for `divisor` and `group_size` only if they are set, because programs pass
+# `QuantizedArray(0, 0)` as the axes or the shardings of any other array.
+_ALWAYS = ("values", "scale", "offset")
+_ATTRIBUTES = {"divisor": "divisor", "group_size": "_stated"}
+
+
+def _flatten(array: QuantizedArray) -> tuple[list[Any], tuple[str, ...]]:
+    held = vars(array)
+    extra = tuple(key for key, name in _ATTRIBUTES.items() if name in held)
+    return [held[name] for name in (*_ALWAYS, *map(_ATTRIBUTES.__getitem__, extra))], extra
+
+
+def _flatten_with_keys(array: QuantizedArray) -> tuple[list[Any], tuple[str, ...]]:
+    children, extra = _flatten(array)
+    return list(zip(map(GetAttrKey, (*_ALWAYS, *extra)), children, strict=True)), extra
+
+
+def _unflatten(extra: tuple[str, ...], children: Any) -> QuantizedArray:
+    array = object.__new__(QuantizedArray)
+    vars(array).update(zip((*_ALWAYS, *map(_ATTRIBUTES.__getitem__, extra)), children, strict=True))
+    return array
+
+
+jax.tree_util.register_pytree_with_keys(QuantizedArray, _flatten_with_keys, _unflatten, _flatten)
 # Exported functions store this name.
 jax.export.register_pytree_node_serialization(
     QuantizedArray,
     serialized_name="jax_ops.QuantizedArray",
-    serialize_auxdata=lambda _: b"",
-    deserialize_auxdata=lambda _: (),
+    serialize_auxdata=lambda extra: " ".join(extra).encode(),
+    deserialize_auxdata=lambda text: tuple(bytes(text).decode().split()),
 )
 
 
@@ -57,38 +171,34 @@ def checked(operator: str, array: QuantizedArray) -> QuantizedArray:
 
     The constructor cannot check them: JAX also fills pytrees with axes, shardings and the like.
     """
-    values = arguments.as_array(operator, "values", array.values, FORMATS)
-    scale = arguments.as_array(operator, "scale", array.scale, arguments.FLOATS)
-    if scale.ndim != values.ndim or any(
-        groups != length and (groups == 0 or length % groups)
-        for groups, length in zip(scale.shape, values.shape, strict=True)
-    ):
-        raise ShapeError(
-            f"{operator}: a scale of shape {scale.shape} does not fit values of shape "
-            f"{values.shape}. It must have the same rank, and lengths that divide theirs."
-        )
-    if array.offset is None:
-        return QuantizedArray(values, scale)
-    offset = arguments.as_array(operator, "offset", array.offset, arguments.NUMBERS)
-    if offset.shape != scale.shape:
-        raise ShapeError(
-            f"{operator}: offset has shape {offset.shape}, but must have that of scale, "
-            f"{scale.shape}."
-        )
-    return QuantizedArray(values, scale, offset)
+    values = arguments.as_array(operator, "values", array.values, CODES)
+    scale = arguments.as_array(operator, "scale", array.scale, SCALES)
+    sizes = block_sizes.resolve(operator, values.shape, scale.shape, array._stated)
+    offset, divisor = array.offset, array.divisor
+    if offset is not None:
+        offset = arguments.as_array(operator, "offset", offset, arguments.OFFSETS)
+        if offset.shape != scale.shape:
+            raise ShapeError(
+                f"{operator}: offset has shape {offset.shape}, but must have that of scale, "
+                f"{scale.shape}."
+            )
+    if divisor is not None:
+        divisor = arguments.as_array(operator, "divisor", divisor, arguments.FLOATS)
+        divisor = divisor.reshape((1,) * (values.ndim - divisor.ndim) + divisor.shape)
+        lengths = zip(divisor.shape, scale.shape, strict=False)
+        if divisor.ndim != values.ndim or any(own not in (1, n) for own, n in lengths):
+            raise ShapeError(
+                f"{operator}: divisor has shape {divisor.shape}, but must broadcast to that of "
+                f"scale, {scale.shape}."
+            )
+    group_size = sizes if array._stated else None
+    return QuantizedArray(values, scale, offset, group_size=group_size, divisor=divisor)
 
 
-@functools.partial(jax.jit, static_argnums=1)
-def _dequantize(array: QuantizedArray, dtype: np.dtype) -> Array:
-    split: list[int] = []
-    within_groups = []
-    for groups, length in zip(array.scale.shape, array.shape, strict=True):
-        if groups in (1, length):
-            split.append(length)
-        else:
-            split += [groups, length // groups]
-            within_groups.append(len(split) - 1)
-    scale, offset = jax.tree.map(
-        lambda parameter: jnp.expand_dims(parameter, within_groups), (array.scale, array.offset)
-    )
-    return xla.dequantize(array.values.reshape(split), scale, offset, dtype).reshape(array.shape)
+@alone.jit(4, 5)
+def _dequantize(
+    values: Array, scale: Array, offset: Any, divisor: Any, sizes: tuple[int, ...], dtype: np.dtype
+) -> Array:
+    grouping = Grouping.of(values.shape, sizes)
+    scale, offset, divisor = map(grouping.beside, (scale, offset, divisor))
+    return grouping.join(xla.dequantize(grouping.split(values), scale, offset, dtype, divisor))

@@ -12,9 +12,10 @@ from jax.core import Tracer
 from jax_ops._errors import ArgumentError, DTypeError
 from jax_ops._kernels import x64
 from jax_ops._ops import alone, arguments
+from jax_ops._ops.dynamic import dynamic_quantize
 from jax_ops._ops.elementwise import TABLE, cast, muls
 from jax_ops._ops.fuse import fuse
-from jax_ops._ops.quantize import dequantize, dynamic_quantize, quantize
+from jax_ops._ops.quantize import dequantize, quantize
 from jax_ops._products import check, target
 from jax_ops._products.product import Product
 from jax_ops._products.tables import VENDOR_NAMES

@@ -58,9 +58,8 @@ BAD_CALLS = [
     ("quantize", (x, 1.0), {"dtype": "int16"}, DTypeError, "int8, uint8, float8_e4m3fn"),
     ("dequantize", (x, 1.0), {}, DTypeError, "values is float32"),
     ("dequantize", (codes, 1.0), {"dtype": "int8"}, DTypeError, "dtype is int8"),
-    ("dynamic_quantize", (x,), {"group_size": 4}, ShapeError, "4 does not divide the length 6"),
     ("dynamic_quantize", (x,), {"group_size": 0}, ArgumentError, "positive"),
-    ("dynamic_quantize", (x, None), {"group_size": 2}, ArgumentError, "single axis"),
+    ("dynamic_quantize", (x, ()), {"group_size": 2}, ArgumentError, "each quantised axis"),
     ("dynamic_quantize", (x,), {"dtype": "uint8"}, ArgumentError, "asymmetric=True"),
     (
         "dynamic_quantize",

@@ -63,7 +63,7 @@ def test_strict_settings(rng):
         (np.ones(4, np.int8), {}, ops.DTypeError),
         (np.ones(4, np.float64), {}, ops.DTypeError),
         (np.ones(4, np.float32), {"axis": 1}, ops.ShapeError),
-        (np.ones(4, np.float32), {"group_size": 3}, ops.ShapeError),
+        (np.ones(4, np.float32), {"group_size": 0}, ops.ArgumentError),
         (np.ones(4, np.float32), {"dtype": "uint8"}, ops.ArgumentError),
         (np.ones(4, np.float32), {"implementation": "fast"}, ops.ArgumentError),
     ],

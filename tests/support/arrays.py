@@ -20,6 +20,17 @@ SCHEMES = [
     ("float8_e4m3fn", False),
     ("float8_e5m2", False),
 ]
+# The options of every other format.
+NEWER_FORMATS = [
+    *({"dtype": name} for name in ("int4", "float4_e2m1fn", "mxfp8", "mxfp4", "nvfp4")),
+    *({"dtype": name, "asymmetric": True} for name in ("int4", "uint4")),
+    *({"dtype": name, "integer_offset": True} for name in ("int8", "uint8", "int4", "uint4")),
+]
+
+
+def named(options):
+    """The id of a test."""
+    return "-".join(key if value is True else str(value) for key, value in options.items())
 
 
 def sample(rng, shape, dtype):

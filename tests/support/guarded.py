@@ -5,11 +5,13 @@ import struct
 import subprocess
 import tempfile
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jax_ops._kernels.cpu.compiler import image, targets
 from jax_ops._kernels.dispatch.job import Place
+from jax_ops._kernels.formats import nbytes
 from jax_ops._kernels.jobs.fusion import Fusion
 from jax_ops._kernels.rows.replay import from_kernel
 from jax_ops._kernels.rows.shapes import Geometry
@@ -32,17 +34,28 @@ def _runner(architecture):
     return [f"qemu-{architecture}", program] if foreign else [program]
 
 
+def _is_packed(spec):
+    return jax.dtypes.itemsize_bits(spec.dtype) == 4
+
+
+def _bytes_of(x, spec):
+    data = np.frombuffer(np.asarray(x).astype(spec.dtype).tobytes(), np.uint8)
+    return (data[::2] & 15 | data[1::2] << 4 if _is_packed(spec) else data).tobytes()
+
+
 def run_image(kernel, operands, target):
     """The results of one thread, and those of three."""
     data = [struct.pack("<Q", len(kernel.content)), kernel.content]
-    data += (np.asarray(x).tobytes() for x in operands)
+    data += map(_bytes_of, operands, kernel.inputs.values())
     command = _runner(target.architecture)
     both = subprocess.run(command, input=b"".join(data), stdout=subprocess.PIPE, check=True).stdout
     runs, start = ([], []), 0
     for results in runs:
         for spec in kernel.results:
-            results.append(np.frombuffer(both, spec.dtype, spec.size, start).reshape(spec.shape))
-            start += results[-1].nbytes
+            data = np.frombuffer(both, np.uint8, nbytes(spec), start)
+            start += data.size
+            data = np.stack([data & 15, data >> 4], 1) if _is_packed(spec) else data
+            results.append(data.ravel().view(spec.dtype).reshape(spec.shape))
     return runs
 
 

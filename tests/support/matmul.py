@@ -18,12 +18,15 @@ def coded(x, axis, **options):
 def exactly(q):
     """What the codes stand for, in float64."""
 
-    def spread(parameter):
-        for axis, length in enumerate(q.shape):
-            parameter = np.repeat(parameter, length // parameter.shape[axis], axis)
-        return parameter.astype(f64)
+    blocks = q.group_size or [n // groups for n, groups in zip(q.shape, q.scale.shape, strict=True)]
 
-    return (q.values.astype(f64) - (0 if q.offset is None else spread(q.offset))) * spread(q.scale)
+    def spread(parameter, otherwise):
+        if parameter is None:
+            return otherwise
+        return oracle.spread(np.asarray(parameter).astype(f64), blocks, q.shape)
+
+    centred = np.asarray(q.values).astype(f64) - spread(q.offset, 0)
+    return centred * spread(q.scale, 1) / spread(q.divisor, 1)
 
 
 def assert_product(actual, x, w):

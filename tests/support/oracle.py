@@ -9,6 +9,15 @@ CODE_RANGES = {
     "uint8": (0, 255),
     "float8_e4m3fn": (-448, 448),
     "float8_e5m2": (-57344, 57344),
+    "int4": (-8, 7),
+    "uint4": (0, 15),
+    "float4_e2m1fn": (-6, 6),
+}
+# The code type and the group size of the formats with scales of their own.
+BLOCK_FORMATS = {
+    "mxfp8": ("float8_e4m3fn", 32),
+    "mxfp4": ("float4_e2m1fn", 32),
+    "nvfp4": ("float4_e2m1fn", 16),
 }
 quietly = np.errstate(all="ignore")
 
@@ -18,8 +27,9 @@ def is_float(dtype):
 
 
 def widen(x):
-    """16-bit and 8-bit floats as float32."""
+    """Narrower floats as float32, and 4-bit integers as int8."""
     x = np.asarray(x)
+    x = x.astype(np.int8) if x.dtype.name in ("int4", "uint4") else x
     return x.astype(f32) if is_float(x.dtype) and x.dtype.itemsize < 4 else x
 
 
@@ -92,8 +102,8 @@ def cast(x, dtype):
 
 def code(value, dtype):
     dtype = np.dtype(dtype)
-    if not is_float(dtype):
-        value = np.where(np.isnan(value), f32(0), np.rint(value))
+    if "float8" not in dtype.name:
+        value = np.where(np.isnan(value), f32(0), value if is_float(dtype) else np.rint(value))
     return np.asarray(np.clip(value, *CODE_RANGES[dtype.name])).astype(dtype)
 
 
@@ -111,37 +121,89 @@ def dequantize(values, scale, offset=None, dtype=f32):
     return np.asarray(value * np.asarray(scale).astype(f32)).astype(dtype)
 
 
+def _blocks(shape, axis, group_size):
+    """How many elements share a scale along each axis."""
+    axes = range(len(shape)) if axis is None else np.array(axis, int).ravel() % max(len(shape), 1)
+    sizes = dict(zip(axes, np.broadcast_to(group_size, len(axes)), strict=True))
+    return [(sizes[i] or n) if i in sizes else 1 for i, n in enumerate(shape)]
+
+
+def _over_blocks(ufunc, x, blocks):
+    for axis, size in enumerate(blocks):
+        x = ufunc.reduceat(x, np.arange(0, x.shape[axis], size), axis) if size > 1 else x
+    return x
+
+
+def spread(parameter, blocks, shape):
+    """For each element, the parameter of its block."""
+    for axis, size in enumerate(blocks):
+        if 1 < parameter.shape[axis] < shape[axis]:
+            parameter = parameter.take(np.arange(shape[axis]) // size, axis)
+    return parameter
+
+
+def _microscaled(x, largest, codes, each):
+    fraction, exponent = np.frexp(largest.astype(np.float64) / CODE_RANGES[codes][1])
+    exponent = np.where(largest > 0, np.maximum(exponent - (fraction == 0.5), -127), -127)
+    finite = np.isfinite(largest)
+    scale = np.where(finite, exponent + 127, 255).astype(np.uint8).view(ml_dtypes.float8_e8m0fnu)
+    return code(np.where(each(finite), np.ldexp(x, -each(exponent)), f32(0)), codes), scale, None
+
+
+def _in_two_levels(x, largest, codes, each):
+    overall = np.abs(x).max(initial=0, where=np.isfinite(x), keepdims=True)
+    coded, outer = overall >= f32(2.0**-100), overall / f32(448 * 6)
+    relative = np.where(coded, largest / f32(6) / outer, f32(0))
+    scale = code(np.where(np.isfinite(largest), relative, f32(np.nan)), "float8_e4m3fn")
+    step = each(scale.astype(f32) * outer)
+    values = code(np.where(step > 0, x * (1 / step), f32(0)), codes)
+    return values, scale, None, np.where(coded, f32(448 * 6) / overall, f32(1))
+
+
 @quietly
-def dynamic_quantize(x, axis=-1, asymmetric=False, dtype=np.int8, group_size=None):
-    """(values, scale, offset), with offset None when symmetric."""
-    x = np.asarray(x).astype(f32)
-    if group_size is not None:
-        axis %= x.ndim
-        split = (*x.shape[:axis], x.shape[axis] // group_size, group_size, *x.shape[axis + 1 :])
-        values, *rest = dynamic_quantize(x.reshape(split), axis + 1, asymmetric, dtype)
-        return values.reshape(x.shape), *(p if p is None else p.squeeze(axis + 1) for p in rest)
-    top = f32(CODE_RANGES[np.dtype(dtype).name][1])
-    if asymmetric:
-        lo, hi = x.min(axis, keepdims=True), x.max(axis, keepdims=True)
-        lo, hi = np.where(lo == hi, [np.minimum(lo, f32(0)), np.maximum(hi, f32(0))], [lo, hi])
-        spread = hi - lo
-        r = f32(255) / spread
-        scale, offset = spread / f32(255), top - hi * r
-        values = np.rint((x - hi) * r) + top
+def dynamic_quantize(
+    x, axis=-1, asymmetric=False, dtype=np.int8, group_size=None, integer_offset=False
+):
+    """(values, scale, offset), with offset None when symmetric. NVFP4 adds its divisor."""
+    x, name = np.asarray(x).astype(f32), dtype if dtype in BLOCK_FORMATS else np.dtype(dtype).name
+    codes, group_size = BLOCK_FORMATS.get(name, (name, group_size))
+    blocks = _blocks(x.shape, axis, group_size)
+
+    def each(parameter):
+        return spread(parameter, blocks, x.shape)
+
+    bottom, top = map(f32, CODE_RANGES[codes])
+    if asymmetric or integer_offset:
+        lo, hi = (_over_blocks(ufunc, x, blocks) for ufunc in (np.minimum, np.maximum))
+        widened = [np.minimum(lo, f32(0)), np.maximum(hi, f32(0))]
+        lo, hi = np.where((lo == hi) | integer_offset, widened, [lo, hi])
+        extent = hi - lo
+        r, scale = (top - bottom) / extent, extent / (top - bottom)
+        if integer_offset:
+            offset = bottom + np.rint(-lo / scale)
+            values = np.rint(x / each(scale)) + each(offset)
+        else:
+            offset, values = top - hi * r, np.rint((x - each(hi)) * each(r)) + top
     else:
-        spread = np.abs(x).max(axis, keepdims=True)
-        scale, offset, values = spread / top, None, x * (top / spread)
-    broken = ~np.isfinite(spread)
-    zeroed = broken | (spread < f32(2.0**-100))
+        extent = _over_blocks(np.maximum, np.abs(x), blocks)
+        if name in BLOCK_FORMATS:
+            return (_in_two_levels if name == "nvfp4" else _microscaled)(x, extent, codes, each)
+        top = f32(7.5) if name == "int4" else top
+        scale, offset, values = extent / top, None, x * each(top / extent)
+    broken = ~np.isfinite(extent)
+    zeroed = broken | (extent < f32(2.0**-100))
     return (
-        code(np.where(zeroed, f32(0), values), dtype),
+        code(np.where(each(zeroed), f32(0), values), codes),
         np.where(broken, f32(np.nan), np.where(zeroed, f32(0), scale)),
         None if offset is None else np.where(zeroed, f32(0), offset),
     )
 
 
+@quietly
 def round_trip(x, axis=-1, group_size=None, **options):
-    values, *parameters = dynamic_quantize(x, axis, group_size=group_size, **options)
-    if group_size:
-        parameters = [p if p is None else np.repeat(p, group_size, axis) for p in parameters]
+    values, scale, offset, *divisor = dynamic_quantize(x, axis, group_size=group_size, **options)
+    group_size = BLOCK_FORMATS.get(options.get("dtype"), (None, group_size))[1]
+    blocks = _blocks(x.shape, axis, group_size)
+    scale = scale.astype(f32) / divisor[0] if divisor else scale
+    parameters = (p if p is None else spread(p, blocks, x.shape) for p in (scale, offset))
     return dequantize(values, *parameters, dtype=x.dtype)

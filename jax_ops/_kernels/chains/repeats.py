@@ -14,7 +14,8 @@ from jax_ops._kernels.rows.moves import MOVES
 from jax_ops._kernels.rows.traced import Step, Value
 
 _COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge", "sign")
-_EXACT = (*MOVES, *_COMPARISONS, "iota", "select_n", "neg", "abs", "max", "min", "gather")
+_CHOICES = ("select_n", "max", "min", "gather", "jax_ops_bounded")
+_EXACT = (*MOVES, *_COMPARISONS, *_CHOICES, "iota", "neg", "abs")
 # After these two equal numbers are still found equal, as in `x - top >= 0` or `x / top == 1`.
 _KEEP_TIES = ("add", "sub", "mul", "div", "convert_element_type")
 # No result of these is one of the operands' elements.

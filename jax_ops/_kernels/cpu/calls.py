@@ -26,9 +26,10 @@ def locate(x: Array, kind: Kind, dtype: np.dtype) -> Array:
     return _call_shaped("jax_ops_locate", x, [(x.shape[::2], dtype)], kind=kind)[0]
 
 
-def quantizes_rows(x: Any) -> bool:
+def quantizes_rows(x: Any, codes: np.dtype) -> bool:
     """Whether `quantize_rows` is the way to quantise this matrix."""
-    return x.dtype != jnp.float64 and x.shape[1] <= _LONGEST_ROW
+    has_bytes = jax.dtypes.itemsize_bits(codes) == 8
+    return has_bytes and x.dtype != jnp.float64 and x.shape[1] <= _LONGEST_ROW
 
 
 def quantize_rows(x: Array, asymmetric: bool, dtype: np.dtype) -> list[Array]:

@@ -12,7 +12,7 @@ from jax_ops._kernels.rows.program import RowProgram
 from jax_ops._kernels.rows.replay import from_kernel
 from jax_ops._kernels.rows.shapes import Extent, Geometry
 
-_NARROWEST = 8
+NARROWEST = 8
 # Where the kernel calls the C library for these, XLA is up to 40 times as fast.
 _VECTORS_IN_XLA = ("sin", "cos", "asin", "acos", "atan", "erf", "erfc", "erf_inv")
 
@@ -20,6 +20,11 @@ _VECTORS_IN_XLA = ("sin", "cos", "asin", "acos", "atan", "erf", "erfc", "erf_inv
 def problem() -> str | None:
     """Why no kernel can be generated here, or None."""
     return library.problem() or targets.problem()
+
+
+def obstacle(place: Place) -> str | None:
+    """Why no generated kernel can run in this place, or None."""
+    return "an exported function holds no machine code" if place.exported else problem()
 
 
 def refusal(program: RowProgram) -> str | None:
@@ -33,7 +38,7 @@ def drawback(program: RowProgram, *operands: Any) -> str | None:
     """Why XLA measures faster for an elementary program on such operands, or None."""
     geometry = Geometry(program, [x.shape for x in operands])
     (*leading, width), reasons = geometry.shape, []
-    if not program.reduces and width < _NARROWEST and math.prod(leading) > 1:
+    if not program.reduces and width < NARROWEST and math.prod(leading) > 1:
         reasons.append(f"a broadcast over rows of {width}, which leave a vector mostly empty")
     for step in program.steps:
         extent = geometry.extents[step.result]

@@ -33,9 +33,7 @@ def _split_row(job: "Fusion", place: Place) -> str | None:
 
 
 def _native_refusal(job: "Fusion", place: Place, *_: Array) -> str | None:
-    if place.exported:
-        return "an exported function holds no machine code"
-    return _split_row(job, place) or native.refusal(job.simplified)
+    return _split_row(job, place) or native.refusal(job.simplified) or native.obstacle(place)
 
 
 def _native_drawback(job: "Fusion", _place: Place, *operands: Array) -> str | None:

@@ -1,25 +1,28 @@
-"""The job behind `dynamic_quantize`."""
+"""The job behind `dynamic_quantize` and `fake_quantize`."""
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 import jax
-import numpy as np
+import jax.numpy as jnp
 from jax import Array
 from jax.core import ShapedArray
 
 from jax_ops._errors import UnsupportedError
 from jax_ops._kernels.cpu import calls as native
 from jax_ops._kernels.cpu import library
+from jax_ops._kernels.cpu import rows as generated
 from jax_ops._kernels.dispatch.job import Backend, Kernel, Place, shift_axes, traced_types, untimed
 from jax_ops._kernels.dispatch.routing import Route
+from jax_ops._kernels.formats import CODES, Format
 from jax_ops._kernels.jobs.collapse import collapse, kept_shape
 from jax_ops._kernels.jobs.matrix import TWO_PASSES, as_matrix, leaves_gpu_idle
 from jax_ops._kernels.jobs.reduction import Reduction
 from jax_ops._kernels.rows.program import RowProgram, trace_rows
-from jax_ops._kernels.rows.simplify import without_disguises
+from jax_ops._kernels.rows.simplify import without_disguises, without_guards
 from jax_ops._kernels.xla import quantize as xla
 from jax_ops._kernels.xla.reduce import plain
 
@@ -38,60 +41,111 @@ def _as_matrix(job: "Quantization", place: Place, x: Array) -> jax.ShapeDtypeStr
     return None if place.across else as_matrix(x, job.axes)
 
 
-def _from_matrix(job: "Quantization", x: Array, results: list[Array]) -> list[Array]:
+def _in_rows(job: "Quantization", operands: Sequence[Any]) -> list[jax.ShapeDtypeStruct]:
+    """The types of operands whose slices are rows, with each row on one last axis."""
+    shape = operands[0].shape
+    first = min((axis for axis in job.axes if shape[axis] != 1), default=len(shape))
+    shapes = ((*x.shape[:first], math.prod(x.shape[first:])) for x in operands)
+    return [jax.ShapeDtypeStruct(own, x.dtype) for own, x in zip(shapes, operands, strict=True)]
+
+
+def _from_rows(job: "Quantization", x: Array, results: list[Array]) -> list[Array]:
     codes, *parameters = results
     shape = kept_shape(x.shape, job.axes)
     return [codes.reshape(x.shape), *(p.reshape(shape) for p in parameters)]
 
 
-def _native_refusal(job: "Quantization", place: Place, x: Array) -> str | None:
+def _native_refusal(job: "Quantization", place: Place, x: Array, *_: Array) -> str | None:
     matrix = _as_matrix(job, place, x)
-    return library.problem() or (None if matrix and native.quantizes_rows(matrix) else TWO_PASSES)
+    if not matrix:
+        return library.problem() or TWO_PASSES
+    is_plain = job.form in CODES.values() and job.offset != "integer" and not job.round_trip
+    serves = is_plain and native.quantizes_rows(matrix, job.form.codes)
+    return library.problem() or (None if serves else "the C++ kernel lacks this format or width")
 
 
 def _natively(job: "Quantization", _place: Place, x: Array) -> list[Array]:
     matrix = x.reshape(collapse(x.shape, job.axes)[:2])
-    return _from_matrix(job, x, native.quantize_rows(matrix, job.asymmetric, job.dtype))
+    return _from_rows(job, x, native.quantize_rows(matrix, bool(job.offset), job.form.codes))
 
 
-def _program(job: "Quantization", matrix: Any) -> RowProgram:
-    spec = jax.ShapeDtypeStruct(matrix.shape, matrix.dtype)
-    return without_disguises(trace_rows(job.over_rows(2).definition, spec))
+def _program(job: "Quantization", operands: Sequence[Any]) -> RowProgram:
+    types = _in_rows(job, operands)
+    return without_disguises(trace_rows(job.over_rows(types[0].ndim).definition, *types))
 
 
-def _pallas_refusal(job: "Quantization", place: Place, x: Array) -> str | None:
+def _as_program(
+    run: Callable[..., list[Array]], job: "Quantization", program: RowProgram, *operands: Array
+) -> list[Array]:
+    rows = (x.reshape(own.shape) for x, own in zip(operands, _in_rows(job, operands), strict=True))
+    return _from_rows(job, operands[0], run(program, Place(None), *rows))
+
+
+def _generated_refusal(job: "Quantization", place: Place, x: Array, *_: Array) -> str | None:
+    return generated.obstacle(place) or (None if _as_matrix(job, place, x) else TWO_PASSES)
+
+
+def _with_generated(job: "Quantization", _place: Place, *operands: Array) -> list[Array]:
+    return _as_program(generated.run, job, without_guards(_program(job, operands)), *operands)
+
+
+def _pallas_refusal(job: "Quantization", place: Place, *operands: Array) -> str | None:
     from jax_ops._kernels.pallas.rows import kernel  # importing Pallas is slow
 
-    matrix = _as_matrix(job, place, x)
+    matrix = _as_matrix(job, place, operands[0])
     if not matrix or leaves_gpu_idle(matrix):
         return TWO_PASSES
-    return kernel.refusal(_program(job, matrix), matrix)
+    return kernel.refusal(_program(job, operands), *_in_rows(job, operands))
 
 
-def _with_pallas(job: "Quantization", place: Place, x: Array) -> list[Array]:
+def _with_pallas(job: "Quantization", _place: Place, *operands: Array) -> list[Array]:
     from jax_ops._kernels.pallas.rows import kernel
 
-    matrix = x.reshape(collapse(x.shape, job.axes)[:2])
-    return _from_matrix(job, x, kernel.run(_program(job, matrix), place, matrix))
+    return _as_program(kernel.run, job, _program(job, operands), *operands)
 
 
-def _in_two_passes(backend: Backend, job: "Quantization", place: Place, x: Array) -> list[Array]:
+def _statistics(backend: Backend, job: "Quantization", place: Place, x: Array) -> list[Array]:
+    reductions = (Reduction(kind, job.axes) for kind in xla.statistics(job.offset))
+    return [Route(each, (), (backend,), backend).run(place, x)[0] for each in reductions]
+
+
+def _in_two_passes(
+    backend: Backend, job: "Quantization", place: Place, x: Array, *outer: Array
+) -> list[Array]:
     """`backend` finds the statistics, and XLA makes the codes."""
-    reductions = (Reduction(kind, job.axes) for kind in xla.statistics(job.asymmetric))
-    stats = [Route(reduction, (), (backend,), backend).run(place, x)[0] for reduction in reductions]
-    return xla.dynamic_quantize(x, stats, job.dtype)
+    return job.from_statistics(x, _statistics(backend, job, place, x), outer)
+
+
+def _second_pass_refusal(job: "Quantization", place: Place, x: Array, *_: Array) -> str | None:
+    is_narrow = not x.size or collapse(x.shape, job.axes)[-1] in range(2, generated.NARROWEST)
+    return "too few columns for a vector" if is_narrow else generated.obstacle(place)
+
+
+def _in_two_kernels(job: "Quantization", place: Place, x: Array, *outer: Array) -> list[Array]:
+    """XLA is left with the scales. It takes twenty times as long to write 4-bit codes."""
+    stats = _statistics("native", job, place, x)
+
+    def codes(x: Array, *others: Array) -> Array:
+        return job.from_statistics(x, others[: len(stats)], others[len(stats) :])[0]
+
+    operands = x, *stats, *outer
+    program = without_guards(without_disguises(trace_rows(codes, *operands)))
+    parameters = job.from_statistics(x, stats, outer)[1:]
+    return [*generated.run(program, Place(None), *operands), *parameters]
 
 
 @dataclasses.dataclass(frozen=True)
 class Quantization:
-    """Quantise one operand with a scale for each slice over `axes`.
+    """Quantise an operand with a scale for each slice over `axes`.
 
-    The results are the codes, the scale and, if asymmetric, the offset.
+    A format with two levels of scales also takes both forms of the outer scale. The
+    results are the codes, the scale and any offset. Of a `round_trip` they are dequantised.
     """
 
     axes: tuple[int, ...]
-    asymmetric: bool
-    dtype: np.dtype
+    form: Format
+    offset: xla.Offset = None
+    round_trip: bool = False
 
     name = "dynamic_quantize"
     composite = False
@@ -101,6 +155,13 @@ class Quantization:
     kernels = (
         # It beats XLA at every size, from a single row of 768 on.
         Kernel("native", "native", _natively, _native_refusal),
+        Kernel("native", "native, one generated kernel", _with_generated, _generated_refusal),
+        Kernel(
+            "native",
+            "native reduction, then a generated kernel",
+            _in_two_kernels,
+            _second_pass_refusal,
+        ),
         Kernel(
             "native",
             "native reduction, then xla",
@@ -124,9 +185,20 @@ class Quantization:
         return dataclasses.replace(self, axes=(ndim - 1,))
 
     def definition(self, *operands: Array) -> list[Array]:
-        (x,) = operands
-        stats = [plain(x, kind, self.axes) for kind in xla.statistics(self.asymmetric)]
-        return xla.dynamic_quantize(x, stats, self.dtype)
+        x, *outer = operands
+        stats = [plain(x, kind, self.axes) for kind in xla.statistics(self.offset)]
+        return self.from_statistics(x, stats, outer)
+
+    def from_statistics(
+        self, x: Array, stats: Sequence[Array], outer: Sequence[Array]
+    ) -> list[Array]:
+        codes, scale, *offset = xla.dynamic_quantize(
+            x, [*stats, *outer[:1]], self.form, self.offset
+        )
+        if not self.round_trip:
+            return [codes, scale, *offset]
+        divisor = outer[1] if outer else None
+        return [xla.dequantize(codes, scale, offset[0] if offset else None, x.dtype, divisor)]
 
     def result_types(self, *operands: ShapedArray) -> list[ShapedArray]:
         return traced_types(self.definition, *operands)
@@ -134,7 +206,9 @@ class Quantization:
     def batched(
         self, operands: Sequence[Array], axes: Sequence[Any]
     ) -> tuple["Quantization", Sequence[Array], int]:
-        return dataclasses.replace(self, axes=shift_axes(self.axes, axes[0])), operands, axes[0]
+        # The outer scale comes from `x`, so all have a batch axis.
+        moved = [jnp.moveaxis(x, axis, axes[0]) for x, axis in zip(operands, axes, strict=True)]
+        return dataclasses.replace(self, axes=shift_axes(self.axes, axes[0])), moved, axes[0]
 
     def tangents(
         self, operands: Sequence[Array], tangents: Sequence[Array], results: Sequence[Array]

@@ -15,7 +15,7 @@ ELEMENTWISE = {
     *("sin", "cos", "tan", "tanh", "sinh", "cosh", "asin", "acos", "atan", "atan2"),
     *("round", "floor", "ceil", "is_finite", "eq", "ne", "lt", "le", "gt", "ge", "select_n"),
     *("and", "or", "xor", "not", "shift_left", "shift_right_logical", "shift_right_arithmetic"),
-    *("convert_element_type", "bitcast_convert_type", "jax_ops_opaque"),
+    *("convert_element_type", "bitcast_convert_type", "jax_ops_opaque", "jax_ops_bounded"),
     *("real", "imag", "complex", "conj"),
 }
 

@@ -140,18 +140,19 @@ class RowProgram:
         return f"RowProgram({len(self.steps)} steps)"
 
 
-def trace_rows(function: Callable[..., Any], matrix: jax.ShapeDtypeStruct) -> RowProgram:
-    """The program of one of our own functions, which is known to work on the rows of a matrix."""
-    x = Value(matrix.dtype, matrix.shape)
-    steps, outputs = trace(function, [x], None)
+def trace_rows(function: Callable[..., Any], *operands: Any) -> RowProgram:
+    """The program of one of our own functions, which works on its first operand's rows."""
+    inputs, frame = tuple(Value(x.dtype, x.shape) for x in operands), operands[0].shape
+    steps, outputs = trace(function, inputs, None)
     kept, same = [], dict[Value, Value]()
     for step in steps:
         if step.rearranges:
             same[step.result] = step.reading(same).operands[0]
         else:
             kept.append(step.reading(same))
-    results = tuple(Result(value.dtype, value.shape == matrix.shape) for value in outputs)
-    return RowProgram((x,), (View(0, {}),), (), tuple(outputs), results, 2).with_steps(kept, same)
+    results = tuple(Result(value.dtype, value.shape == frame) for value in outputs)
+    views = tuple(View(number, {}) for number in range(len(inputs)))
+    return RowProgram(inputs, views, (), tuple(outputs), results, len(frame)).with_steps(kept, same)
 
 
 def elementary(program: RowProgram) -> RowProgram:

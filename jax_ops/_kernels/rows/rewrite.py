@@ -65,7 +65,10 @@ class Rewriting:
         if step.name in moves.MOVES:
             return moves.as_moves(step)
         if isinstance(step, JobStep) and (
-            step in self._opened or step.job.counts_positions or not step.reduced_axes
+            step in self._opened
+            or step.job.counts_positions
+            or len(step.operands) > 1
+            or not step.reduced_axes
         ):
             return traced.trace(step.job.definition, step.operands, step.source)
         if step.name in _FORMULAS:

@@ -5,6 +5,7 @@ overflow. Weights with a scale for each column make one chunk, and so one `dot` 
 """
 
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -12,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jax_ops._kernels.formats import FORMATS
+from jax_ops._kernels.formats import CODES
 from jax_ops._kernels.xla.rounding import rounded
 
 
@@ -24,11 +25,15 @@ class Coded(NamedTuple):
     offset: Array | None
 
 
-def product(x: Coded, w: Coded, shards: int) -> Array:
-    """[..., K] by [K, N], in float32. K may be split over as many as `shards` devices."""
-    x, w = _per_line(x, x.values.ndim - 1), _per_line(w, 0)
-    groups = math.lcm(x.scale.shape[-1], w.scale.shape[0])
-    group_size = w.values.shape[0] // groups
+def product(x: Coded, w: Coded, blocks: Sequence[Sequence[int]], shards: int) -> Array:
+    """[..., K] by [K, N], in float32. K may be split over as many as `shards` devices.
+
+    `blocks` has the block sizes of `x` and of `w`.
+    """
+    x, w = _per_line(x, blocks[0], x.values.ndim - 1), _per_line(w, blocks[1], 0)
+    depth, sizes = w.values.shape[0], (blocks[0][-1], blocks[1][0])
+    group_size = math.gcd(*(size for size in sizes if size < depth)) or depth
+    groups = -(-depth // group_size)
     pieces = 1
     while math.ceil(group_size / pieces) > _longest_sum(x, w):
         pieces *= 2
@@ -36,11 +41,13 @@ def product(x: Coded, w: Coded, shards: int) -> Array:
         return _chunk_product(x, w, np.int32(group_size))
 
     length = math.ceil(group_size / pieces)
-    counts = np.clip(group_size - length * np.arange(pieces), 0, length).astype(np.int32)
+    in_groups = np.minimum(depth - group_size * np.arange(groups), group_size)
+    counts = np.clip(in_groups[:, None] - length * np.arange(pieces), 0, length)
+    cuts = _Cuts(groups, group_size, pieces, length)
     chunks = (
-        _chunks(x, x.values.ndim - 1, groups, pieces, length),
-        _chunks(w, 0, groups, pieces, length),
-        jnp.tile(counts, groups),
+        _chunks(x, x.values.ndim - 1, sizes[0], cuts),
+        _chunks(w, 0, sizes[1], cuts),
+        jnp.asarray(counts.ravel(), np.int32),
     )
     return _sum_of_chunks(chunks, groups * pieces, math.gcd(groups * pieces, shards))
 
@@ -56,24 +63,34 @@ def _is_integer(operand: Coded) -> bool:
     return jnp.issubdtype(operand.values.dtype, jnp.integer)
 
 
-def _stretch(parameter: Array, axis: int, length: int) -> Array:
-    have = parameter.shape[axis]
-    return parameter if have == length else jnp.repeat(parameter, length // have, axis)
+def _stretch(parameter: Array, axis: int, times: int, length: int) -> Array:
+    """Each element so many `times`, up to this `length`."""
+    stretched = parameter if times == 1 else jnp.repeat(parameter, times, axis)
+    return (
+        stretched
+        if stretched.shape[axis] == length
+        else lax.slice_in_dim(stretched, 0, length, axis=axis)
+    )
 
 
-def _per_line(operand: Coded, contracted: int) -> Coded:
-    """`operand` with float32 parameters that broadcast along every axis but the contracted one."""
+def _per_line(operand: Coded, blocks: Sequence[int], contracted: int) -> Coded:
+    """`operand` in bytes, with float32 parameters that broadcast along all uncontracted axes."""
 
     def spread(parameter: Array) -> Array:
         for axis, length in enumerate(operand.values.shape):
             if axis != contracted and parameter.shape[axis] != 1:
-                parameter = _stretch(parameter, axis, length)
+                parameter = _stretch(parameter, axis, blocks[axis], length)
         return parameter.astype(jnp.float32)
 
-    values, scale, offset = operand
+    values, (scale, offset) = operand.values, jax.tree.map(spread, operand[1:])
+    if values.dtype == jnp.float4_e2m1fn:  # twice each of these codes is an integer
+        values, scale = (2 * values.astype(jnp.float32)).astype(jnp.int8), scale / 2
+        offset = None if offset is None else 2 * offset
+    elif values.dtype in (jnp.int4, jnp.uint4):  # XLA has no dot of them
+        values = values.astype(jnp.int8)
     if offset is None and values.dtype == jnp.uint8:
         offset = jnp.zeros_like(scale)
-    return Coded(values, *jax.tree.map(spread, (scale, offset)))
+    return Coded(values, scale, offset)
 
 
 def _longest_sum(x: Coded, w: Coded) -> float:
@@ -83,24 +100,35 @@ def _longest_sum(x: Coded, w: Coded) -> float:
     return (2**31 - 1) // math.prod(128 if side.offset is None else 255 for side in (x, w))
 
 
-def _chunks(operand: Coded, axis: int, groups: int, pieces: int, length: int) -> Coded:
-    """The chunks of `operand` along a new first axis.
+class _Cuts(NamedTuple):
+    """K is so many `groups` of this `size`, each of which is `pieces` chunks of this `length`."""
 
-    A group's last piece is filled up with the code that `_split` turns into 0.
+    groups: int
+    size: int
+    pieces: int
+    length: int
+
+
+def _chunks(operand: Coded, axis: int, block: int, cuts: _Cuts) -> Coded:
+    """The chunks of `operand`, whose scales cover `block` terms, along a new first axis.
+
+    A short group, and a group's last piece, are filled up with the code that `_split` turns into 0.
     """
 
     def cut(array: Array, parts: int) -> Array:
         shape = array.shape
         return array.reshape(*shape[:axis], parts, shape[axis] // parts, *shape[axis + 1 :])
 
-    shape = operand.values.shape
-    values = cut(operand.values, groups)
-    padding = [(0, 0)] * values.ndim
-    padding[axis + 1] = (0, pieces * length - values.shape[axis + 1])
-    values = jnp.pad(values, padding, constant_values=128 if values.dtype == jnp.uint8 else 0)
-    count = groups * pieces
-    values = values.reshape(*shape[:axis], count, length, *shape[axis + 1 :])
-    parameters = jax.tree.map(lambda p: cut(_stretch(p, axis, count), count), operand[1:])
+    def filled(values: Array, along: int, length: int) -> Array:
+        padding = [(0, length - n if i == along else 0) for i, n in enumerate(values.shape)]
+        return jnp.pad(values, padding, constant_values=128 if values.dtype == jnp.uint8 else 0)
+
+    shape, count = operand.values.shape, cuts.groups * cuts.pieces
+    values = cut(filled(operand.values, axis, cuts.groups * cuts.size), cuts.groups)
+    values = filled(values, axis + 1, cuts.pieces * cuts.length)
+    values = values.reshape(*shape[:axis], count, cuts.length, *shape[axis + 1 :])
+    times = -(-block // cuts.size) * cuts.pieces
+    parameters = jax.tree.map(lambda p: cut(_stretch(p, axis, times, count), count), operand[1:])
     return jax.tree.map(lambda array: jnp.moveaxis(array, axis, 0), Coded(values, *parameters))
 
 
@@ -132,7 +160,10 @@ def _chunk_product(x: Coded, w: Coded, count: Any) -> Array:
     if _is_integer(x) and _is_integer(w):
         total = _integer_sums(x, w, count)
     elif any(_is_integer(side) or side.offset is not None for side in (x, w)):
-        total = dot(_centred(x), _centred(w), jnp.float32)
+        weights = _centred(w)
+        if x.offset is not None and w.offset is not None:  # so padding is zero on neither side
+            weights = jnp.where(lax.iota(np.int32, len(weights))[:, None] < count, weights, 0.0)
+        total = dot(_centred(x), weights, jnp.float32)
     else:
         total = dot(x.values, w.values, jnp.float32)
     return _rescale(total, x.scale, _as_row(w.scale, total))
@@ -167,7 +198,7 @@ def _split(operand: Coded) -> tuple[Array, Any, Any]:
     values, _, offset = operand
     if offset is None:
         return values, None, None
-    low, high = FORMATS[values.dtype].low, FORMATS[values.dtype].high
+    low, high = CODES[values.dtype].low, CODES[values.dtype].high
     nearest = jnp.clip(jnp.round(lax.stop_gradient(offset)), low, high)
     if values.dtype == jnp.uint8:
         values = lax.bitcast_convert_type(values ^ np.uint8(128), jnp.int8)

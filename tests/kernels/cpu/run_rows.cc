@@ -67,7 +67,7 @@ int main() {
   std::vector<size_t> sizes;
   std::vector<std::string> inputs;
   for (const auto& buffer : kernel.buffers()) {
-    sizes.push_back(buffer.elements * buffer.element_bytes);
+    sizes.push_back(buffer.bytes);
     if (inputs.size() < kernel.inputs()) inputs.push_back(Read(sizes.back()));
   }
 

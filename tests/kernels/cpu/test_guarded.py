@@ -11,16 +11,17 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+import jax_ops as ops
 from jax_ops._kernels.cpu.compiler import image
 from jax_ops._kernels.rows.frame import Inexpressible
 from jax_ops._kernels.rows.program import trace_rows
 from jax_ops._kernels.rows.shapes import Geometry
 from tests.support import guarded, oracle, random_rows
-from tests.support.arrays import assert_same, bfloat16, sample
+from tests.support.arrays import NEWER_FORMATS, assert_same, bfloat16, named, sample
 from tests.support.chains import CHAINS, assert_close
 from tests.support.pieces import PIECES, assert_near
 from tests.support.random_chains import documented_sum, random_chain
-from tests.support.rows import slow_unless
+from tests.support.rows import awkward_rows, slow_unless
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs the GNU linker's --wrap")
 f32 = np.float32
@@ -86,6 +87,49 @@ def test_results_that_are_written_past_the_cache(rng, target, shape):
     assert_same(guarded.run(function, [x], target), function(x))
 
 
+@pytest.mark.parametrize("dtype", ["int4", "uint4", "float4_e2m1fn"])
+@pytest.mark.parametrize("shape", [(3, 2), (131, 6), (5, 7), (2, 8194), (1, 2**17 + 2)], ids=str)
+def test_4_bit_codes_are_read_and_written_two_to_a_byte(rng, target, shape, dtype):
+    codes = rng.integers(16, size=shape, dtype=np.uint8).view(dtype)
+
+    def function(codes):
+        x = codes.astype(f32)
+        return jnp.minimum(x, x.max(-1, keepdims=True) - 2).astype(dtype)
+
+    def shifted(codes):
+        return (codes[:, 1:].astype(f32) / 2).round().astype(dtype)
+
+    for each in (function, shifted):
+        assert_same(guarded.run(each, [codes], target), each(codes))
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+@pytest.mark.parametrize("width", [1, 2, 5, 16, 48, 300, 9000])
+def test_extremes_of_16_bit_floats_keep_every_nan(rng, target, width, dtype):
+    """Each pattern of bits lies in some row of the wider arrays."""
+    x = np.resize(rng.permutation(2**16).astype(np.uint16), (min(2**16 // width + 1, 4000), width))
+    x = x.view(dtype)
+    x[1::2] = np.where(np.isnan(x[1::2].astype(f32)), np.array(-np.inf, dtype), x[1::2])
+    x[3] = np.inf
+    results = guarded.run(
+        lambda x: (x.max(-1), x.min(-1), abs(x).max(-1), abs(x).min(-1)), [x], target
+    )
+    expected = [oracle.reduce(kind, y, -1) for y in (x, abs(x)) for kind in ("max", "min")]
+    assert_same(results, expected)
+
+
+@pytest.mark.parametrize("options", [o for o in NEWER_FORMATS if o["dtype"] != "nvfp4"], ids=named)
+def test_each_format_that_is_one_kernel(rng, target, options):
+    x = np.resize(awkward_rows(rng, 64, "bfloat16"), (150, 64))
+    options = options | {"group_size": 32}
+
+    def both(x):
+        return ops.dynamic_quantize(x, **options), ops.fake_quantize(x, **options)
+
+    expected = oracle.dynamic_quantize(x, **options), oracle.round_trip(x, **options)
+    assert_same(guarded.run(both, [x], target), expected)
+
+
 def test_functions_from_the_c_library(rng, target):
     x = sample(rng, (3, 37), f32) * f32([[1], [1e6], [1e30]])
     results = guarded.run(lambda x: (jnp.sin(x), jnp.arctan2(x, 2)), [x], target)
@@ -99,7 +143,8 @@ def test_the_pages_catch_one_element_too_many(target, beyond):
     program = trace_rows(jnp.negative, jax.ShapeDtypeStruct((1, 100), f32))
     kernel = image.build(Geometry(program, [(1, 100)]), target)
     header = np.frombuffer(kernel.content[:128], np.int64).copy()
-    header[np.flatnonzero(header == 100)[beyond]] = 99
+    assert header[9 + 3 * beyond] == 400
+    header[9 + 3 * beyond] = 396
     short = kernel._replace(content=header.tobytes() + kernel.content[128:])
     with pytest.raises(subprocess.CalledProcessError) as crash:
         guarded.run_image(short, [np.ones(99 + beyond, f32)], target)

@@ -66,14 +66,14 @@ def test_threaded_reductions(rng, shape, axis):
     [
         (ops.reduce_max, 0, "reduce"),
         (ops.reduce_max, 1, "reduce"),
-        (ops.dynamic_quantize, 0, "reduce"),
+        (ops.dynamic_quantize, 0, "reduce rows"),
         (ops.dynamic_quantize, 1, "quantize_rows"),
     ],
 )
 def test_large_arrays_take_the_kernels_and_need_no_temporary(function, axis, kernel):
     x = jax.ShapeDtypeStruct((8192, 4096), jax.numpy.bfloat16)
     compiled = jax.jit(lambda x: function(x, axis)).lower(x).compile()
-    assert re.findall(r'custom_call_target="jax_ops_(\w+)', compiled.as_text()) == [kernel]
+    assert re.findall(r'custom_call_target="jax_ops_(\w+)', compiled.as_text()) == kernel.split()
     assert compiled.memory_analysis().temp_size_in_bytes < 2 * x.size / 100
 
 

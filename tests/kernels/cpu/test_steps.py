@@ -112,6 +112,26 @@ def test_conversions(rng, dtype):
     compare(casts, edge_values(rng, dtype))
 
 
+def test_every_e8m0_byte_is_kept():
+    codes = np.arange(256, dtype=np.uint8)
+
+    def through_a_slot(codes):
+        return lax.bitcast_convert_type(codes.max(-1), jnp.float8_e8m0fnu)
+
+    kept = ops.fuse(through_a_slot, implementation="native")(np.stack([codes, codes], 1))
+    np.testing.assert_array_equal(np.asarray(kept).view(np.uint8), codes)
+
+
+@pytest.mark.parametrize("dtype", ["float8_e4m3fn", "float8_e5m2", "float4_e2m1fn"])
+def test_codes_that_are_known_to_fit_round_to_nearest_even_at_and_beside_every_tie(dtype):
+    values = np.arange(2 ** jnp.finfo(dtype).bits, dtype=np.uint8).view(dtype).astype(np.float32)
+    values = np.unique(values[np.isfinite(values)])
+    ties = values[:-1] / 2 + values[1:] / 2
+    x = np.concatenate([values, ties, np.nextafter(ties, np.inf), np.nextafter(ties, -np.inf)])
+    assert_identical(ops.dynamic_quantize(x, dtype=dtype).values, x.astype(dtype), dtype)
+    assert_identical(ops.fake_quantize(x, dtype=dtype), x.astype(dtype).astype(np.float32), dtype)
+
+
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16", *MINIFLOATS[:4]])
 @oracle.quietly
 def test_float32_rounds_to_nearest_even_at_and_beside_every_tie(dtype):

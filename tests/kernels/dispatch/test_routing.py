@@ -25,9 +25,9 @@ def routes(function, *shapes, platform="cpu", steering=None):
 
 
 @pytest.mark.parametrize(
-    ("width", "kernel"), [(2**20, "native"), (2**20 + 1, "native reduction, then xla")]
+    ("width", "kernel"), [(2**20, "native"), (2**20 + 1, "native, one generated kernel")]
 )
-def test_threads_share_a_very_long_row_in_two_passes(width, kernel):
+def test_threads_share_a_very_long_row(width, kernel):
     assert [route.ran for route in routes(ops.dynamic_quantize, (2, width))] == [kernel]
 
 

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import jax_ops as ops
-from tests.support.arrays import SCHEMES
+from tests.support.arrays import NEWER_FORMATS, SCHEMES, named
 from tests.support.chains import CHAINS
 from tests.support.fusing import read
 from tests.support.gpu import compiler
@@ -153,6 +153,28 @@ def test_compiles_to_one_kernel_with_wide_loads_and_no_spills(architecture, name
         # CUDA allows 65535 blocks along y and z, and Mosaic does not check.
         assert set(re.findall(r"%ctaid\.(.)", code.ptx)) == {"x"}, name
         assert not re.search(r"\b(max|min)\.(ftz\.)?b?f(16|32)", code.ptx), f"{name} drops NaN"
+
+
+FORMATS = {
+    f"{operator.__name__}-{named(options)}": Case(
+        functools.partial(operator, implementation="pallas", **groups, **options),
+        [spec((8192, 4096), "bfloat16")],
+    )
+    for operator in (ops.dynamic_quantize, ops.fake_quantize)
+    for options in NEWER_FORMATS
+    for groups in [{"group_size": 128} if "int" in options["dtype"] else {}]
+}
+
+
+@pytest.mark.slow
+def test_each_format_compiles_to_a_row_kernel():
+    """NVFP4 first finds the largest magnitude of each row, and then of all."""
+    compiler.require()
+    batch = compiler.compile_cases(f"{__name__}:FORMATS", "sm_90a")
+    for name in FORMATS:
+        code = batch[name]
+        assert "jax_ops_rows" in code.ptx and code.wide_loads and not code.spill_bytes, name
+        assert code.mosaic_kernels == (3 if "nvfp4" in name else 1), name
 
 
 DETAILS = {

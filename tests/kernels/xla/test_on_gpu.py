@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 import jax_ops as ops
-from tests.support.arrays import SCHEMES, assert_same, mode_for, sample
+from tests.support.arrays import NEWER_FORMATS, SCHEMES, assert_same, mode_for, named, sample
 from tests.support.gpu import compiler, hlo
 from tests.support.gpu.compiler import Case, spec
 from tests.support.matmul import symmetric_product
@@ -51,9 +51,9 @@ def side_by_side(chains, dtype, wrap=lambda f: f):
     return on_both(function, dtype, 2 * len(chains))
 
 
-def fake(codes, asymmetric):
+def fake(**options):
     def function(m, x):
-        return m.cast(m.fake_quantize(x, dtype=codes, asymmetric=asymmetric), f32)
+        return m.cast(m.fake_quantize(x, **options), f32)
 
     return function
 
@@ -66,7 +66,10 @@ QUICK = {
     "reduced product": on_both(
         lambda m, x, y: m.cast(m.reduce_max(m.mul(x, y), 1), f32), "float16"
     ),
-    **{f"fake_quantize {scheme}": on_both(fake(*scheme), "bfloat16", 1) for scheme in SCHEMES},
+    **{
+        f"fake_quantize {named(options)}": on_both(fake(**options), "bfloat16", 1)
+        for options in [{"dtype": d, "asymmetric": a} for d, a in SCHEMES]
+    },
     **{
         f"{source} to {target}": on_both(
             lambda m, x, target=target: m.cast(m.cast(x, target), f32), source, 1
@@ -81,12 +84,18 @@ QUICK = {
         3,
     ),
 }
-PAIRS = {
+SLOW = {
     f"{first}, then each in {dtype}": side_by_side([(first, second) for second in STEPS], dtype)
     for first in STEPS | INEXACT
     for dtype in ("bfloat16", "float32")
 }
-CHECKS = QUICK | PAIRS
+# One program has them all, each on an input of its own.
+SLOW["the other formats"] = on_both(
+    lambda m, *xs: [fake(**o)(m, x) for o, x in zip(NEWER_FORMATS, xs, strict=True)],
+    "bfloat16",
+    len(NEWER_FORMATS),
+)
+CHECKS = QUICK | SLOW
 CASES = {name: check.case() for name, check in CHECKS.items()}
 CASES["plain jnp"] = Case(lambda x: x.astype("bfloat16").astype(f32) * 2, [spec(SHAPE, f32)])
 
@@ -97,16 +106,16 @@ def _weights(m, w, scale):
 
 @functools.cache
 def compiled(slow):
-    names = PAIRS if slow else [*QUICK, "plain jnp"]
+    names = SLOW if slow else [*QUICK, "plain jnp"]
     return compiler.compile_cases(f"{__name__}:CASES", "sm_90a", names)
 
 
 @pytest.mark.parametrize(
-    "name", [*QUICK, *(pytest.param(name, marks=pytest.mark.slow) for name in PAIRS)]
+    "name", [*QUICK, *(pytest.param(name, marks=pytest.mark.slow) for name in SLOW)]
 )
 def test_the_compiled_code_gives_the_oracles_bits(rng, name):
     compiler.require()
-    check, code = CHECKS[name], compiled(name in PAIRS)[name]
+    check, code = CHECKS[name], compiled(name in SLOW)[name]
     arrays = [sample(rng, SHAPE, check.dtype) for _ in range(check.count)]
     if check.dtype == "int32":
         arrays[0][0, 0] = 2**24 + 2**16 + 1

@@ -17,6 +17,8 @@ _TYPES = {
     "bf16": ml_dtypes.bfloat16,
     "f8e4m3fn": ml_dtypes.float8_e4m3fn,
     "f8e5m2": ml_dtypes.float8_e5m2,
+    **{f"f{name}": f"float{name[0]}_{name[1:]}" for name in ("4e2m1fn", "8e8m0fnu")},
+    **{"s4": ml_dtypes.int4, "u4": ml_dtypes.uint4},
     **{f"{kind}{8 * n}": f"{kind.replace('s', 'i')}{n}" for kind in "fsu" for n in (1, 2, 4, 8)},
 }
 _ELEMENTWISE = {
@@ -25,6 +27,7 @@ _ELEMENTWISE = {
     **{"and": np.bitwise_and, "or": np.bitwise_or, "xor": np.bitwise_xor, "not": np.invert},
     **{"sine": np.sin, "cosine": np.cos, "tanh": np.tanh, "round-nearest-even": np.rint},
     **{"clamp": lambda low, x, high: np.clip(x, low, high), "copy": np.copy},
+    **{"shift-left": np.left_shift, "shift-right-arithmetic": np.right_shift},
     **{"EQ": np.equal, "NE": np.not_equal, "LT": np.less, "LE": np.less_equal},
     **{"GT": np.greater, "GE": np.greater_equal},
 }

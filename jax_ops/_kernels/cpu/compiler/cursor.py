@@ -6,10 +6,11 @@ from collections.abc import Callable
 
 import numpy as np
 
-from jax_ops._kernels.cpu.compiler.ir import BOOL, Vector, interleave
+from jax_ops._kernels.cpu.compiler.accumulators import Accumulator
+from jax_ops._kernels.cpu.compiler.ir import BOOL, Vector
 from jax_ops._kernels.cpu.compiler.layout import CACHE_LINE, padded
 from jax_ops._kernels.cpu.compiler.memory import Buffer, Memory, Row
-from jax_ops._kernels.cpu.compiler.steps import Accumulator
+from jax_ops._kernels.cpu.compiler.packing import interleave, packed
 from jax_ops._kernels.rows.sweeps import Sweep
 from jax_ops._kernels.rows.traced import Value
 
@@ -33,7 +34,7 @@ class Cursor:
 
     def _address(self, buffer: Buffer, column: Vector) -> str:
         start = self._starts[buffer.array, buffer.offset]
-        return self.code.address(start, column * buffer.column_bytes)
+        return self.code.address(start, buffer.bytes_across(column))
 
     def _in_slot(self, column: Vector) -> Vector:
         return self.row.slot * padded(self.layout.width) + column
@@ -67,7 +68,8 @@ class Cursor:
                     self._fold(b, address, count, x) for b, x in zip(buffers, values, strict=True)
                 ]
             bits = [self.memory.converter.to_bits(x, first.dtype).resized(count) for x in values]
-            self._store(address, interleave(bits), count == self.layout.lanes and not is_folded)
+            stored = packed(bits[0]) if first.is_packed else interleave(bits)
+            self._store(address, stored, count == self.layout.lanes and not is_folded)
 
     def _fold(self, buffer: Buffer, address: str, count: int, x: Vector) -> Vector:
         """`x` combined with the earlier rows of its chunk, which the result holds."""
@@ -80,10 +82,12 @@ class Cursor:
         if not (self.memory.streams and may_stream):
             return self.code.store(address, bits)
         aligned = Vector(self.code, BOOL, 1, "%aligned")
-        with self.code.when(aligned):
-            self.code.stream(address, bits, math.gcd(CACHE_LINE, bits.count * bits.dtype.itemsize))
-        with self.code.when(~aligned, rare=True):
-            self.code.store(address, bits)
+        alignment = math.gcd(CACHE_LINE, bits.count * bits.dtype.itemsize)
+        self.code.either(
+            aligned,
+            lambda: self.code.stream(address, bits, alignment),
+            lambda: self.code.store(address, bits),
+        )
 
     def _plan_fetches(self) -> tuple[int, list[tuple[Buffer, str]]]:
         """Keep memory busy in every sweep: each one fetches its share of a row of the next block.
@@ -103,13 +107,13 @@ class Cursor:
             self.row.number + layout.block,
         )
         starts = ((b, self.memory.start(b, following)) for b in fetched)
-        return len(passes), [(b, self.code.address(at, first * b.column_bytes)) for b, at in starts]
+        return len(passes), [(b, self.code.address(at, b.bytes_across(first))) for b, at in starts]
 
     def _prefetch(self, column: Vector) -> None:
         shares, starts = self._fetches
         # This divides by `shares`, well enough for a prefetch.
         position = (column * (256 // shares + 1)) >> 8 if shares > 1 else column
         for buffer, start in starts:
-            address = self.code.address(start, position * buffer.column_bytes)
-            for line in range(0, -(-self.layout.lanes * buffer.column_bytes // shares), CACHE_LINE):
+            address = self.code.address(start, buffer.bytes_across(position))
+            for line in range(0, -(-buffer.bytes_across(self.layout.lanes) // shares), CACHE_LINE):
                 self.code.prefetch(self.code.address(address, line))

@@ -7,13 +7,14 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from jax_ops._kernels.cpu.compiler import dtypes, linker, loops, targets
+from jax_ops._kernels.cpu.compiler import linker, loops, targets
 from jax_ops._kernels.cpu.compiler.layout import lay_out
 from jax_ops._kernels.cpu.compiler.targets import Target
+from jax_ops._kernels.formats import nbytes
 from jax_ops._kernels.rows.shapes import Geometry
 
 # `src/rows.cc` reads what this file writes. Change the last character in both with the format.
-_MAGIC = b"jaxrows1"
+_MAGIC = b"jaxrows2"
 # XLA's numbers for element types, from its FFI's `c_api.h`.
 _XLA_TYPES = {
     **{"bool": 1, "int8": 2, "int16": 3, "int32": 4, "int64": 5},
@@ -21,6 +22,7 @@ _XLA_TYPES = {
     **{"float16": 10, "float32": 11, "float64": 12, "bfloat16": 16},
     **{"float8_e5m2": 19, "float8_e4m3fn": 20, "float8_e4m3b11fnuz": 23, "float8_e5m2fnuz": 24},
     **{"float8_e4m3fnuz": 25, "float8_e4m3": 28, "float8_e3m4": 29, "float8_e8m0fnu": 33},
+    **{"int4": 21, "uint4": 22, "float4_e2m1fn": 32},
 }
 
 
@@ -44,15 +46,15 @@ def build(geometry: Geometry, target: Target) -> Image:
     module, stages = loops.write(layout, target)
     code = _machine_code(module, target)
     buffers = [
-        jax.ShapeDtypeStruct(layout.array_shape(array), dtypes.in_memory(value.dtype))
-        for array, value in geometry.buffers.items()
+        jax.ShapeDtypeStruct(layout.array_shape(array), layout.array_dtype(array))
+        for array in geometry.buffers
     ]
     if layout.split and layout.size:
         buffers.append(jax.ShapeDtypeStruct((layout.size,), np.uint8))
     count = sum(array < geometry.operands for array in geometry.buffers)
     scratch = 0 if layout.split else layout.size
     numbers = [count, len(buffers) - count, len(stages), scratch, len(code)]
-    numbers += (n for x in buffers for n in (_XLA_TYPES[x.dtype.name], x.dtype.itemsize, x.size))
+    numbers += (n for x in buffers for n in (_XLA_TYPES[x.dtype.name], nbytes(x), x.size))
     numbers += (n for stage in stages for n in stage)
     names = _MAGIC, target.architecture.encode(), target.instruction_set.encode()
     header = struct.pack(f"<8s8s8s{len(numbers)}q", *names, *numbers)

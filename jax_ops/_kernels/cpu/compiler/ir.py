@@ -4,7 +4,7 @@ import contextlib
 import itertools
 import struct
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 import numpy as np
@@ -35,6 +35,7 @@ _INSTRUCTIONS = {
     **{name: (f".{name}",) * 3 for name in ("sqrt", "floor", "ceil", "trunc", "roundeven", "fabs")},
 }
 _FLOATS = {2: "half", 4: "float", 8: "double"}
+_RARELY = ', !prof !{!"branch_weights", i32 1, i32 2000}'
 
 
 def _element_type(dtype: np.dtype) -> str:
@@ -147,9 +148,20 @@ class Function:
     @contextlib.contextmanager
     def when(self, condition: "Vector", rare: bool = False) -> Iterator[None]:
         inside, after = self._labels(2)
-        weights = ', !prof !{!"branch_weights", i32 1, i32 2000}' if rare else ""
+        weights = _RARELY if rare else ""
         self._start(inside, f"br {condition}, label %{inside}, label %{after}{weights}")
         yield
+        self._start(after, f"br label %{after}")
+
+    def either(
+        self, condition: "Vector", usual: Callable[[], Any], rare: Callable[[], Any]
+    ) -> None:
+        """Run the first if the condition holds, and else the second."""
+        yes, no, after = self._labels(3)
+        self._start(no, f"br {~condition}, label %{no}, label %{yes}{_RARELY}")
+        rare()
+        self._start(yes, f"br label %{after}")
+        usual()
         self._start(after, f"br label %{after}")
 
     def changed_when(
@@ -180,6 +192,9 @@ class Vector(Lanes):
     dtype: np.dtype
     count: int
     name: str
+    # What it was made from by `splat` and by `nearest`. No copy inherits these.
+    scalar: "Vector | None" = field(default=None, init=False)
+    unrounded: "Vector | None" = field(default=None, init=False)
 
     @property
     def type(self) -> str:
@@ -227,6 +242,18 @@ class Vector(Lanes):
             f"{instruction} {self}, {other.name}", BOOL if "cmp" in instruction else None
         )
 
+    def nearest(self) -> Self:
+        """Rounded to even."""
+        result = self.apply("roundeven")
+        result.unrounded = self
+        return result
+
+    def splat(self, count: int) -> Self:
+        """This one number in so many lanes."""
+        result = self.shuffle([0] * count)
+        result.scalar = self
+        return result
+
     def multiply_add(self, factor: Any, term: Any) -> Self:
         return self.intrinsic("fmuladd", factor, term)
 
@@ -244,8 +271,9 @@ class Vector(Lanes):
         return self.of(f"call {callee}({self}, {exponent}, {self}, i{lanes} -1, i32 4)")
 
     def select(self, yes: Any, no: Any) -> "Vector":
+        """Where all lanes agree this is a branch, which costs nothing along a row."""
         model = yes if isinstance(yes, Vector) else no
-        return model.of(f"select {self}, {model._beside(yes)}, {model._beside(no)}")
+        return model.of(f"select {self.scalar or self}, {model._beside(yes)}, {model._beside(no)}")
 
     def astype(self, dtype: Any) -> Self:
         dtype = np.dtype(dtype)
@@ -285,11 +313,6 @@ class Vector(Lanes):
         shuffled = f"shufflevector {self}, {self._beside(other)}, {mask}"
         return replace(self, count=len(lanes)).of(shuffled)
 
-    def high_halves(self) -> Self:
-        """The upper 16 bits of 32-bit lanes, in one shuffle where a shift and a cast take five."""
-        halves = replace(self, dtype=np.dtype(np.uint16), count=2 * self.count)
-        return halves.of(f"bitcast {self} to {halves.type}").shuffle(range(1, halves.count, 2))
-
     def resized(self, count: int, filling: Any = 0) -> Self:
         """The first `count` lanes, with `filling` in any new ones."""
         return self.shuffle([min(lane, self.count) for lane in range(count)], filling)
@@ -297,7 +320,7 @@ class Vector(Lanes):
     def counting(self, count: int) -> Self:
         """This one integer, and those that follow it."""
         steps = ", ".join(f"{self.type} {lane}" for lane in range(count))
-        repeated = self.shuffle([0] * count)
+        repeated = self.splat(count)
         return repeated + replace(repeated, name=f"<{steps}>") if count > 1 else self
 
     def any(self) -> "Vector":
@@ -310,13 +333,3 @@ class Vector(Lanes):
 
     def __mod__(self, other: int) -> Self:
         return self.apply("rem", other)
-
-
-def interleave(vectors: Sequence[Vector]) -> Vector:
-    """The first lane of each vector, then the second of each, and so on."""
-    whole, count = vectors[0], vectors[0].count
-    for vector in vectors[1:]:
-        both = max(whole.count, 2)
-        lanes = [*range(whole.count), *range(both, both + count)]
-        whole = whole.resized(both).shuffle(lanes, vector.resized(both))
-    return whole.shuffle([i * count + lane for lane in range(count) for i in range(len(vectors))])

@@ -6,6 +6,8 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import numpy as np
+
 from jax_ops._kernels.cpu.compiler import dtypes
 from jax_ops._kernels.rows import sweeps
 from jax_ops._kernels.rows.program import RowProgram
@@ -19,7 +21,7 @@ MOST_LANES = 64
 # row. So its order depends on the width alone, whatever the processor and the threads.
 SUM_LANES, SEGMENT = 32, 4096
 # Short rows are taken in blocks, so that one vector holds a number for each of them.
-_BLOCK_ELEMENTS, BLOCK_ROWS = 2048, 16
+_BLOCK_ELEMENTS, _LONGEST_BLOCK, BLOCK_ROWS = 2048, 128, 16
 # A fold adds up chunks of rows, as many as this if their lengths allow. So its order, too, depends
 # on the shape alone. The longest leave 1/256 of the rows for XLA to combine.
 _CHUNKS, _SHORTEST_CHUNK, _LONGEST_CHUNK = 32, 32, 256
@@ -37,7 +39,8 @@ class Layout:
     rows are `split`, it is a segment of one row, each sweep is a stage that all threads finish
     before the next, and values wait in a workspace. Either memory has `size` bytes and holds, at
     the offset in `slots`, a number or a row for each of its rows. A reduction's `partials` hold a
-    number for each segment. With a fold, a unit goes on for a `chunk` of the fold axis.
+    number for each segment of a split row, or else some lanes for each row of one segment.
+    With a fold, a unit goes on for a `chunk` of the fold axis.
     """
 
     geometry: Geometry
@@ -71,11 +74,36 @@ class Layout:
         return _segments(self.width)
 
     @property
+    def abreast(self) -> int:
+        """How many rows' numbers are computed together."""
+        return BLOCK_ROWS if self.program.groups else min(self.block, BLOCK_ROWS)
+
+    @property
     def chunks(self) -> int:
         return _chunks(self.geometry, self.chunk)
 
     def array_shape(self, array: int) -> tuple[int, ...]:
         return self.geometry.in_chunks(array, self.chunks)
+
+    def array_dtype(self, array: int) -> np.dtype:
+        """The dtype of a buffer. XLA packs those of under 8 bits, and so converts them, unless they
+        have 4 and each access is to whole bytes.
+        """
+        geometry = self.geometry
+        dtype = geometry.buffers[array].dtype
+        in_bytes = all(
+            x.shape[-1] == self.width
+            and not (x.overhangs or x.at[-1].step or (x.at[-1].start or 0) % 2)  # type: ignore[union-attr]
+            for x in (*geometry.inputs, *geometry.outputs)
+            if x.array == array
+        )
+        is_even = not (self.width % 2 or geometry.arrays[array][-1] % 2)
+        bits = dtypes.bit_width(dtype)
+        return (
+            dtype
+            if bits >= 8 or (bits == 4 and in_bytes and is_even)
+            else dtypes.in_registers(dtype)
+        )
 
 
 def _chunks(geometry: Geometry, chunk: int) -> int:
@@ -116,7 +144,7 @@ def lay_out(geometry: Geometry, register_bytes: int) -> Layout:
     elif split:
         block, held_rows = 1, rows
     else:
-        block = min(BLOCK_ROWS, ceil_power_of_two(min(rows, _BLOCK_ELEMENTS // padded(width))))
+        block = min(_LONGEST_BLOCK, ceil_power_of_two(min(rows, _BLOCK_ELEMENTS // padded(width))))
         held_rows = block
 
     order = sweeps.schedule(program, wide, outputs, sweeps.needed_again(program, wide, outputs))
@@ -127,8 +155,9 @@ def lay_out(geometry: Geometry, register_bytes: int) -> Layout:
         slots[value], size = size, size + _whole_lines(held_rows * slot_size(value))
     partials = {}
     for step in program.steps:
-        if split and step.reduces:
-            partials[step.result], size = size, size + _whole_lines(8 * rows * _segments(width))
+        if step.reduces and not step.over_groups and (split or width < 2 * SEGMENT):
+            each = _segments(width) if split else BLOCK_ROWS
+            partials[step.result], size = size, size + _whole_lines(8 * held_rows * each)
 
     # Four registers of the widest type hide the latency of a step, or two of AVX-512.
     swept = (x for sweep in order for step in sweep.reductions for x in step.operands)

@@ -5,7 +5,8 @@ import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from jax_ops._kernels.cpu.compiler import dtypes, steps
+from jax_ops._kernels.cpu.compiler import accumulators, dtypes, steps
+from jax_ops._kernels.cpu.compiler.accumulators import Accumulator
 from jax_ops._kernels.cpu.compiler.cursor import Cursor
 from jax_ops._kernels.cpu.compiler.ir import INDEX, Function, Vector
 from jax_ops._kernels.cpu.compiler.layout import (
@@ -15,10 +16,9 @@ from jax_ops._kernels.cpu.compiler.layout import (
     Layout,
     ceil_power_of_two,
 )
-from jax_ops._kernels.cpu.compiler.memory import Memory, Row
-from jax_ops._kernels.cpu.compiler.steps import Accumulator
+from jax_ops._kernels.cpu.compiler.memory import Buffer, Memory, Row
 from jax_ops._kernels.cpu.compiler.targets import Target
-from jax_ops._kernels.rows.bounds import UNBOUNDED, bounds, never_nan
+from jax_ops._kernels.rows.bounds import bounds
 from jax_ops._kernels.rows.sweeps import Sweep
 from jax_ops._kernels.rows.traced import Step, Value
 
@@ -55,8 +55,12 @@ class _Writer:
         self.code = Function(target)
         self.converter = dtypes.Converter(target.has_float16)
         self.memory = Memory(self.code, layout, self.converter)
-        self.bounds, self.never_nan = bounds(self.program), never_nan(self.program)
-        self.magnitudes = {step.result for step in self.program.steps if step.name == "abs"}
+        self.bounds = bounds(self.program)
+        inputs = self.memory.inputs
+        self.taken = self.memory.numbers(
+            b for x, b in inputs.items() if x not in self.memory.shared
+        )
+        self.given = self.memory.numbers(self.memory.outputs)
         self.stages: list[Stage] = []
         self.lines_per_element = 0
 
@@ -83,7 +87,8 @@ class _Writer:
     def by_blocks(self) -> list[Stage]:
         layout, code = self.layout, self.code
         runs, ends = self._runs(layout.block)
-        lanes = BLOCK_ROWS if self.program.groups else layout.block
+        lanes, memory = layout.abreast, self.memory
+        abreast = functools.partial(code.loop, 0, layout.block, lanes)
 
         def block(end: Vector, first: Vector) -> None:
             count = (end - first).apply("min", layout.block) if layout.block > 1 else 1
@@ -91,14 +96,28 @@ class _Writer:
             def each_row(work: Callable[[Row], None]) -> None:
                 code.loop(0, count, 1, lambda at: work(Row(first + at, at)))
 
-            each_row(self.memory.take_numbers)
+            def move(copy: Callable[..., None], buffers: list[Buffer]) -> None:
+                """Whole vectors of numbers where they lie side by side and the block is full."""
+                dense = [b for b in buffers if memory.is_dense(b) and not layout.block % lanes]
+                if others := [b for b in buffers if b not in dense]:
+                    each_row(functools.partial(copy, others))
+                if dense:
+                    code.either(
+                        code.index(count).equals(layout.block),
+                        lambda: abreast(lambda at: copy(dense, Row(first + at, at), lanes)),
+                        lambda: each_row(functools.partial(copy, dense)),
+                    )
+
+            move(memory.take_numbers, self.taken)
             for sweep in layout.sweeps:
-                code.loop(0, layout.block, lanes, functools.partial(self._prologue, sweep, lanes))
+                abreast(functools.partial(self._prologue, sweep, lanes))
                 for step in sweep.over_groups:
                     self._over_groups(step)
                 if sweep.reductions or sweep.outputs:
                     each_row(functools.partial(self._whole_row, sweep))
-            each_row(self.memory.give_numbers)
+                if sweep.reductions and layout.segments == 1:
+                    abreast(functools.partial(self._totals, sweep))
+            move(memory.give_numbers, self.given)
 
         def run(unit: Vector) -> None:
             first, end = ends(unit)
@@ -118,12 +137,12 @@ class _Writer:
         def between(before: Sweep | None, sweep: Sweep, unit: Vector) -> None:
             row = Row(unit, unit)
             if before is None:
-                memory.take_numbers(row)
+                memory.take_numbers(self.taken, row)
             else:
                 self._reduce(before, row, functools.partial(partials, before, row))
             self._prologue(sweep, 1, unit)
             if sweep is layout.sweeps[-1]:
-                memory.give_numbers(row)
+                memory.give_numbers(self.given, row)
 
         def segment(sweep: Sweep, at: Vector, number: Vector) -> None:
             row = Row(number, number)
@@ -162,8 +181,7 @@ class _Writer:
     def _evaluate(self, todo: Sequence[Step], values: _Values, lanes: int) -> None:
         for step in todo:
             operands = [self._read(x, values, lanes) for x in step.operands]
-            first = step.operands[0]
-            known = self.bounds.get(first, UNBOUNDED), first not in self.never_nan
+            known = [self.bounds[x] for x in step.operands]
             values[step.result] = steps.evaluate(step, operands, self.converter, known)
 
     def _numbers_for(self, todo: Sequence[Step], more: Sequence[Value] = ()) -> list[Value]:
@@ -182,13 +200,32 @@ class _Writer:
                 self.memory.keep(step.result, at, values[step.result])
 
     def _accumulators(self, sweep: Sweep) -> list[Accumulator]:
-        return [
-            Accumulator(step.reducer, step.result.dtype, step.operands[0] in self.magnitudes)
-            for step in sweep.reductions
-        ]
+        return [accumulators.for_step(step, self.program) for step in sweep.reductions]
+
+    def _open_lanes(self, sums: Accumulator) -> int:
+        """The lanes that a row of one segment leaves to be finished together with other rows'."""
+        in_register = self.code.target.register_bytes // sums.dtype.itemsize
+        return min(self.layout.abreast, self.layout.lanes, in_register)
 
     def _whole_row(self, sweep: Sweep, row: Row) -> None:
-        self._reduce(sweep, row, functools.partial(self._segment, sweep, row))
+        if self.layout.segments > 1:
+            return self._reduce(sweep, row, functools.partial(self._segment, sweep, row))
+        found = self._segment(sweep, row, self._accumulators(sweep), self.code.index(0), False)
+        for step, x in zip(sweep.reductions, found, strict=True):
+            size = x.count * x.dtype.itemsize
+            self.code.store(self.memory.lanes_of(step.result, row.slot, size), x)
+
+    def _totals(self, sweep: Sweep, at: Vector) -> None:
+        """Finish the reductions of the rows abreast. Rows past the end give rubbish."""
+        for step, sums in zip(sweep.reductions, self._accumulators(sweep), strict=True):
+            lanes = self._open_lanes(sums)
+            size = lanes * sums.dtype.itemsize
+            for first in range(0, self.layout.abreast, lanes):
+                places = (
+                    self.memory.lanes_of(step.result, at + (first + i), size) for i in range(lanes)
+                )
+                total = sums.finish_together([self.code.load(p, sums.dtype, lanes) for p in places])
+                self.memory.keep(step.result, at + first, sums.result(total, self.converter))
 
     def _reduce(self, sweep: Sweep, row: Row, of_segment: Callable[..., list[Vector]]) -> None:
         """Combine the results of a row's segments in order, and keep the totals."""
@@ -198,15 +235,10 @@ class _Writer:
             parts = zip(sums, totals, of_segment(sums, at), strict=True)
             return [s.combine(total, x.astype(s.total_dtype)) for s, total, x in parts]
 
-        if self.layout.segments == 1:
-            totals = of_segment(sums, self.code.index(0))
-        else:
-            empty = [self.code.constant(s.identity, s.total_dtype, 1) for s in sums]
-            totals = self.code.loop(0, self.layout.segments, 1, add, empty)
-        for step, total in zip(sweep.reductions, totals, strict=True):
-            self.memory.keep(
-                step.result, row.slot, self.converter.convert(total, step.result.dtype)
-            )
+        empty = [self.code.constant(s.identity, s.total_dtype, 1) for s in sums]
+        totals = self.code.loop(0, self.layout.segments, 1, add, empty)
+        for step, s, total in zip(sweep.reductions, sums, totals, strict=True):
+            self.memory.keep(step.result, row.slot, s.result(total, self.converter))
 
     def _over_groups(self, step: Step) -> None:
         """Combine the numbers of the block's rows in order, and give each of them the total."""
@@ -218,17 +250,19 @@ class _Writer:
             return [sums.combine(total, x.astype(sums.total_dtype))]
 
         (total,) = code.loop(0, groups, 1, add, [code.constant(sums.identity, sums.total_dtype, 1)])
-        totals = self.converter.convert(total, step.result.dtype).shuffle([0] * BLOCK_ROWS)
+        totals = self.converter.convert(total, step.result.dtype).splat(BLOCK_ROWS)
         code.loop(0, groups, BLOCK_ROWS, lambda at: self.memory.keep(step.result, at, totals))
 
-    def _segment(self, sweep: Sweep, row: Row, sums: list[Accumulator], at: Vector) -> list[Vector]:
-        """Sweep one segment of a row, and give the results of its reductions."""
+    def _segment(
+        self, sweep: Sweep, row: Row, sums: list[Accumulator], at: Vector, finish: bool = True
+    ) -> list[Vector]:
+        """Sweep one segment of a row. Its reductions `finish`, or leave their `_open_lanes`."""
         layout, code = self.layout, self.code
         lanes, width = layout.lanes, layout.width
         outputs = [self.program.outputs[i] for i in sweep.outputs]
         reduced = [step.operands[0] for step in sweep.reductions]
         numbers = {
-            x: self.memory.recall(x, row.slot, 1).shuffle([0] * lanes)
+            x: self.memory.recall(x, row.slot, 1).splat(lanes)
             for x in self._numbers_for(sweep.steps, [*outputs, *reduced])
         }
         # Narrow vectors take turns at the partial sums of a wide one.
@@ -247,7 +281,7 @@ class _Writer:
             cursor.write(column, count, lambda x: self._read(x, values, lanes))
             following = []
             for s, value, (first, *others) in zip(sums, reduced, by_owner(partials), strict=True):
-                x = self._read(value, values, lanes).astype(s.dtype)
+                x = s.element(self._read(value, values, lanes), self.converter)
                 x = x.resized(count).resized(lanes, s.identity)
                 following += [*others, s.combine(first, x)]
             self.lines_per_element += (
@@ -265,8 +299,7 @@ class _Writer:
             )
             partials = code.loop(begin, end, lanes, functools.partial(visit, lanes), partials)
         if left_over:
-            finish = functools.partial(visit, left_over, code.index(whole), *partials)
-            partials = (
-                finish() if layout.segments == 1 else code.changed_when(last, partials, finish)
-            )
-        return [s.finish(own) for s, own in zip(sums, by_owner(partials), strict=True)]
+            rest = functools.partial(visit, left_over, code.index(whole), *partials)
+            partials = rest() if layout.segments == 1 else code.changed_when(last, partials, rest)
+        pairs = zip(sums, by_owner(partials), strict=True)
+        return [s.finish(own, 1 if finish else self._open_lanes(s)) for s, own in pairs]

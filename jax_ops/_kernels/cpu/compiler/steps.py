@@ -4,7 +4,6 @@ import functools
 import math
 from collections.abc import Callable, Sequence
 
-import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
@@ -12,8 +11,7 @@ from jax_ops._kernels.cpu.compiler import dtypes
 from jax_ops._kernels.cpu.compiler.dtypes import F32, Converter
 from jax_ops._kernels.cpu.compiler.ir import BOOL, Vector
 from jax_ops._kernels.rows import maths
-from jax_ops._kernels.rows.bounds import Bounds
-from jax_ops._kernels.rows.reducers import Reducer
+from jax_ops._kernels.rows.bounds import UNBOUNDED, Bounds, makes_payload
 from jax_ops._kernels.rows.traced import Step
 
 # The functions of `src/library.cc`, in its order. They take one float64 at a time.
@@ -112,7 +110,7 @@ def _sign(x: Vector) -> Vector:
 
 def _round(x: Vector, rounding_method: lax.RoundingMethod) -> Vector:
     if rounding_method == lax.RoundingMethod.TO_NEAREST_EVEN:
-        return x.apply("roundeven")
+        return x.nearest()
     whole = abs(x).apply("trunc")
     return (abs(x) - whole >= 0.5).select(whole + 1, whole).times_sign_of(x)
 
@@ -171,14 +169,16 @@ def obstacle(step: Step) -> str | None:
 
 
 def evaluate(
-    step: Step, operands: Sequence[Vector], converter: Converter, known: tuple[Bounds, bool]
+    step: Step, operands: Sequence[Vector], converter: Converter, known: Sequence[Bounds]
 ) -> Vector:
-    """The result of an element-wise step. `known` has the bounds of the first operand, and
-    whether it may be NaN.
-    """
+    """The result of an element-wise step, on operands with these `known` bounds."""
     name, dtype, x = step.name, step.result.dtype, operands[0]
     if name == "convert_element_type":
-        return converter.convert(x, dtype, *known)
+        return converter.convert(x, dtype, known[0])
+    if name == "jax_ops_bounded":
+        return x
+    if name == "abs" and dtype in dtypes.HALVES:
+        return converter.magnitude(x, dtype)
     if name == "bitcast_convert_type":
         return converter.from_bits(converter.to_bits(x, step.operands[0].dtype), dtype)
     if step.params.get("out_dtype") is not None:
@@ -193,41 +193,6 @@ def evaluate(
         parameters = [step.params[key] for key in _PARAMETERS if key in step.params]
         formulas = _FLOAT32 if x.dtype == F32 and name in _FLOAT32 else _FORMULAS
         result = formulas[name](*operands, *parameters)
-    exact = name in _PICKS or (name in _EXACT_IN_16_BITS and dtype in (jnp.bfloat16, np.float16))
-    return result if exact else converter.narrow(result, dtype)
-
-
-class Accumulator:
-    """The partial results of one reduction. `of_magnitudes` says that no element has a sign."""
-
-    def __init__(self, reducer: Reducer, dtype: np.dtype, of_magnitudes: bool = False) -> None:
-        # The only NaN of some 8-bit floats has a sign.
-        self._of_magnitudes = of_magnitudes and dtype.itemsize > 1
-        self._combine = reducer.combine.name
-        self.dtype = np.dtype(np.uint8) if dtype == BOOL else dtypes.in_registers(dtype)
-        self.is_ordered = self._combine == "add" and self.dtype.kind == "f"
-        # Float sums of whole segments are added up in float64.
-        self.total_dtype = np.dtype(np.float64) if self.is_ordered else self.dtype
-        self.identity = reducer.identity
-        if self.dtype.kind != "f" and math.isinf(self.identity):
-            limits = (0, 1) if dtype == BOOL else (jnp.iinfo(dtype).min, jnp.iinfo(dtype).max)
-            self.identity = min(max(self.identity, limits[0]), limits[1])
-
-    def combine(self, partial: Vector, x: Vector) -> Vector:
-        if self._combine == "add" or x.dtype.kind != "f":
-            return partial.apply(self._combine, x)
-        if self._of_magnitudes and self._combine == "max":
-            return partial.bits.apply("max", x.bits).view(x.dtype)  # NaN has the largest bits
-        # Unlike `lax.max`, this does not order the zeros, and takes two instructions for five.
-        extreme = partial.at_least(x) if self._combine == "max" else partial.at_most(x)
-        return x.is_nan.select(x, extreme)
-
-    def finish(self, partials: Sequence[Vector]) -> Vector:
-        """One lane from many, by halves. Rotating the lanes or the list changes no bit."""
-        while len(partials) > 1:
-            half = len(partials) // 2
-            partials = list(map(self.combine, partials[:half], partials[half:]))
-        (x,) = partials
-        while half := x.count // 2:
-            x = self.combine(x.shuffle(range(half)), x.shuffle(range(half, 2 * half)))
-        return x
+    exact = name in _PICKS or (name in _EXACT_IN_16_BITS and dtype in dtypes.HALVES)
+    within = UNBOUNDED._replace(has_payload=makes_payload(step, known))
+    return result if exact else converter.narrow(result, dtype, within)

@@ -42,7 +42,7 @@ bool Take(std::string_view& image, uint64_t count, std::vector<Record>& records)
 
 const char* RowKernel::Load(std::string_view image) {
   std::vector<Header> headers;
-  if (!Take(image, 1, headers) || Name(headers[0].magic) != "jaxrows1") {
+  if (!Take(image, 1, headers) || Name(headers[0].magic) != "jaxrows2") {
     return "the kernel was not made by this version of jax_ops";
   }
   const Header& header = headers[0];
@@ -70,7 +70,7 @@ const char* RowKernel::Load(std::string_view image) {
 const char* RowKernel::Run(const Pool& pool, char* const* data) const {
   bool aligned = true;
   for (size_t i = inputs_; i < buffers_.size(); ++i) {
-    AdviseHugePages(data[i], buffers_[i].elements * buffers_[i].element_bytes);
+    AdviseHugePages(data[i], buffers_[i].bytes);
     aligned &= reinterpret_cast<uintptr_t>(data[i]) % kCacheLine == 0;
   }
 

@@ -15,7 +15,7 @@ void ApplyFunction(int64_t function, double* x, const double* y, int64_t count);
 class RowKernel {
  public:
   struct Buffer {
-    int64_t type, element_bytes, elements;  // `type` is XLA's number
+    int64_t type, bytes, elements;  // `type` is XLA's number
   };
 
   // Returns why the image cannot be run, or null. The header is checked; the code is trusted.

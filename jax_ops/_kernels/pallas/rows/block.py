@@ -12,7 +12,7 @@ from jax_ops._kernels import compat
 from jax_ops._kernels.pallas.rows import steps as row_steps
 from jax_ops._kernels.pallas.rows.plan import Plan
 from jax_ops._kernels.pallas.rows.tiles import Piece
-from jax_ops._kernels.rows.bounds import UNBOUNDED, bounds
+from jax_ops._kernels.rows.bounds import bounds
 from jax_ops._kernels.rows.shapes import Access
 from jax_ops._kernels.rows.sweeps import Sweep
 from jax_ops._kernels.rows.traced import Step, Value
@@ -166,7 +166,7 @@ class _Tile:
     def _evaluate(self, steps: Sequence[Step], values: _Values, piece: Piece | None) -> None:
         for step in steps:
             operands = [self._read(value, values, piece) for value in step.operands]
-            within = self.bounds.get(step.operands[0], UNBOUNDED)
+            within = self.bounds[step.operands[0]]
             (result,) = step.results
             x = self._laid_out(row_steps.evaluate(step, operands, within), piece)
             values[result] = lax.optimization_barrier(x) if result in self.guarded else x

@@ -13,7 +13,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax_ops._kernels.dispatch import devices
 from jax_ops._kernels.dispatch.job import Place
 from jax_ops._kernels.pallas.buffers import on_own_buffers
-from jax_ops._kernels.pallas.rows import block
+from jax_ops._kernels.pallas.rows import block, carriers
 from jax_ops._kernels.pallas.rows import steps as row_steps
 from jax_ops._kernels.pallas.rows.plan import Plan, plan_for, stored_dtype
 from jax_ops._kernels.pallas.rows.tiles import INDEX_LIMIT, THREADS
@@ -26,6 +26,7 @@ _MOST_GROUPED_PER_THREAD = 128
 
 def refusal(program: RowProgram, *operands: Any) -> str | None:
     """Why the kernel cannot run an elementary program on such operands, or None."""
+    program = carriers.with_carriers(program)
     found = (step.at_source(why) for step in program.steps if (why := row_steps.obstacle(step)))
     if obstacles := dict.fromkeys(found):
         return "\n".join(f"the GPU kernel cannot express {obstacle}" for obstacle in obstacles)
@@ -71,6 +72,7 @@ def _misfit(plan: Plan) -> str | None:
 
 def run(program: RowProgram, place: Place, *operands: Array) -> list[Array]:
     """The results of an elementary program that has no `refusal`."""
+    program, operands = carriers.with_carriers(program), tuple(map(carriers.carried, operands))
     plan = plan_for(*_inside(program, [x.shape for x in operands]))
     padded = (view for view in program.views if view.overhangs(operands[view.array].shape))
     operands = (*operands, *[viewed(view, operands) for view in padded])
@@ -105,4 +107,5 @@ def run(program: RowProgram, place: Place, *operands: Array) -> list[Array]:
         kernel, *(operands[i].reshape(types[i].shape).astype(types[i].dtype) for i in taken)
     )
     arrays = [x.reshape(plan.array_shape(array)) for x, array in zip(results, made, strict=True)]
-    return from_kernel(geometry, place, arrays)
+    pairs = zip(arrays, program.results, strict=True)
+    return from_kernel(geometry, place, [carriers.restored(x, to.dtype) for x, to in pairs])

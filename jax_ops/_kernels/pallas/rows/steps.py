@@ -79,6 +79,7 @@ ELEMENTWISE: dict[str, tuple[str, Callable[..., Array] | None]] = {
     **dict.fromkeys(("select_n", "convert_element_type", "bitcast_convert_type"), ("biuf", None)),
     **{name: ("f", functools.partial(_from_maths, function)) for name, function in _MATHS.items()},
     "add_any": ("iuf", lax.add),
+    "jax_ops_bounded": ("f", lambda x, **_: x),
     "square": ("iuf", lambda x: x * x),
     "one_minus_square": ("f", lambda x: (1 + x) * (1 - x)),
     "integer_pow": ("iuf", _integer_pow),
@@ -169,8 +170,8 @@ def convert(x: Array, dtype: np.dtype, within: Bounds = UNBOUNDED) -> Array:
 def _to_integer(x: Array, dtype: np.dtype, within: Bounds) -> Array:
     """Truncate and saturate, with 0 for NaN. Mosaic leaves NaN, and 300.0 as int8, undefined."""
     limits = np.iinfo(dtype)
-    x = _select(x != x, _like(x, 0), x)
-    if limits.min <= within[0] and within[1] <= limits.max:
+    x = _select(x != x, _like(x, 0), x) if within.may_be_nan else x
+    if within.lies_within(limits.min, limits.max):
         return x.astype(working_dtype(dtype)).astype(dtype)
     beyond = _like(x, float(limits.max + 1))
     highest = np.nextafter(beyond, _like(x, 0))
@@ -187,7 +188,7 @@ def _to_float8(x: Array, dtype: np.dtype, within: Bounds) -> Array:
     """
     info = jnp.finfo(dtype)
     top = float(info.max)
-    if -top <= within[0] and within[1] <= top:
+    if within.lies_within(-top, top):
         return x.astype(dtype)
     tie = top + 2.0 ** (info.maxexp - info.nmant - 2)
     overflows = abs(x) >= tie if dtype.name == "float8_e5m2" else abs(x) > tie

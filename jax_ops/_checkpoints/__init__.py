@@ -1,0 +1,1 @@
+"""Reading quantised models from Hugging Face folders."""

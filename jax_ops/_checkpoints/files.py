@@ -1,0 +1,126 @@
+"""The tensors of a folder of safetensors files, read one at a time."""
+
+import json
+import math
+import re
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+
+from jax_ops._errors import ArgumentError, UnsupportedError
+
+NAME = "load_quantized"
+_INDEX, _SINGLE = "model.safetensors.index.json", "model.safetensors"
+_DTYPES = {
+    **{f"{kind[0].upper()}{n}": f"{kind}{n}" for kind in ("int", "uint") for n in (8, 16, 32, 64)},
+    **{"F16": "float16", "BF16": "bfloat16", "F32": "float32", "F64": "float64", "BOOL": "bool"},
+    **{"F8_E4M3": "float8_e4m3fn", "F8_E5M2": "float8_e5m2", "F8_E8M0": "float8_e8m0fnu"},
+    **{"F8_E4M3FNUZ": "float8_e4m3fnuz", "F8_E5M2FNUZ": "float8_e5m2fnuz", "C64": "complex64"},
+}
+# JAX takes over a NumPy array that is aligned to this, and copies any other.
+_ALIGNMENT = 64
+
+
+class Tensor(NamedTuple):
+    """Where a tensor lies. It ends this many bytes `before_end` of its file."""
+
+    name: str
+    path: Path
+    dtype: np.dtype
+    shape: tuple[int, ...]
+    before_end: int
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    def read(self) -> np.ndarray:
+        """The library hands NumPy no fp8, and would copy everything else twice."""
+        memory = np.empty(self.nbytes + _ALIGNMENT, np.uint8)
+        data = memory[-memory.ctypes.data % _ALIGNMENT :][: self.nbytes]
+        with self.path.open("rb") as file:
+            file.seek(-self.before_end - self.nbytes, 2)
+            file.readinto(data.data)
+        return data.view(self.dtype).reshape(self.shape)
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes())
+    except ValueError as error:
+        raise ArgumentError(f"{NAME}: {path} is cut off or no JSON: {error}") from None
+    if not isinstance(content, dict):
+        raise ArgumentError(f"{NAME}: {path} must hold a JSON object.")
+    return content
+
+
+def find_tensors(folder: Path) -> dict[str, Tensor]:
+    """Every tensor of the model, once all its files are known to be there and whole."""
+    listed = _listed(folder)
+    if listed:
+        paths = [folder / name for name in sorted(set(listed.values()))]
+    else:
+        paths = [folder / _SINGLE] if (folder / _SINGLE).exists() else _unlisted(folder)
+    if missing := [path.name for path in paths if not path.is_file()]:
+        raise ArgumentError(f"{NAME}: {folder} lacks the shard {', '.join(missing)}.")
+    tensors: dict[str, Tensor] = {}
+    for tensor in (tensor for path in paths for tensor in _tensors_in(path)):
+        if listed.get(tensor.name, tensor.path.name) != tensor.path.name:
+            continue
+        if (other := tensors.setdefault(tensor.name, tensor)) is not tensor:
+            raise ArgumentError(f"{NAME}: {tensor.name} is in both {other.path} and {tensor.path}.")
+    if absent := sorted(listed.keys() - tensors.keys()):
+        raise ArgumentError(
+            f"{NAME}: {_INDEX} puts {absent[0]} in {listed[absent[0]]}, which does not hold it."
+        )
+    return tensors
+
+
+def _listed(folder: Path) -> dict[str, str]:
+    """The file of each tensor, if the folder has an index."""
+    if not (folder / _INDEX).exists():
+        return {}
+    listed = read_json(folder / _INDEX).get("weight_map")
+    is_map = isinstance(listed, dict) and all(isinstance(name, str) for name in listed.values())
+    if not listed or not is_map or any(Path(name).name != name for name in listed.values()):
+        raise ArgumentError(
+            f"{NAME}: the weight_map of {folder / _INDEX} must name a file of that folder for each "
+            "tensor."
+        )
+    return listed
+
+
+def _unlisted(folder: Path) -> list[Path]:
+    """Without an index, a name such as model-00001-of-00003 still says which shards there are."""
+    paths = set(folder.glob("*.safetensors"))
+    if not paths:
+        raise ArgumentError(f"{NAME}: {folder} holds no .safetensors file.")
+    for path in list(paths):
+        if match := re.fullmatch(r"(.*-)(\d+)-of-(\d{1,5})\.safetensors", path.name):
+            stem, number, total = match.groups()
+            numbers = range(1, int(total) + 1)
+            paths.update(
+                folder / f"{stem}{n:0{len(number)}}-of-{total}.safetensors" for n in numbers
+            )
+    return sorted(paths)
+
+
+def _tensors_in(path: Path) -> list[Tensor]:
+    """The library checks that the tensors follow each other without a gap to the file's end."""
+    import safetensors
+
+    try:
+        with safetensors.safe_open(path, "numpy") as file:
+            views = ((name, file.get_slice(name)) for name in file.offset_keys())
+            entries = [(name, view.get_dtype(), view.get_shape()) for name, view in views]
+    except safetensors.SafetensorError as error:
+        raise ArgumentError(f"{NAME}: {path} is cut off or damaged: {error}") from None
+    tensors, before_end = [], 0
+    for name, dtype, shape in reversed(entries):
+        if dtype not in _DTYPES:
+            raise UnsupportedError(f"{NAME}: {name} in {path} has the unknown dtype {dtype}.")
+        tensors.append(Tensor(name, path, jnp.dtype(_DTYPES[dtype]), tuple(shape), before_end))
+        before_end += tensors[-1].nbytes
+    return tensors[::-1]

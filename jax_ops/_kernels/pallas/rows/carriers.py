@@ -1,0 +1,79 @@
+"""Mosaic stores no 4-bit code and has no E8M0, so in the kernel a byte type carries each.
+
+XLA converts between the two on the way in and out.
+"""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jax_ops._kernels.formats import CODES, E4M3, E8M0, FLOAT32
+from jax_ops._kernels.rows import traced
+from jax_ops._kernels.rows.program import RowProgram
+from jax_ops._kernels.rows.traced import Step, Value
+from jax_ops._kernels.xla.quantize import nearest
+
+_E2M1, _BYTE = np.dtype(jnp.float4_e2m1fn), np.dtype(np.uint8)
+_CARRIERS = {
+    np.dtype(jnp.int4): np.dtype(np.int8),
+    np.dtype(jnp.uint4): _BYTE,
+    _E2M1: E4M3,
+    E8M0: _BYTE,
+}
+
+
+def carried(x: Array) -> Array:
+    return restored(x, _CARRIERS.get(x.dtype, x.dtype))
+
+
+def restored(x: Array, dtype: np.dtype) -> Array:
+    """`x` as `dtype`, if one of the two carries the other."""
+    if x.dtype not in _CARRIERS and dtype not in _CARRIERS:
+        return x
+    return lax.bitcast_convert_type(x, dtype) if E8M0 in (x.dtype, dtype) else x.astype(dtype)
+
+
+def with_carriers(program: RowProgram) -> RowProgram:
+    """An elementary program whose casts use carriers. Any other step keeps its dtypes."""
+    inputs = {x: Value(_CARRIERS[x.dtype]) for x in program.inputs if x.dtype in _CARRIERS}
+    same, steps = dict(inputs), list[Step]()
+    for step in program.steps:
+        formula = _formula(step)
+        if formula and step.operands[0].constant is None:
+            x = step.reading(same).operands[0]
+            scalar = Value(x.dtype)
+            inner, (result,) = traced.trace(formula, [scalar], step.source)
+            steps += (part.reading({scalar: x}) for part in inner)
+            same[step.result] = x if result is scalar else result
+        else:
+            steps.append(
+                step if any(x.dtype in _CARRIERS for x in step.values) else step.reading(same)
+            )
+    if not same:
+        return program
+    renamed = replace(program, inputs=tuple(inputs.get(x, x) for x in program.inputs))
+    return renamed.with_steps(steps, same)
+
+
+def _formula(step: Step) -> Callable[[Array], Array] | None:
+    source, dtype = step.operands[0].dtype, step.result.dtype
+    if step.name == "bitcast_convert_type" and {source, dtype} == {_BYTE, E8M0}:
+        return lambda x: x
+    if step.name != "convert_element_type" or E8M0 in (source, dtype):
+        return None
+    if dtype not in _CARRIERS:
+        return (lambda x: x.astype(dtype)) if source in _CARRIERS else None
+    return (lambda x: _code(x, dtype)) if source == FLOAT32 else None
+
+
+def _code(x: Array, dtype: np.dtype) -> Array:
+    """As XLA's cast, this saturates. In E2M1 NaN becomes -0."""
+    form = CODES[dtype]
+    if dtype == _E2M1:
+        x = jnp.where(x != x, np.float32(-0.0), x)
+        coarse = jnp.where(abs(x) < 4, nearest(x), nearest(x * 0.5) * 2)
+        x = jnp.where(abs(x) < 2, nearest(x * 2) * 0.5, coarse)
+    return jnp.clip(x, form.low, form.high).astype(_CARRIERS[dtype])

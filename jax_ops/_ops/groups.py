@@ -1,0 +1,68 @@
+"""Axes that are cut into groups, each with a scale of its own. The last group may be short."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+
+def count(length: int, size: int) -> int:
+    """How many groups of this size cover an axis."""
+    return -(-length // size)
+
+
+@dataclass(frozen=True)
+class Grouping:
+    """An array of this `shape`, seen with an axis of groups and one within them for each size.
+
+    An axis whose size is None stays as it is.
+    """
+
+    shape: tuple[int, ...]
+    sizes: tuple[int | None, ...]
+
+    @classmethod
+    def of(cls, shape: Sequence[int], sizes: Sequence[int | None]) -> "Grouping":
+        """Only an axis with several groups of several elements is split."""
+        pairs = zip(shape, sizes, strict=True)
+        return cls(tuple(shape), tuple(None if size in (1, n) else size for n, size in pairs))
+
+    def within(self, axis: int) -> int:
+        """The axis of the split array that runs within the groups of `axis`."""
+        return axis + sum(map(bool, self.sizes[: axis + 1]))
+
+    @property
+    def _new_axes(self) -> list[int]:
+        return [self.within(axis) for axis, size in enumerate(self.sizes) if size]
+
+    @property
+    def _filled(self) -> tuple[int, ...]:
+        pairs = zip(self.shape, self.sizes, strict=True)
+        return tuple(count(n, size) * size if size else n for n, size in pairs)
+
+    def split(self, x: Array) -> Array:
+        """`x` in groups. A short one is filled with its last element, which moves no extreme."""
+        for axis, (n, filled) in enumerate(zip(self.shape, self._filled, strict=True)):
+            if filled != n:
+                last = lax.slice_in_dim(x, n - 1, n, axis=axis)
+                shape = (*x.shape[:axis], filled - n, *x.shape[axis + 1 :])
+                x = lax.concatenate([x, jnp.broadcast_to(last, shape)], axis)
+        pairs = zip(self._filled, self.sizes, strict=True)
+        return x.reshape([m for n, size in pairs for m in ((n // size, size) if size else (n,))])
+
+    def join(self, x: Array) -> Array:
+        """What was `split`, in its own shape again."""
+        x = x.reshape(self._filled)
+        for axis, (n, filled) in enumerate(zip(self.shape, self._filled, strict=True)):
+            x = x if filled == n else lax.slice_in_dim(x, 0, n, axis=axis)
+        return x
+
+    def beside(self, parameter: Any) -> Any:
+        """A parameter with a number for each group, or None, to broadcast against a split array."""
+        return None if parameter is None else lax.expand_dims(parameter, self._new_axes)
+
+    def apart(self, parameter: Array) -> Array:
+        """The opposite of `beside`."""
+        return lax.squeeze(parameter, self._new_axes)
