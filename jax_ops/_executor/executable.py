@@ -1,5 +1,6 @@
 """Compiling a trace."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,6 +11,14 @@ from jax.interpreters import mlir
 from jax_ops._executor.trace import Trace
 from jax_ops._kernels import x64
 from jax_ops._kernels.dispatch import routing
+
+# The leaves of the arguments that are also in `out`, in order, each with its place there.
+Updated = tuple[tuple[int, int], ...]
+
+
+def without(updated: Updated, leaves: Sequence[Any]) -> list[Any]:
+    given = {argument for argument, _ in updated}
+    return [x for i, x in enumerate(leaves) if i not in given]
 
 
 @dataclass(frozen=True)
@@ -31,20 +40,27 @@ def allocating(trace: Trace, steering: routing.Steering | None = None) -> Execut
 
 
 def reusing(
-    trace: Trace, steering: routing.Steering | None = None, shardings: Any = None
+    trace: Trace,
+    steering: routing.Steering | None = None,
+    shardings: Any = None,
+    updated: Updated = (),
 ) -> Executable:
     """`compiled(out, *args)` takes the buffers of `out` and returns the results in them.
 
     `shardings` are those of the results, in their pytree, unless all is on the default device.
+    `args` are the leaves of the arguments, without the `updated` ones, which are read from `out`.
     """
     out = trace.outputs
     if shardings is not None:
         out = jax.tree.map(lambda spec, sharding: spec.update(sharding=sharding), out, shardings)
 
     def function(out: Any, *args: Any) -> Any:
-        return jax.tree.map(_mentioning, trace.evaluate(*args), out)
+        leaves, buffers = list(args), jax.tree.leaves(out)
+        for argument, result in updated:
+            leaves.insert(argument, buffers[result])
+        return jax.tree.map(_mentioning, trace.evaluate(*leaves), out)
 
-    specs = (out, *trace.inputs)
+    specs = (out, *without(updated, jax.tree.leaves(trace.inputs)))
     return _compile(trace, steering, function, specs, donate_argnums=0, out_shardings=shardings)
 
 

@@ -2,7 +2,7 @@
 
 import functools
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -50,7 +50,9 @@ def _array_type() -> type:
 
 
 class Plan:
-    """What `plan` returns. Calls compile nothing, and any number of threads may make them.
+    """What `plan` returns. Any number of threads may call it.
+
+    A call compiles nothing, unless it is the first to update its set of arguments in place.
 
     `workspace_size` is the scratch memory, in bytes per device, that XLA needs beyond arguments and
     results. `out_specs` are the results as `ShapeDtypeStruct`s.
@@ -70,13 +72,19 @@ class Plan:
             for s in tree_leaves(out_shardings)
         )
         backends = {route: route.backend for route in allocating.routes}
-        reusing = executable.reusing(traced, backends.get, out_shardings if placed else None)
+        mesh, device = jax.sharding.get_mesh(), jax.default_device.value
 
-        self.workspace_size = max(allocating.workspace_size, reusing.workspace_size)
+        @functools.cache
+        def reusing(updated: executable.Updated) -> executable.Executable:
+            with jax.set_mesh(mesh), jax.default_device(device):
+                shardings = out_shardings if placed else None
+                return executable.reusing(traced, backends.get, shardings, updated)
+
+        self.workspace_size = max(allocating.workspace_size, reusing(()).workspace_size)
         self.out_specs = jax.tree.map(
             lambda spec, sharding: spec.update(sharding=sharding), traced.outputs, out_shardings
         )
-        self._allocating, self._reusing = compiled, reusing.compiled
+        self._allocating, self._reusing = compiled, reusing
         self._wide, self._array_type = traced.wide, _array_type()
         self._flat = all(isinstance(spec, jax.ShapeDtypeStruct) for spec in traced.inputs)
         self._text = summary.describe_plan(traced, allocating.routes, self.workspace_size, trials)
@@ -88,26 +96,35 @@ class Plan:
         self._out = Signature(f"{title} out", traced.outputs, names, out_shardings)
 
     def __call__(self, *args: Any, out: Any = None) -> Any:
-        """Run the plan. `out`, shaped like the results, gives its buffers up to hold them."""
+        """Run the plan. `out`, shaped like the results, gives its buffers up to hold them.
+
+        An array in `out` may be an argument too, which is then updated in place.
+        """
         # JAX checks concrete arrays in C++. They meet the checks here only if it refuses them.
         failure = None
-        if out is None:
-            for x in args if self._flat else tree_leaves(args):
-                if type(x) is not self._array_type:
-                    break
-            else:
-                try:
-                    return self._allocating(*args)
-                except (TypeError, ValueError, RuntimeError) as error:
-                    failure = error
+        leaves: Sequence[Any]
+        if out is not None:
+            leaves = self._arguments.leaves(args)
+        else:
+            leaves = args if self._flat else tree_leaves(args)
+        for x in leaves:
+            if type(x) is not self._array_type:
+                break
+        else:
+            try:
+                return self._allocating(*args) if out is None else self._into(out, leaves)
+            except (TypeError, ValueError, RuntimeError) as error:
+                failure = error
         with x64.mode(self._wide):
             taken = self._arguments.take(args)
-            if failure and all(map(operator.is_, tree_leaves(taken), tree_leaves(args))):
+            if failure and all(map(operator.is_, tree_leaves(taken), leaves)):
                 raise failure
-            if out is None:
-                return self._allocating(*taken)
-            self._out.check_out(out, args)
-            return self._reusing(out, *taken)
+            return self._allocating(*taken) if out is None else self._into(out, tree_leaves(taken))
+
+    def _into(self, out: Any, leaves: Sequence[Any]) -> Any:
+        updated = self._out.check_out(out, leaves)
+        with x64.mode(self._wide):
+            return self._reusing(updated).compiled(out, *executable.without(updated, leaves))
 
     def __repr__(self) -> str:
         return self._text

@@ -11,6 +11,7 @@ from jax import ShapeDtypeStruct
 
 from jax_ops._errors import ArgumentError, DTypeError, ShapeError
 from jax_ops._executor import arrays
+from jax_ops._executor.executable import Updated
 
 
 @dataclass(frozen=True)
@@ -85,20 +86,23 @@ class Signature:
         self._slots = list(map(Slot, subjects, jax.tree.leaves(specs), placements))
 
     def _pair(self, values: Any) -> list[tuple[Slot, Any]]:
-        leaves, tree = jax.tree.flatten(values)
-        if self._tree != tree:
-            raise ArgumentError(
-                f"{self._subject} must have the structure {self._tree}, but got {tree}."
-            )
-        return list(zip(self._slots, leaves, strict=True))
+        return list(zip(self._slots, self.leaves(values), strict=True))
 
     def take(self, args: tuple[Any, ...]) -> tuple[Any, ...]:
         """The arguments in the form that the executable takes."""
         return self._tree.unflatten([slot.take(x) for slot, x in self._pair(args)])
 
-    def check_out(self, out: Any, args: tuple[Any, ...]) -> None:
-        """Raise unless the buffers of `out` can take the results of a call with `args`."""
-        in_use = set(map(id, jax.tree.leaves(args)))
+    def leaves(self, values: Any) -> list[Any]:
+        leaves, tree = jax.tree.flatten(values)
+        if self._tree != tree:
+            raise ArgumentError(
+                f"{self._subject} must have the structure {self._tree}, but got {tree}."
+            )
+        return leaves
+
+    def check_out(self, out: Any, arguments: Sequence[Any]) -> Updated:
+        """Raise unless the buffers of `out` can take the results. Say which are `arguments` too."""
+        places: dict[int, int] = {}
         for slot, x in self._pair(out):
             if not isinstance(x, jax.Array):
                 raise ArgumentError(
@@ -107,9 +111,10 @@ class Signature:
                 )
             slot.check(x)
             slot.check_sharding(x)
-            if id(x) in in_use:
+            if id(x) in places:
                 raise ArgumentError(
-                    f"{slot.subject} is also an argument or another part of out, but each result "
-                    "needs a buffer of its own. Alternate between two arrays."
+                    f"{slot.subject} is also another part of out, but each result needs a buffer "
+                    "of its own."
                 )
-            in_use.add(id(x))
+            places[id(x)] = len(places)
+        return tuple((i, places[id(x)]) for i, x in enumerate(arguments) if id(x) in places)

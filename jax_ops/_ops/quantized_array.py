@@ -141,6 +141,8 @@ _ATTRIBUTES = {"divisor": "divisor", "group_size": "_stated"}
 
 def _flatten(array: QuantizedArray) -> tuple[list[Any], tuple[str, ...]]:
     held = vars(array)
+    if len(held) == len(_ALWAYS):  # every call of a model flattens each of its matrices
+        return [array.values, array.scale, array.offset], ()
     extra = tuple(key for key, name in _ATTRIBUTES.items() if name in held)
     return [held[name] for name in (*_ALWAYS, *map(_ATTRIBUTES.__getitem__, extra))], extra
 

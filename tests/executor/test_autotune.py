@@ -45,7 +45,7 @@ def test_each_operator_gets_its_fastest_back_end(prefer, first, second, rng):
     x = sample(rng, (4, 64), "float16")
     plan = ops.plan(both, jax.ShapeDtypeStruct(x.shape, x.dtype), autotune=True)
     assert backends(plan) == {"reduce_max": first, "dynamic_quantize": second}
-    for compiled in (plan._allocating, plan._reusing):
+    for compiled in (plan._allocating, plan._reusing(()).compiled):
         assert ('"jax_ops_reduce"' in compiled.as_text()) == (first == "native")
     assert_same(plan(x, out=plan(x)), (x.max(-1), oracle.dynamic_quantize(x)))
 

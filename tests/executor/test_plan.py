@@ -165,7 +165,6 @@ def test_tracers_and_wrong_counts_are_refused(plan, args):
 @pytest.mark.parametrize(
     ("make", "message"),
     [
-        (lambda x: x, r"out\['sum'\] is also an argument"),
         (np.array, r"out\['sum'\] must be a jax.Array"),
         (lambda x: jax.device_put(np.ones((8, 4), "f4")), r"out\['sum'\] has shape"),
         (lambda x: jax.device_put(np.ones((4, 8), "i4")), r"out\['sum'\] is int32"),
@@ -178,6 +177,44 @@ def test_a_bad_out_is_refused_and_nothing_is_lost(plan, args, make, message):
     with pytest.raises(ops.JaxOpsError, match=message):
         plan(*args, out={"peak": peak, "sum": make(args[0])})
     assert_same(peak, expected_of_layer(*args)["peak"])
+
+
+def step(position, cache, row):
+    keys, values = (jax.lax.dynamic_update_index_in_dim(x, row, position, 0) for x in cache)
+    return (2 * values, keys), keys.sum()
+
+
+@pytest.mark.parametrize("sharded", [False, True])
+def test_an_argument_in_out_is_updated_in_place_and_compiles_once(sharded):
+    mesh = jax.make_mesh((4,), ("a",), (AxisType.Auto,))
+    where = NamedSharding(mesh, PartitionSpec(None, "a")) if sharded else None
+    cache = tuple(jnp.full((8, 64), n, "float32", device=where) for n in (1, 2))
+    expected, row = tuple(map(np.array, cache)), np.arange(64, dtype="f4")
+    plan = ops.plan(step, 0, cache, row)
+    total, before = plan(0, cache, row)[1], addresses(cache)
+    for position in range(3):
+        with compilations() as seen:
+            old, (cache, total) = cache, plan(position, cache, row, out=(cache, total))
+        for x in expected:
+            x[position] = row
+        expected = 2 * expected[1], expected[0]
+        assert len(seen) == (position == 0)
+        assert (addresses(cache), old[0].is_deleted()) == (before, True)
+    assert_same((cache, total), (expected, expected[1].sum()))
+
+
+def test_an_updated_array_may_be_two_arguments():
+    x = jnp.arange(4.0, dtype="float32")
+    plan = ops.plan(lambda a, b: a * b[::-1], x, x)
+    assert_same(plan(x, x, out=x), np.float32([0, 2, 2, 0]))
+
+
+@pytest.mark.parametrize("bad", [lambda: jnp.ones(5, "float32"), lambda: deleted((4,))])
+def test_a_refused_update_keeps_the_array(bad):
+    x = jnp.arange(4.0, dtype="float32")
+    with pytest.raises(ops.JaxOpsError, match="argument y"):
+        ops.plan(lambda x, y: x + y, x, x)(x, bad(), out=x)
+    assert_same(x, np.arange(4, dtype="f4"))
 
 
 def test_results_that_repeat_or_ignore_their_input_get_their_own_buffers():
