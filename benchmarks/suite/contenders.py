@@ -14,6 +14,7 @@ import numpy as np
 import jax_ops as ops
 from benchmarks.suite import formats
 from benchmarks.suite.cases import transformed
+from jax_ops._kernels.formats import nbytes
 
 THREADS = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
 
@@ -215,14 +216,19 @@ def floor(case, arrays, written):
     if _on_gpu():
         half = (sum(x.nbytes for x in large) + written) // 2
         return _jitted(jnp.invert, [jnp.zeros(-(-half // 4), jnp.uint32)], case.reuse)
+    return reading(large, written, case.reuse)
+
+
+def reading(arrays, written=0, reuse=False):
+    """Read arrays on the CPU, and write so many bytes to a fresh or a reused buffer."""
     stream = _streaming_library()
-    addresses = np.array([x.unsafe_buffer_pointer() for x in large], np.uint64)
-    lengths = np.array([x.nbytes for x in large], np.int64)
-    inputs = addresses.ctypes.data, lengths.ctypes.data, len(large)
+    addresses = np.array([x.unsafe_buffer_pointer() for x in arrays], np.uint64)
+    lengths = np.array([nbytes(x) for x in arrays], np.int64)
+    inputs = addresses.ctypes.data, lengths.ctypes.data, len(arrays)
     kept = np.empty(written, np.uint8)
 
     def run(_alive=(addresses, lengths)):
-        out = kept if case.reuse else np.empty(written, np.uint8)
+        out = kept if reuse else np.empty(written, np.uint8)
         stream(*inputs, out.ctypes.data, written, THREADS)
 
     return run

@@ -40,7 +40,7 @@ def misses(record):
     return missed
 
 
-def _markdown(header, rows):
+def markdown(header, rows):
     rows = [header, *rows]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     rows.insert(1, ["-" * width for width in widths])
@@ -66,7 +66,7 @@ def table(records):
         ]
         for record in records
     ]
-    return _markdown(header, rows)
+    return markdown(header, rows)
 
 
 def _spread(ratios):
@@ -92,7 +92,7 @@ def summary(records):
         for name, group in groups.items()
     ]
     header = ["Group", "Cases", "Of floor", "x jnp", "x best peer", "Missing a target"]
-    lines = [_markdown(header, rows), "", "Geometric means, with the worst case in brackets."]
+    lines = [markdown(header, rows), "", "Geometric means, with the worst case in brackets."]
     if "reduce" in groups:
         lines.append(f"The target for the mean of `reduce` is {LEAST_MEAN_RATIO} x the best peer.")
     if "fuse" in groups:

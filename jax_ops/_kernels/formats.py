@@ -40,7 +40,7 @@ class Format:
         return next(name for name, other in FORMATS.items() if other == self)
 
 
-_E5M2, _E2M1 = np.dtype(jnp.float8_e5m2), np.dtype(jnp.float4_e2m1fn)
+_E5M2, E2M1 = np.dtype(jnp.float8_e5m2), np.dtype(jnp.float4_e2m1fn)
 FORMATS = {
     "int8": Format(np.dtype(np.int8), -128.0, 127.0, 127.0, "int8"),
     "uint8": Format(np.dtype(np.uint8), 0.0, 255.0, None, "int8"),
@@ -48,10 +48,10 @@ FORMATS = {
     "float8_e5m2": Format(_E5M2, -57344.0, 57344.0, 57344.0, "float8_e5m2"),
     "int4": Format(np.dtype(jnp.int4), -8.0, 7.0, 7.5, "int8"),
     "uint4": Format(np.dtype(jnp.uint4), 0.0, 15.0, None, "int8"),
-    "float4_e2m1fn": Format(_E2M1, -6.0, 6.0, 6.0, "int8"),
+    "float4_e2m1fn": Format(E2M1, -6.0, 6.0, 6.0, "int8"),
     "mxfp8": Format(E4M3, -448.0, 448.0, 448.0, "float8_e4m3fn", E8M0, 32),
-    "mxfp4": Format(_E2M1, -6.0, 6.0, 6.0, "int8", E8M0, 32),
-    "nvfp4": Format(_E2M1, -6.0, 6.0, 6.0, "int8", E4M3, 16),
+    "mxfp4": Format(E2M1, -6.0, 6.0, 6.0, "int8", E8M0, 32),
+    "nvfp4": Format(E2M1, -6.0, 6.0, 6.0, "int8", E4M3, 16),
 }
 # The format that is nothing but each code type.
 CODES = {form.codes: form for form in FORMATS.values() if form.block is None}

@@ -1,8 +1,6 @@
 """The matrix product of quantised operands."""
 
 import functools
-import math
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -13,20 +11,24 @@ from jax.custom_derivatives import SymbolicZero
 from jax.sharding import NamedSharding, PartitionSpec
 from jax.typing import ArrayLike, DTypeLike
 
-from jax_ops._errors import DTypeError, ShapeError
+from jax_ops._errors import ArgumentError, DTypeError, ShapeError
 from jax_ops._kernels.dispatch import primitive
-from jax_ops._kernels.dispatch.sharding import mesh_axes
+from jax_ops._kernels.dispatch.job import Backend
+from jax_ops._kernels.dispatch.sharding import sharded_by_xla
 from jax_ops._kernels.formats import CODES, FLOAT32, FORMATS
-from jax_ops._kernels.jobs.quantization import Quantization
+from jax_ops._kernels.jobs.product import Product
 from jax_ops._kernels.xla import matmul as xla
-from jax_ops._kernels.xla.quantize import whole_scale
+from jax_ops._kernels.xla.coded import Coded
 from jax_ops._kernels.xla.rounding import convert
-from jax_ops._ops import arguments, scalars
+from jax_ops._ops import arguments, dynamic, scalars
 from jax_ops._ops.arguments import FLOATS
-from jax_ops._ops.quantized_array import QuantizedArray, blocks, checked
+from jax_ops._ops.quantized_array import QuantizedArray, blocks, checked, parts
+from jax_ops._ops.scheme import Scheme, as_scheme
 from jax_ops._products.target import admit
 
 _NAME = "quantized_matmul"
+_ACTIVATIONS = ("per_row", "per_group", "float")
+_GROUP = 32
 
 
 def quantized_matmul(
@@ -35,13 +37,27 @@ def quantized_matmul(
     bias: ArrayLike | None = None,
     *,
     dtype: DTypeLike | None = None,
+    activations: str = "per_row",
+    transposed: bool = False,
+    implementation: str | None = None,
 ) -> Array:
-    """`x @ w + bias` for `x` of shape [..., K] and `w` of shape [K, N], quantised with `axis=0`.
+    """`x @ w + bias`, reading the codes of `w` as they are stored.
 
-    A float `x` is quantised per row, symmetrically, to the code type of `w` (int8 for uint8 and
-    4-bit codes), and gets a straight-through gradient. Integer codes are summed in int32, in pieces
-    where K is long enough to overflow it. fp8 codes, scales and the bias are computed in float32.
-    `dtype` defaults to that of `x`, or float32 for a quantised `x`.
+    Args:
+        x: Floats or a `QuantizedArray`, of shape [..., K].
+        w: [K, N], quantised along K.
+        bias: Floats that broadcast against the result, added in float32.
+        dtype: Of the result. The default is that of `x`, or float32 for a quantised `x`.
+        activations: What becomes of a float `x`. "per_row" quantises each row, and "per_group"
+            each group of `w`, or else each 32 values. The codes are symmetric: fp8 beside fp8
+            weights, and int8 beside any other. Both pass the gradient straight through. "float"
+            multiplies `x` as it is, in float32.
+        transposed: Whether `w` is [N, K], as checkpoints and tied embeddings hold it.
+        implementation: "native" or "xla", or None for the faster one.
+
+    >>> w = dynamic_quantize(jnp.array([[127.0, 1], [0, 254]]))
+    >>> quantized_matmul(jnp.array([1.0, 2]), w, activations="float", transposed=True).tolist()
+    [129.0, 508.0]
     """
     if not isinstance(w, QuantizedArray):
         raise DTypeError(
@@ -55,28 +71,56 @@ def quantized_matmul(
     else:
         rows = arguments.as_array(_NAME, "x", x, FLOATS)
         default = rows.dtype
-    _check_shapes(rows, w)
+    transposed = arguments.as_flag(_NAME, "transposed", transposed)
+    _check_shapes(rows, w, transposed)
+    scheme = _as_scheme(activations, rows, w, transposed)
     if bias is not None:
-        bias = _as_bias(bias, (*rows.shape[:-1], w.shape[1]))
+        bias = _as_bias(bias, (*rows.shape[:-1], w.shape[not transposed]))
     result = arguments.as_dtype(_NAME, default if dtype is None else dtype, FLOATS)
+    backend = arguments.as_implementation(_NAME, implementation)
     admit(_NAME, rows.values if isinstance(rows, QuantizedArray) else rows, w.values, dtype=result)
-    return _jitted(rows, w, bias, result)
+    return _jitted(rows, w, bias, result, scheme, transposed, backend)
 
 
-def _check_shapes(x: Any, w: QuantizedArray) -> None:
-    if len(w.shape) != 2 or x.shape[-1:] != w.shape[:1] or w.shape[0] == 0:
+def _check_shapes(x: Any, w: QuantizedArray, transposed: bool) -> None:
+    k = int(transposed)
+    if w.ndim != 2 or x.shape[-1:] != (w.shape[k],) or w.shape[k] == 0:
+        fits_other = w.ndim == 2 and x.shape[-1:] == (w.shape[1 - k],) != (0,)
+        hint = (
+            f"Pass transposed={not k}." if fits_other else "For a stack of matrices use jax.vmap."
+        )
         raise ShapeError(
             f"{_NAME}: x has shape {x.shape} and w has shape {w.shape}, but they must be [..., K] "
-            "and [K, N] with K at least 1. For a stack of matrices use jax.vmap."
+            f"and {'[N, K]' if k else '[K, N]'} with K at least 1. {hint}"
         )
-    for name, operand, axis in (("x", x, -1), ("w", w, 0)):
-        if isinstance(operand, QuantizedArray) and operand.scale.shape[axis] == w.shape[0] > 1:
+    for name, operand, axis in (("x", x, -1), ("w", w, k)):
+        if isinstance(operand, QuantizedArray) and operand.scale.shape[axis] == w.shape[k] > 1:
             raise ShapeError(
                 f"{_NAME}: {name} of shape {operand.shape} has scales of shape "
                 f"{operand.scale.shape}, one for each term of the sum, so its codes cannot be "
                 f"added up. Quantise it along the contracted axis: dynamic_quantize({name}, "
                 f"axis={axis}), with a group_size above 1 if any."
             )
+
+
+def _as_scheme(activations: Any, x: Any, w: QuantizedArray, transposed: bool) -> Scheme | None:
+    """How `x` is to be quantised, if at all."""
+    name = activations.lower() if isinstance(activations, str) else None
+    if name not in _ACTIVATIONS:
+        raise ArgumentError(
+            f"{_NAME}: activations must be one of {', '.join(map(repr, _ACTIVATIONS))}, but got "
+            f"{activations!r}."
+        )
+    if isinstance(x, QuantizedArray) and name != "per_row":
+        raise ArgumentError(
+            f"{_NAME}: activations={name!r} says what becomes of a float x, but x is already "
+            "quantised. Leave the option out, or pass the floats."
+        )
+    if isinstance(x, QuantizedArray) or name == "float":
+        return None
+    group = blocks(w)[transposed] if w.scale.shape[transposed] > 1 else _GROUP
+    form = FORMATS[CODES[w.dtype].activations]
+    return as_scheme(_NAME, x, -1, form, None, group if name == "per_group" else None)
 
 
 def _as_bias(bias: Any, shape: tuple[int, ...]) -> Any:
@@ -92,61 +136,57 @@ def _as_bias(bias: Any, shape: tuple[int, ...]) -> Any:
     return bias
 
 
-@functools.partial(jax.jit, static_argnums=3)
-def _jitted(x: Any, w: QuantizedArray, bias: Array | None, dtype: np.dtype) -> Array:
-    floats = None
-    if not isinstance(x, QuantizedArray):
-        # The job is bound directly: to a target this is one call, not a quantisation as well.
-        job = Quantization((x.ndim - 1,), FORMATS[CODES[w.dtype].activations])
-        floats, x = x, QuantizedArray(*primitive.bind(job, None, lax.stop_gradient(x)))
+def _coded(x: Any) -> Coded:
+    if isinstance(x, QuantizedArray):
+        return Coded(*parts(x), blocks(x))
+    return Coded(convert(x, FLOAT32), None, None, None, (*[1] * (x.ndim - 1), x.shape[-1]))
 
-    left, right = jax.typeof(x.values).sharding, jax.typeof(w.values).sharding
-    mesh = right.mesh if left.mesh.empty else left.mesh
-    contracted = {*mesh_axes(left.spec[-1]), *mesh_axes(right.spec[0]), *mesh.auto_axes}
-    shards = math.prod(mesh.shape[axis] for axis in contracted)
-    rows = tuple(left.spec)[:-1]
-    taken = {axis for entry in rows for axis in mesh_axes(entry)}
-    spec = (*rows, tuple(axis for axis in mesh_axes(right.spec[1]) if axis not in taken) or None)
-    product = functools.partial(xla.product, blocks=(blocks(x), blocks(w)), shards=shards)
-    coded = (xla.Coded(q.values, whole_scale(q.scale, q.divisor), q.offset) for q in (x, w))
-    result = _sharded_by_xla(product, mesh, spec)(*coded)
-    if floats is not None:
-        result = _straight_through(result, floats, w)
+
+@functools.partial(jax.jit, static_argnums=(3, 4, 5, 6))
+def _jitted(
+    x: Any,
+    w: QuantizedArray,
+    bias: Array | None,
+    dtype: np.dtype,
+    scheme: Scheme | None,
+    transposed: bool,
+    backend: Backend | None,
+) -> Array:
+    rows = dynamic.quantized(lax.stop_gradient(x), scheme, backend) if scheme else x
+    weights = _coded(w)
+    for _ in x.shape[:-1]:
+        weights = weights.with_axis(0)
+    job, operands = Product.of(_coded(rows).with_axis(-1 - transposed), weights, transposed)
+    result = jnp.squeeze(primitive.bind(job, backend, *operands)[0], job.contracted)
+    if scheme:
+        result = _straight_through(result, x, w, transposed)
     if bias is not None:
         bias = arguments.with_rank(bias.astype(jnp.float32), result.ndim)
-        if mesh.explicit_axes and bias.ndim:
-            fitting = (None if n == 1 else entry for entry, n in zip(spec, bias.shape, strict=True))
-            bias = jax.sharding.reshard(bias, NamedSharding(mesh, PartitionSpec(*fitting)))
+        sharding = jax.typeof(result).sharding
+        if sharding.mesh.explicit_axes and bias.ndim:
+            pairs = zip(sharding.spec, bias.shape, strict=True)
+            fitting = PartitionSpec(*(None if n == 1 else entry for entry, n in pairs))
+            bias = jax.sharding.reshard(bias, NamedSharding(sharding.mesh, fitting))
         result = result + bias
     return convert(result, dtype)
 
 
-def _sharded_by_xla(function: Callable[..., Array], mesh: Any, spec: Any) -> Callable[..., Array]:
-    """`function`, free of the rules of an explicit mesh, and with a result sharded as `spec`.
-
-    JAX's own dot asks how to shard its result when K is split, and has no rule for groups. Nothing
-    that `x` or the bias move belongs inside: JAX cannot transpose it on a partly manual mesh.
-    """
-    if not mesh.explicit_axes:
-        return function
-    sharding = NamedSharding(mesh, PartitionSpec(*spec))
-    return jax.sharding.auto_axes(function, axes=mesh.explicit_axes, out_sharding=sharding)
-
-
-@jax.custom_jvp
-def _straight_through(result: Array, x: Array, w: QuantizedArray) -> Array:
+@functools.partial(jax.custom_jvp, nondiff_argnums=(3,))
+def _straight_through(result: Array, x: Array, w: QuantizedArray, transposed: bool) -> Array:
     """`result`, which also moves with `x` as `x @ w.dequantize()` does."""
     return result
 
 
 @functools.partial(_straight_through.defjvp, symbolic_zeros=True)
-def _straight_through_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
+def _straight_through_jvp(transposed: bool, primals: Any, tangents: Any) -> tuple[Array, Array]:
     (result, x, w), (result_dot, x_dot, _) = primals, tangents
     terms = [] if isinstance(result_dot, SymbolicZero) else [result_dot]
     if not isinstance(x_dot, SymbolicZero):
         sharding = jax.typeof(result).sharding
         explicit = sharding if sharding.mesh.explicit_axes else None
-        spec = jax.typeof(w.values).sharding.spec
-        weights = _sharded_by_xla(QuantizedArray.dequantize, sharding.mesh, spec)(w)
+        # JAX could not transpose the dot in there on a partly manual mesh.
+        own = NamedSharding(sharding.mesh, jax.typeof(w.values).sharding.spec)
+        weights = sharded_by_xla(QuantizedArray.dequantize, own)(w)
+        weights = weights.T if transposed else weights
         terms.append(xla.dot(x_dot.astype(jnp.float32), weights, jnp.float32, explicit))
-    return _straight_through(result, x, w), sum(terms, jnp.zeros_like(result))
+    return _straight_through(result, x, w, transposed), sum(terms, jnp.zeros_like(result))

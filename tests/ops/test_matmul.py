@@ -292,14 +292,16 @@ def compiled(rows, groups=1, asymmetric=False):
     w = ops.QuantizedArray(spec((4096, 4096), jnp.int8), spec((groups, 4096), f32))
 
     def layer(x, w):
-        return ops.quantized_matmul(ops.dynamic_quantize(x, **UINT8) if asymmetric else x, w)
+        return ops.quantized_matmul(
+            ops.dynamic_quantize(x, **UINT8) if asymmetric else x, w, implementation="xla"
+        )
 
     return jax.jit(layer).lower(x, w).compile()
 
 
 @pytest.mark.skipif(jax.default_backend() != "cpu", reason="reads what XLA:CPU compiled")
 @pytest.mark.parametrize("options", [{}, {"groups": 32}, {"asymmetric": True}], ids=str)
-def test_the_weights_are_neither_copied_nor_widened(options):
+def test_xla_neither_copies_nor_widens_the_weights(options):
     if options.get("asymmetric") and jax.__version_info__ < (0, 12, 1):
         pytest.skip("XLA:CPU widens the weights for a product with one row")
     program = compiled(64, **options)

@@ -45,3 +45,27 @@ def symmetric_product(x, w, bias):
 
 
 UINT8 = {"asymmetric": True, "dtype": "uint8"}
+
+WEIGHTS = [
+    {"dtype": "int8"},
+    {"dtype": "int8", "group_size": 32},
+    {"dtype": "uint8", "asymmetric": True},
+    {"dtype": "int4", "group_size": 32},
+    {"dtype": "uint4", "integer_offset": True, "group_size": 128},
+    {"dtype": E4M3},
+    {"dtype": E5M2, "group_size": 24},
+    *({"dtype": name} for name in ("mxfp8", "mxfp4", "nvfp4")),
+]
+ACTIVATIONS = ("per_row", "per_group", "float")
+
+
+def as_multiplied(x, w, activations):
+    """What the rows stand for beside a [K, N] `w`, as a `QuantizedArray` even of floats."""
+    if activations == "float":
+        return ops.QuantizedArray(np.asarray(x, f32), np.ones((1,) * x.ndim, f32))
+    size, groups = None, len(w.scale)
+    if activations == "per_group":
+        size = 32 if groups == 1 else w.group_size[0] if w.group_size else len(w.values) // groups
+    codes = w.dtype.name if "float8" in w.dtype.name else "int8"
+    parts = oracle.dynamic_quantize(x, dtype=codes, group_size=size)
+    return ops.QuantizedArray(*parts, group_size=size and [None] * (x.ndim - 1) + [size])

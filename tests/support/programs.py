@@ -28,11 +28,11 @@ class Program:
     @classmethod
     def run(cls, fn, *args, **jit_options):
         # A new function, so that no cached lowering is used.
-        compiled = jax.jit(lambda *args: fn(*args), **jit_options).lower(*args).compile()
-        text = compiled.as_text()
+        jitted = jax.jit(lambda *args: fn(*args), **jit_options)
+        text = jitted.lower(*args).compile().as_text()
         sizes = sorted((_elements(types), kind) for types, kind in _COLLECTIVE.findall(text))
         return cls(
-            jax.block_until_ready(compiled(*args)),
+            jax.block_until_ready(jitted(*args)),
             {kind: size for size, kind in sizes},
             set(map(_elements, _KERNEL.findall(text))),
         )

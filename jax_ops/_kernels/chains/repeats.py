@@ -19,7 +19,7 @@ _EXACT = (*MOVES, *_COMPARISONS, *_CHOICES, "iota", "neg", "abs")
 # After these two equal numbers are still found equal, as in `x - top >= 0` or `x / top == 1`.
 _KEEP_TIES = ("add", "sub", "mul", "div", "convert_element_type")
 # No result of these is one of the operands' elements.
-_BLENDS = ("reduce_sum", "dot_general", "conv_general_dilated")
+_BLENDS = ("reduce_sum", "dot_general", "quantized_matmul", "conv_general_dilated")
 _EXTREMES = ("reduce_max", "reduce_min", "reduce_absmax")
 
 

@@ -89,4 +89,10 @@ def instruction_set() -> str:
     return forced_instruction_set() or instruction_sets()[0]
 
 
+def has_dot(name: str) -> bool:
+    """Whether this processor adds four products of bytes at once, in the vectors of that set."""
+    library = _load()
+    return not isinstance(library, str) and bool(library.jax_ops_has_dot(name.encode()))
+
+
 _load()  # a serialised executable calls the handlers without any lowering

@@ -22,6 +22,11 @@ def problem() -> str | None:
     return library.problem() or targets.problem()
 
 
+def target() -> targets.Target:
+    """What the next kernel is made for."""
+    return targets.TARGETS[targets.architecture(), library.instruction_set()]
+
+
 def obstacle(place: Place) -> str | None:
     """Why no generated kernel can run in this place, or None."""
     return "an exported function holds no machine code" if place.exported else problem()
@@ -53,8 +58,7 @@ def drawback(program: RowProgram, *operands: Any) -> str | None:
 def run(program: RowProgram, place: Place, *operands: Array) -> list[Array]:
     """The results of an elementary program that has no `refusal`."""
     geometry = Geometry(program, [x.shape for x in operands])
-    target = targets.TARGETS[targets.architecture(), library.instruction_set()]
-    kernel = image.build(geometry, target)
+    kernel = image.build(geometry, target())
     arrays = [operands[i].astype(spec.dtype) for i, spec in kernel.inputs.items()]
     types = [(spec.shape, spec.dtype) for spec in kernel.results]
     for i, result in enumerate(program.results):

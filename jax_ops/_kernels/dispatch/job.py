@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, Protocol
+from typing import Any, Literal, Protocol, runtime_checkable
 
 import jax
 from jax import Array
@@ -58,8 +58,9 @@ def untimed(*_: Any) -> str:
 class Job(Protocol):
     """An operator with its static options.
 
-    Operands and results all have one rank. On each axis their length is the full one or 1, so that
-    one rule shards every job. Only along its `cut_axes` may they have any length.
+    Operands and results all have one rank. On each axis their length is the full one, or 1, or that
+    of equal groups, so that one rule shards every job. Only along its `cut_axes` may they have any
+    length. Groups that straddle devices come whole to each.
     """
 
     @property
@@ -79,24 +80,29 @@ class Job(Protocol):
         """Whether seeing an element of a reduced slice twice changes nothing."""
 
     @property
-    def counts_positions(self) -> bool:
-        """Whether its definition has an iota, which a chain must see to provide it."""
-
-    @property
     def cut_axes(self) -> tuple[int, ...]:
         """The axes that it slices or joins along, which a device must have whole."""
 
     def reduced_axes(self, ndim: int) -> tuple[int, ...]:
         """The axes along which a result depends on more than one position."""
 
-    def over_rows(self, ndim: int) -> "Job":
-        """The same job, reducing only the last of `ndim` axes."""
-
     def definition(self, *operands: Array) -> list[Array]:
         """The results in plain `jnp`, for a compiler whose maximum keeps NaN."""
 
     def result_types(self, *operands: ShapedArray) -> list[ShapedArray]:
         """The types of the results, with their explicit shardings and varying mesh axes."""
+
+
+@runtime_checkable
+class RowJob(Job, Protocol):
+    """A job that a chain can take in. To a chain any other is like a `dot`."""
+
+    @property
+    def counts_positions(self) -> bool:
+        """Whether its definition has an iota, which a chain must see to provide it."""
+
+    def over_rows(self, ndim: int) -> "RowJob":
+        """The same job, reducing only the last of `ndim` axes."""
 
 
 class Transformable(Job, Protocol):

@@ -79,14 +79,28 @@ def mesh_axes(entry: Any) -> tuple[Hashable, ...]:
     return entry if isinstance(entry, tuple) else () if entry is None else (entry,)
 
 
-def _common_layout(operands: Sequence[Any]) -> _Layout:
-    """The shardings of the operands as one. Where they disagree, the largest operand decides."""
+def sharded_by_xla(function: Callable[..., Any], sharding: NamedSharding) -> Callable[..., Any]:
+    """`function`, free of the rules of an explicit mesh, and with results of this `sharding`.
+
+    JAX's own dot asks how to shard its result when K is split, and has no rule for groups.
+    """
+    axes = sharding.mesh.explicit_axes
+    return jax.sharding.auto_axes(function, axes=axes, out_sharding=sharding) if axes else function
+
+
+def _full_shape(operands: Sequence[Any]) -> tuple[int, ...]:
+    lengths = zip(*(x.shape for x in operands), strict=True)
+    return tuple(max(own, key=lambda n: (n != 1, n)) for own in lengths)
+
+
+def _common_layout(operands: Sequence[Any], results: Sequence[Any]) -> _Layout:
+    """All shardings as one. Where they disagree the results decide, then the largest operand."""
     layout: _Layout = [()] * len(operands[0].shape)
-    for operand in sorted(operands, key=lambda x: math.prod(x.shape), reverse=True):
-        for axis, entry in enumerate(operand.sharding.spec):
+    for x in (*results, *sorted(operands, key=lambda x: math.prod(x.shape), reverse=True)):
+        for axis, entry in enumerate(x.sharding.spec):
             names = mesh_axes(entry)
             unused = not any(name in taken for taken in layout for name in names)
-            if unused and not layout[axis] and operand.shape[axis] != 1:
+            if unused and not layout[axis] and x.shape[axis] != 1:
                 layout[axis] = names
     return layout
 
@@ -95,11 +109,14 @@ def _whole_along(axes: Sequence[int], layout: _Layout) -> _Layout:
     return [() if axis in axes else names for axis, names in enumerate(layout)]
 
 
-def _specs(layout: _Layout, arrays: Sequence[Any]) -> tuple[PartitionSpec, ...]:
-    return tuple(
-        PartitionSpec(*(s if s and n != 1 else None for s, n in zip(layout, x.shape, strict=True)))
-        for x in arrays
-    )
+def _specs(
+    mesh: Any, layout: _Layout, shape: tuple[int, ...], arrays: Sequence[Any]
+) -> tuple[PartitionSpec, ...]:
+    def entry(names: tuple[Hashable, ...], full: int, length: int) -> Any:
+        fits = length == full or length % math.prod(mesh.shape[name] for name in names) == 0
+        return names if names and length != 1 and fits else None
+
+    return tuple(PartitionSpec(*map(entry, layout, shape, x.shape)) for x in arrays)
 
 
 def _across(layout: _Layout, job: Job) -> tuple[Hashable, ...]:
@@ -109,14 +126,15 @@ def _across(layout: _Layout, job: Job) -> tuple[Hashable, ...]:
 def _on_explicit_mesh(
     per_shard: _PerShard, job: Job, mesh: Any, operands: Sequence[Any], results: Sequence[Any]
 ) -> Callable[..., Any]:
-    layout = _whole_along(job.cut_axes, _common_layout(operands))
-    in_specs = _specs(layout, operands)
+    layout = _whole_along(job.cut_axes, _common_layout(operands, results))
+    shape = _full_shape([*operands, *results])
+    in_specs = _specs(mesh, layout, shape, operands)
     single = {axis for axis in mesh.auto_axes if mesh.shape[axis] == 1}
     mapped = jax.shard_map(
         lambda *shards: tuple(per_shard(layout, *shards)),
         mesh=mesh,
         in_specs=in_specs,
-        out_specs=_specs(layout, results),
+        out_specs=_specs(mesh, layout, shape, results),
         axis_names={*mesh.explicit_axes, *single},
         check_vma=False,
     )
@@ -127,8 +145,7 @@ def _on_explicit_mesh(
 def _on_automatic_mesh(
     per_shard: _PerShard, job: Job, operands: Sequence[Any], results: Sequence[Any]
 ) -> Callable[..., Any]:
-    lengths = zip(*(x.shape for x in operands), strict=True)
-    shape = tuple(max(own, key=lambda n: (n != 1, n)) for own in lengths)
+    shape = _full_shape(operands)
     reduced = job.reduced_axes(len(shape))
 
     def partition(_mesh: Any, sharded: Sequence[Any], _results: Any) -> tuple[Any, ...]:
@@ -140,7 +157,7 @@ def _on_automatic_mesh(
             layout, uneven = _whole_along(uneven, layout), []
 
         def shardings(arrays: Sequence[Any]) -> tuple[NamedSharding, ...]:
-            return tuple(NamedSharding(mesh, spec) for spec in _specs(layout, arrays))
+            return tuple(NamedSharding(mesh, spec) for spec in _specs(mesh, layout, shape, arrays))
 
         def run(*shards: Array) -> tuple[Array, ...]:
             if uneven:
@@ -153,7 +170,8 @@ def _on_automatic_mesh(
     def factor(axis: int, length: int) -> str:
         if axis in job.cut_axes and length != 1:
             return f"cut{axis}_{length}"
-        return f"{'n' if length == shape[axis] and axis not in job.cut_axes else 'one'}{axis}"
+        is_full = length == shape[axis] and axis not in job.cut_axes
+        return f"n{axis}" if is_full else f"part{axis}_{length}"
 
     def factors(arrays: Sequence[Any]) -> tuple[Any, ...]:
         return tuple(tuple(itertools.starmap(factor, enumerate(x.shape))) for x in arrays)

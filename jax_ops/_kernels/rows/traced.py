@@ -11,7 +11,7 @@ from jax import lax
 from jax.extend.core import Literal, Primitive
 
 from jax_ops._kernels import compat, x64
-from jax_ops._kernels.dispatch.job import Backend, Job
+from jax_ops._kernels.dispatch.job import Backend, RowJob
 from jax_ops._kernels.dispatch.primitive import kernel_p
 from jax_ops._kernels.rows import source
 from jax_ops._kernels.rows.reducers import OF_BOOL, REDUCERS, Reducer
@@ -81,7 +81,7 @@ class Step:
 
     @property
     def name(self) -> str:
-        return self.primitive.name
+        return self.params["job"].name if self.primitive is kernel_p else self.primitive.name
 
     @property
     def result(self) -> Value:
@@ -127,12 +127,8 @@ class Step:
 class JobStep(Step):
     """One of our operators that has kernels of its own."""
 
-    job: Job
+    job: RowJob
     implementation: Backend | None
-
-    @property
-    def name(self) -> str:
-        return self.job.name
 
     @property
     def reduces(self) -> bool:
@@ -172,7 +168,7 @@ def flatten(
         stack = inherited or equation.source_info.traceback
         results = [value_of(var.aval) for var in equation.outvars]
         fields = equation.primitive, params, operands, tuple(results), stack
-        if equation.primitive is kernel_p:
+        if equation.primitive is kernel_p and isinstance(params["job"], RowJob):
             step: Step = JobStep(*fields, **params, equation=equation)
         else:
             step = Step(*fields, equation=equation)

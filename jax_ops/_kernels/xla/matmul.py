@@ -5,7 +5,7 @@ overflow. Weights with a scale for each column make one chunk, and so one `dot` 
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
 import jax
@@ -13,29 +13,54 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jax_ops._kernels.formats import CODES
+from jax_ops._kernels.formats import CODES, E2M1, FLOAT32
+from jax_ops._kernels.xla.coded import Coded, stretch
+from jax_ops._kernels.xla.quantize import dequantize
 from jax_ops._kernels.xla.rounding import rounded
 
 
-class Coded(NamedTuple):
-    """`(values - offset) * scale`, with the shapes that `QuantizedArray` allows."""
+def product(x: Coded, w: Coded, shards: int = 1, across: tuple[Hashable, ...] = ()) -> Array:
+    """[..., K] by [K, N], in float32.
 
-    values: Array
-    scale: Array
-    offset: Array | None
-
-
-def product(x: Coded, w: Coded, blocks: Sequence[Sequence[int]], shards: int) -> Array:
-    """[..., K] by [K, N], in float32. K may be split over as many as `shards` devices.
-
-    `blocks` has the block sizes of `x` and of `w`.
+    Either XLA may split K over as many as `shards` devices, or this is one shard of a K that is
+    split `across` mesh axes.
     """
-    x, w = _per_line(x, blocks[0], x.values.ndim - 1), _per_line(w, blocks[1], 0)
-    depth, sizes = w.values.shape[0], (blocks[0][-1], blocks[1][0])
-    group_size = math.gcd(*(size for size in sizes if size < depth)) or depth
+    if across and is_one_integer_sum(x, w, parts := lax.axis_size(across)):
+        x, w, count = _per_line(x, -1), _per_line(w, 0), np.int32(len(w.values) * parts)
+        return _chunk_product(x, w, count, across)
+    if x.scale is None:
+        w = w.with_whole_scale().spread([0, 1])
+        total = dot(x.values, dequantize(w.values, w.scale, w.offset, FLOAT32), FLOAT32)
+    else:
+        total = _of_codes(_per_line(x, -1), _per_line(w, 0), shards)
+    return lax.psum(total, across) if across else total
+
+
+def chunk_length(x: Coded, w: Coded) -> int:
+    """How many terms of a sum share all their scales and offsets."""
+    depth = x.values.shape[-1]
+    return math.gcd(*(size for size in (x.block(-1), w.block(-2)) if size < depth)) or depth
+
+
+def longest_sum(x: Coded, w: Coded) -> float:
+    """How many products of centred codes int32 always holds: 131,071 with no offsets."""
+    if not (_is_integer(x) and _is_integer(w)):
+        return math.inf
+    plain = (side.offset is None and side.values.dtype != np.uint8 for side in (x, w))
+    return (2**31 - 1) // math.prod(128 if is_plain else 255 for is_plain in plain)
+
+
+def is_one_integer_sum(x: Coded, w: Coded, parts: int) -> bool:
+    """Whether int32 holds the whole product of operands of which these are one of `parts`."""
+    depth = x.values.shape[-1] * parts
+    return depth <= min(x.block(-1), w.block(-2)) and depth <= longest_sum(x, w) < math.inf
+
+
+def _of_codes(x: Coded, w: Coded, shards: int) -> Array:
+    depth, group_size = len(w.values), chunk_length(x, w)
     groups = -(-depth // group_size)
     pieces = 1
-    while math.ceil(group_size / pieces) > _longest_sum(x, w):
+    while math.ceil(group_size / pieces) > longest_sum(x, w):
         pieces *= 2
     if groups * pieces == 1:
         return _chunk_product(x, w, np.int32(group_size))
@@ -45,8 +70,8 @@ def product(x: Coded, w: Coded, blocks: Sequence[Sequence[int]], shards: int) ->
     counts = np.clip(in_groups[:, None] - length * np.arange(pieces), 0, length)
     cuts = _Cuts(groups, group_size, pieces, length)
     chunks = (
-        _chunks(x, x.values.ndim - 1, sizes[0], cuts),
-        _chunks(w, 0, sizes[1], cuts),
+        _chunks(x, x.values.ndim - 1, cuts),
+        _chunks(w, 0, cuts),
         jnp.asarray(counts.ravel(), np.int32),
     )
     return _sum_of_chunks(chunks, groups * pieces, math.gcd(groups * pieces, shards))
@@ -60,44 +85,24 @@ def dot(x: Array, w: Array, dtype: Any, sharding: Any = None) -> Array:
 
 
 def _is_integer(operand: Coded) -> bool:
-    return jnp.issubdtype(operand.values.dtype, jnp.integer)
+    """Twice a float4_e2m1fn code is an integer."""
+    return jnp.issubdtype(operand.values.dtype, jnp.integer) or operand.values.dtype == E2M1
 
 
-def _stretch(parameter: Array, axis: int, times: int, length: int) -> Array:
-    """Each element so many `times`, up to this `length`."""
-    stretched = parameter if times == 1 else jnp.repeat(parameter, times, axis)
-    return (
-        stretched
-        if stretched.shape[axis] == length
-        else lax.slice_in_dim(stretched, 0, length, axis=axis)
-    )
-
-
-def _per_line(operand: Coded, blocks: Sequence[int], contracted: int) -> Coded:
+def _per_line(operand: Coded, contracted: int) -> Coded:
     """`operand` in bytes, with float32 parameters that broadcast along all uncontracted axes."""
-
-    def spread(parameter: Array) -> Array:
-        for axis, length in enumerate(operand.values.shape):
-            if axis != contracted and parameter.shape[axis] != 1:
-                parameter = _stretch(parameter, axis, blocks[axis], length)
-        return parameter.astype(jnp.float32)
-
-    values, (scale, offset) = operand.values, jax.tree.map(spread, operand[1:])
-    if values.dtype == jnp.float4_e2m1fn:  # twice each of these codes is an integer
+    values = operand.values
+    others = (axis for axis in range(values.ndim) if axis != contracted % values.ndim)
+    operand = operand.with_whole_scale().spread(others)
+    scale, offset = jax.tree.map(lambda p: p.astype(FLOAT32), (operand.scale, operand.offset))
+    if values.dtype == E2M1:
         values, scale = (2 * values.astype(jnp.float32)).astype(jnp.int8), scale / 2
         offset = None if offset is None else 2 * offset
     elif values.dtype in (jnp.int4, jnp.uint4):  # XLA has no dot of them
         values = values.astype(jnp.int8)
     if offset is None and values.dtype == jnp.uint8:
         offset = jnp.zeros_like(scale)
-    return Coded(values, scale, offset)
-
-
-def _longest_sum(x: Coded, w: Coded) -> float:
-    """How many products of centred codes int32 always holds: 131,071 with no offsets."""
-    if not (_is_integer(x) and _is_integer(w)):
-        return math.inf
-    return (2**31 - 1) // math.prod(128 if side.offset is None else 255 for side in (x, w))
+    return Coded(values, scale, offset, None, operand.blocks)
 
 
 class _Cuts(NamedTuple):
@@ -109,8 +114,8 @@ class _Cuts(NamedTuple):
     length: int
 
 
-def _chunks(operand: Coded, axis: int, block: int, cuts: _Cuts) -> Coded:
-    """The chunks of `operand`, whose scales cover `block` terms, along a new first axis.
+def _chunks(operand: Coded, axis: int, cuts: _Cuts) -> Coded:
+    """The chunks of `operand` along a new first axis.
 
     A short group, and a group's last piece, are filled up with the code that `_split` turns into 0.
     """
@@ -127,9 +132,12 @@ def _chunks(operand: Coded, axis: int, block: int, cuts: _Cuts) -> Coded:
     values = cut(filled(operand.values, axis, cuts.groups * cuts.size), cuts.groups)
     values = filled(values, axis + 1, cuts.pieces * cuts.length)
     values = values.reshape(*shape[:axis], count, cuts.length, *shape[axis + 1 :])
-    times = -(-block // cuts.size) * cuts.pieces
-    parameters = jax.tree.map(lambda p: cut(_stretch(p, axis, times, count), count), operand[1:])
-    return jax.tree.map(lambda array: jnp.moveaxis(array, axis, 0), Coded(values, *parameters))
+    times = -(-operand.block(axis) // cuts.size) * cuts.pieces
+    scale, offset = jax.tree.map(
+        lambda p: cut(stretch(p, axis, times, count), count), (operand.scale, operand.offset)
+    )
+    chunks = Coded(values, scale, offset, None, ())
+    return jax.tree.map(lambda array: jnp.moveaxis(array, axis, 0), chunks)
 
 
 def _sum_of_chunks(chunks: Any, count: int, lanes: int) -> Array:
@@ -155,10 +163,10 @@ def _sum_of_chunks(chunks: Any, count: int, lanes: int) -> Array:
     return totals.sum(0)
 
 
-def _chunk_product(x: Coded, w: Coded, count: Any) -> Array:
+def _chunk_product(x: Coded, w: Coded, count: Any, across: tuple[Hashable, ...] = ()) -> Array:
     """The product of one chunk, whose first `count` positions are no padding."""
     if _is_integer(x) and _is_integer(w):
-        total = _integer_sums(x, w, count)
+        total = _integer_sums(x, w, count, lambda part: lax.psum(part, across) if across else part)
     elif any(_is_integer(side) or side.offset is not None for side in (x, w)):
         weights = _centred(w)
         if x.offset is not None and w.offset is not None:  # so padding is zero on neither side
@@ -195,7 +203,7 @@ def _split(operand: Coded) -> tuple[Array, Any, Any]:
 
     uint8 is shifted, because XLA:CPU widens a whole uint8 operand to int32 before a dot.
     """
-    values, _, offset = operand
+    values, offset = operand.values, operand.offset
     if offset is None:
         return values, None, None
     low, high = CODES[values.dtype].low, CODES[values.dtype].high
@@ -205,32 +213,33 @@ def _split(operand: Coded) -> tuple[Array, Any, Any]:
     return values, (nearest - (low + 128)).astype(jnp.int32), offset - nearest
 
 
-def _integer_sums(x: Coded, w: Coded, count: Any) -> Array:
+def _integer_sums(x: Coded, w: Coded, count: Any, whole: Callable[[Array], Array]) -> Array:
     """The sums of `(x.values - x.offset) * (w.values - w.offset)`, in float32.
 
     Multiplied out in float32, the terms cancel: a sparse row of ReLU outputs has nearly every code
     at its offset, -128. So the whole part of each offset is taken off in int32, where wrapping on
     the way is harmless. No term that remains exceeds the true products by more than a factor of 4.
+    `whole` adds up the devices' parts of a sum.
     """
     a, a_zero, a_rest = _split(x)
     b, b_zero, b_rest = _split(w)
-    exact = _integer_dot(a, b)
+    exact = whole(_integer_dot(a, b))
     corrections = []
     if w.offset is not None:
         b_zero, b_rest = _as_row(b_zero, exact), _as_row(b_rest, exact)
-        row_sums = a.sum(-1, jnp.int32, keepdims=True)
+        row_sums = whole(a.sum(-1, jnp.int32, keepdims=True))
         if x.offset is not None:
             row_sums -= count * a_zero
         exact -= row_sums * b_zero
         corrections.append(rounded(row_sums.astype(jnp.float32) * b_rest))
     if x.offset is not None:
-        column_sums = _as_row(_column_sums(b), exact)
+        column_sums = _as_row(whole(_column_sums(b)), exact)
         exact -= a_zero * column_sums
         if w.offset is None:
             columns = column_sums.astype(jnp.float32)
         else:
-            whole = (column_sums - count * b_zero).astype(jnp.float32)
-            columns = whole - rounded(count.astype(jnp.float32) * b_rest)
+            centred = (column_sums - count * b_zero).astype(jnp.float32)
+            columns = centred - rounded(count.astype(jnp.float32) * b_rest)
         corrections.append(rounded(a_rest * columns))
     total = exact.astype(jnp.float32)
     for correction in corrections:

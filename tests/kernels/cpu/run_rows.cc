@@ -54,7 +54,7 @@ extern "C" void __wrap_free(void* memory) { __real_free(memory == scratch ? null
 
 // The test knows what the processor runs, and this spares it compiling the other kernels.
 const jax_ops::InstructionSet* jax_ops::FindInstructionSet(std::string_view) {
-  static const InstructionSet any = {};
+  static const InstructionSet any = {"", nullptr, nullptr, nullptr, true};
   return &any;
 }
 
@@ -78,7 +78,9 @@ int main() {
     for (size_t i = 0; i < inputs.size(); ++i) inputs[i].copy(data[i], sizes[i]);
     std::vector<std::thread> helpers;
     const jax_ops::Pool pool{threads, [&](auto task) { helpers.emplace_back(task); }};
-    if (const char* reason = kernel.Run(pool, data.data())) return Fail(reason);
+    const char* reason;  // a new thread has no scratch memory yet
+    std::thread([&] { reason = kernel.Run(pool, data.data()); }).join();
+    if (reason) return Fail(reason);
     for (std::thread& helper : helpers) helper.join();
     for (size_t i = 0; i < data.size(); ++i) {
       if (i >= inputs.size()) {

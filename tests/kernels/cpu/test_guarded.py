@@ -143,8 +143,8 @@ def test_the_pages_catch_one_element_too_many(target, beyond):
     program = trace_rows(jnp.negative, jax.ShapeDtypeStruct((1, 100), f32))
     kernel = image.build(Geometry(program, [(1, 100)]), target)
     header = np.frombuffer(kernel.content[:128], np.int64).copy()
-    assert header[9 + 3 * beyond] == 400
-    header[9 + 3 * beyond] = 396
+    assert header[10 + 3 * beyond] == 400
+    header[10 + 3 * beyond] = 396
     short = kernel._replace(content=header.tobytes() + kernel.content[128:])
     with pytest.raises(subprocess.CalledProcessError) as crash:
         guarded.run_image(short, [np.ones(99 + beyond, f32)], target)

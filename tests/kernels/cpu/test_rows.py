@@ -171,7 +171,11 @@ def test_code_grows_linearly_with_the_number_of_reductions(shape):
             return x
 
         program = trace_rows(function, jax.ShapeDtypeStruct(shape, f32))
-        return loops.write(layout.lay_out(Geometry(program, [shape]), 16), BASELINE)[0].count("\n")
+        return (
+            loops.write(layout.lay_out(Geometry(program, [shape]), 16), BASELINE)[0]
+            .module()
+            .count("\n")
+        )
 
     assert lines(80) < 2.1 * lines(40)
 
@@ -229,10 +233,15 @@ def call_directly(edit=bytes, inputs=EIGHT, results=EIGHT):
         ({"results": [flat("float16", 8)]}, "another dtype"),
         ({"results": [flat(f32, 8)] * 2}, "another number"),
         ({"edit": lambda kernel: kernel[:-1]}, "not as long as its header says"),
-        ({"edit": lambda kernel: kernel[:70]}, "not as long as its header says"),
+        ({"edit": lambda kernel: kernel[:78]}, "not as long as its header says"),
         ({"edit": lambda kernel: kernel[:20]}, "not made by this version"),
         ({"edit": lambda kernel: b"jaxrows0" + kernel[8:]}, "not made by this version"),
         ({"edit": lambda kernel: kernel.replace(b"baseline", b"avx1024\0")}, "instruction set"),
+        pytest.param(
+            {"edit": lambda kernel: kernel[:24] + b"\1" + kernel[25:]},
+            "instruction set",
+            marks=pytest.mark.skipif(architecture() != "x86_64", reason="SSE has no integer dot"),
+        ),
         ({"edit": lambda kernel: kernel[:8] + b"riscv64\0" + kernel[16:]}, "instruction set"),
     ],
 )

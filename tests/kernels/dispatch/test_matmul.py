@@ -1,5 +1,7 @@
 """`quantized_matmul` on four devices, with each of its axes split in turn."""
 
+import functools
+
 import jax
 import numpy as np
 import pytest
@@ -7,9 +9,9 @@ from jax.sharding import PartitionSpec as P
 
 import jax_ops as ops
 from tests.support.arrays import assert_same, sample
-from tests.support.matmul import UINT8, assert_product, coded, exactly
+from tests.support.matmul import UINT8, as_multiplied, assert_product, coded, exactly
 from tests.support.meshes import MESHES, SHARD, explicit, on, on_every_kind
-from tests.support.programs import Program
+from tests.support.programs import Program, generated_kernels
 
 pytestmark = pytest.mark.usefixtures("native")
 
@@ -100,3 +102,65 @@ def test_a_manual_product_with_rows_and_columns_on_different_mesh_axes(x, w):
     )
     assert_product_and_gradient(program, x, w)
     assert program.only_all_reduces(x.size // 2)
+
+
+def wide(rng, **options):
+    """[128, 256], whose shards are wide enough for the kernel."""
+    return ops.dynamic_quantize(sample(rng, (128, 256), f32), 0, **options)
+
+
+def placed(devices, w, axis):
+    """Each array split along this axis, if its length allows that."""
+    spec = [None] * axis + ["b"]
+    return jax.tree.map(lambda a: devices.put(a, *spec * (a.shape[axis] % 4 == 0)), w)
+
+
+@on("automatic", "explicit")
+@pytest.mark.parametrize("transposed", [False, True], ids=["KN", "NK"])
+@pytest.mark.parametrize("split", ["rows", "columns", "K"])
+@pytest.mark.parametrize(
+    ("options", "activations"),
+    [
+        ({"dtype": "nvfp4"}, "per_group"),
+        ({"dtype": "uint4", "asymmetric": True, "group_size": 64}, "float"),
+        ({"dtype": "float8_e4m3fn", "axis": (0, 1), "group_size": (32, 128)}, "per_row"),
+    ],
+    ids=["nvfp4", "groups across devices", "blocks across devices"],
+)
+def test_the_kernel_runs_on_each_shard(rng, devices, transposed, split, options, activations):
+    x = sample(rng, (8, 128), f32)
+    w = ops.dynamic_quantize(sample(rng, (128, 256), f32), **{"axis": 0, **options})
+    stored, axis = w.T if transposed else w, (split == "K") == transposed
+    stored = devices.put(stored) if split == "rows" else placed(devices, stored, axis)
+    rows = devices.put(x, *{"rows": ["b"], "columns": [], "K": [None, "b"]}[split])
+    layer = functools.partial(ops.quantized_matmul, activations=activations, transposed=transposed)
+    program = Program.run(layer, rows, stored)
+    assert_product(program.result, as_multiplied(x, w, activations), w)
+    assert program.only_all_reduces(8 * 256) if split == "K" else not program.collectives
+    assert generated_kernels(jax.jit(layer).lower(rows, stored).compile())
+
+
+@on("automatic", "explicit")
+@pytest.mark.parametrize("options", [{}, UINT8], ids=["int8", "uint8"])
+def test_a_split_integer_sum_keeps_the_bits_of_the_kernel(rng, devices, options):
+    x, w = sample(rng, (8, 128), f32), wide(rng, **options)
+    result = ops.quantized_matmul(devices.by_columns(x), placed(devices, w, 0))
+    assert_same(result, ops.quantized_matmul(x, w, implementation="native"))
+
+
+@on("automatic", "explicit")
+def test_a_short_last_group_is_not_split(rng, devices):
+    x, w = sample(rng, (8, 128), f32), wide(rng, group_size=40)
+    result = ops.quantized_matmul(devices.by_columns(x), placed(devices, w, 0))
+    assert_product(result, coded(x, -1), w)
+
+
+@on_every_kind
+def test_the_gradient_of_a_weight_only_product(devices, rng):
+    x, w = sample(rng, (8, 128), f32), wide(rng, group_size=32)
+    layer = devices.mapped(functools.partial(ops.quantized_matmul, activations="float"), w)
+    program = Program.run(with_gradient(layer), devices.by_rows(x), devices.put(w))
+    result, gradient = program.result
+    assert_product(result, as_multiplied(x, w, "float"), w)
+    np.testing.assert_allclose(gradient, np.broadcast_to(exactly(w).sum(1), x.shape), atol=1e-4)
+    assert not program.collectives

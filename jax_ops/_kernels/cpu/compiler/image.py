@@ -2,19 +2,21 @@
 
 import functools
 import struct
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax
 import numpy as np
 
 from jax_ops._kernels.cpu.compiler import linker, loops, targets
+from jax_ops._kernels.cpu.compiler.ir import Function, Stage
 from jax_ops._kernels.cpu.compiler.layout import lay_out
 from jax_ops._kernels.cpu.compiler.targets import Target
 from jax_ops._kernels.formats import nbytes
 from jax_ops._kernels.rows.shapes import Geometry
 
 # `src/rows.cc` reads what this file writes. Change the last character in both with the format.
-_MAGIC = b"jaxrows2"
+_MAGIC = b"jaxrows3"
 # XLA's numbers for element types, from its FFI's `c_api.h`.
 _XLA_TYPES = {
     **{"bool": 1, "int8": 2, "int16": 3, "int32": 4, "int64": 5},
@@ -43,8 +45,6 @@ def _machine_code(module: str, target: Target) -> bytes:
 def build(geometry: Geometry, target: Target) -> Image:
     """Compile an elementary program."""
     layout = lay_out(geometry, target.register_bytes)
-    module, stages = loops.write(layout, target)
-    code = _machine_code(module, target)
     buffers = [
         jax.ShapeDtypeStruct(layout.array_shape(array), layout.array_dtype(array))
         for array in geometry.buffers
@@ -52,11 +52,25 @@ def build(geometry: Geometry, target: Target) -> Image:
     if layout.split and layout.size:
         buffers.append(jax.ShapeDtypeStruct((layout.size,), np.uint8))
     count = sum(array < geometry.operands for array in geometry.buffers)
+    inputs = dict(zip(geometry.buffers, buffers[:count], strict=False))
     scratch = 0 if layout.split else layout.size
-    numbers = [count, len(buffers) - count, len(stages), scratch, len(code)]
-    numbers += (n for x in buffers for n in (_XLA_TYPES[x.dtype.name], nbytes(x), x.size))
+    return assemble(*loops.write(layout, target), inputs, buffers[count:], scratch)
+
+
+def assemble(
+    function: Function,
+    stages: Sequence[Stage],
+    inputs: dict[int, jax.ShapeDtypeStruct],
+    results: list[jax.ShapeDtypeStruct],
+    scratch: int,
+) -> Image:
+    """Compile a function for which each thread needs so many bytes of `scratch` memory."""
+    target = function.target
+    code = _machine_code(function.module(), target)
+    numbers = [target.has_dot, len(inputs), len(results), len(stages), scratch, len(code)]
+    for x in (*inputs.values(), *results):
+        numbers += _XLA_TYPES[x.dtype.name], nbytes(x), x.size
     numbers += (n for stage in stages for n in stage)
     names = _MAGIC, target.architecture.encode(), target.instruction_set.encode()
     header = struct.pack(f"<8s8s8s{len(numbers)}q", *names, *numbers)
-    inputs = dict(zip(geometry.buffers, buffers[:count], strict=False))
-    return Image(header + code, inputs, buffers[count:])
+    return Image(header + code, inputs, results)

@@ -5,7 +5,7 @@ import itertools
 import struct
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -37,6 +37,23 @@ _INSTRUCTIONS = {
 _FLOATS = {2: "half", 4: "float", 8: "double"}
 _RARELY = ', !prof !{!"branch_weights", i32 1, i32 2000}'
 
+# `Entry` in src/rows.h.
+_HEADER = """\
+define void @rows(ptr noalias %buffers, ptr noalias %scratch, i64 %stage, i64 %begin, i64 %end,
+                  ptr %library, i1 %aligned) nounwind "min-legal-vector-width"="512" {
+entry:"""
+
+
+class Stage(NamedTuple):
+    """Units of work that threads may share. `work` is their time, as bytes read from memory.
+
+    A thread takes a `run` of so many units at a time, if that leaves some for every thread.
+    """
+
+    units: int
+    work: int
+    run: int = 1
+
 
 def _element_type(dtype: np.dtype) -> str:
     if dtype.kind == "f":
@@ -61,6 +78,18 @@ class Function:
         self.declarations: dict[str, None] = {}
         self._numbers = itertools.count()
         self._block = "entry"
+
+    def module(self) -> str:
+        return "\n".join(
+            [*self.declarations, _HEADER, *self.reserved, *self.lines, "ret void", "}"]
+        )
+
+    def argument(self, name: str) -> "Vector":
+        """The "stage", or the "begin" or "end" of its units."""
+        return Vector(self, INDEX, 1, f"%{name}")
+
+    def buffer(self, position: int) -> str:
+        return self.value(f"load ptr, ptr {self.address('%buffers', 8 * position)}")
 
     def value(self, instruction: str) -> str:
         """Append an instruction, and give the name of its result."""
@@ -108,10 +137,11 @@ class Function:
             self.declarations["declare void @llvm.x86.sse.sfence()"] = None
             self.lines.append("call void @llvm.x86.sse.sfence()")
 
-    def prefetch(self, address: str) -> None:
-        """Fetch a line into the second-level cache."""
+    def prefetch(self, address: str, level: int = 2) -> None:
+        """Fetch a line into the cache of this level."""
         self.declarations["declare void @llvm.prefetch.p0(ptr, i32, i32, i32)"] = None
-        self.lines.append(f"call void @llvm.prefetch.p0(ptr {address}, i32 0, i32 2, i32 1)")
+        call = f"@llvm.prefetch.p0(ptr {address}, i32 0, i32 {4 - level}, i32 1)"
+        self.lines.append(f"call void {call}")
 
     def _labels(self, count: int) -> list[str]:
         return [f"b{next(self._numbers)}" for _ in range(count)]
@@ -218,7 +248,11 @@ class Vector(Lanes):
     def intrinsic(self, name: str, *others: Any) -> Self:
         operands = [self, *map(self._beside, others)]
         kind = f"{'f' if self.dtype.kind == 'f' else 'i'}{8 * self.dtype.itemsize}"
-        callee = f"{self.type} @llvm.{name}.{'' if self.count == 1 else f'v{self.count}'}{kind}"
+        return self.call(f"{name}.{'' if self.count == 1 else f'v{self.count}'}{kind}", *operands)
+
+    def call(self, name: str, *operands: "Vector") -> Self:
+        """The result, of this type, of the intrinsic with this full name."""
+        callee = f"{self.type} @llvm.{name}"
         self.code.declarations[f"declare {callee}({', '.join(x.type for x in operands)})"] = None
         return self.of(f"call {callee}({', '.join(map(str, operands))})")
 

@@ -3,12 +3,11 @@
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
 
 from jax_ops._kernels.cpu.compiler import accumulators, dtypes, steps
 from jax_ops._kernels.cpu.compiler.accumulators import Accumulator
 from jax_ops._kernels.cpu.compiler.cursor import Cursor
-from jax_ops._kernels.cpu.compiler.ir import INDEX, Function, Vector
+from jax_ops._kernels.cpu.compiler.ir import Function, Stage, Vector
 from jax_ops._kernels.cpu.compiler.layout import (
     BLOCK_ROWS,
     SEGMENT,
@@ -22,31 +21,15 @@ from jax_ops._kernels.rows.bounds import bounds
 from jax_ops._kernels.rows.sweeps import Sweep
 from jax_ops._kernels.rows.traced import Step, Value
 
-# `Entry` in src/rows.h.
-_HEADER = """\
-define void @rows(ptr noalias %buffers, ptr noalias %scratch, i64 %stage, i64 %begin, i64 %end,
-                  ptr %library, i1 %aligned) nounwind "min-legal-vector-width"="512" {
-entry:"""
 # One line of IR takes about as long, for each element, as reading this many bytes from memory.
 _BYTES_PER_LINE = 0.15
 _Values = dict[Value, Vector]
 
 
-class Stage(NamedTuple):
-    """Units of work that threads may share. `work` is their time, as bytes read from memory."""
-
-    units: int
-    work: int
-
-
-def write(layout: Layout, target: Target) -> tuple[str, list[Stage]]:
-    """The LLVM module of a kernel, and its stages."""
+def write(layout: Layout, target: Target) -> tuple[Function, list[Stage]]:
+    """The code of a kernel, and its stages."""
     writer = _Writer(layout, target)
-    stages = writer.by_segments() if layout.split else writer.by_blocks()
-    code = writer.code
-    return "\n".join(
-        [*code.declarations, _HEADER, *code.reserved, *code.lines, "ret void", "}"]
-    ), stages
+    return writer.code, writer.by_segments() if layout.split else writer.by_blocks()
 
 
 class _Writer:
@@ -161,9 +144,7 @@ class _Writer:
         return self.stages
 
     def _stage(self, units: int, unit: Callable[[Vector], None]) -> None:
-        stage, begin, end = (
-            Vector(self.code, INDEX, 1, f"%{n}") for n in ("stage", "begin", "end")
-        )
+        stage, begin, end = map(self.code.argument, ("stage", "begin", "end"))
         self.lines_per_element = 0
         with self.code.when(stage.equals(len(self.stages))):
             self.code.loop(begin, end, 1, unit)

@@ -58,18 +58,14 @@ class Memory:
     def __init__(self, code: Function, layout: Layout, converter: dtypes.Converter) -> None:
         self.code, self.layout, self.converter = code, layout, converter
         self.geometry = geometry = layout.geometry
-
-        def pointer(position: int) -> str:
-            return code.value(f"load ptr, ptr {code.address('%buffers', 8 * position)}")
-
-        self._bases = {array: pointer(i) for i, array in enumerate(geometry.buffers)}
+        self._bases = {array: code.buffer(i) for i, array in enumerate(geometry.buffers)}
         self.inputs = {x: self._buffer(x, access) for x, access in geometry.read.items()}
         # The numbers that all rows share are read where they lie.
         self.shared = {
             x: b for x, b in self.inputs.items() if math.prod(b.shape) == 1 < layout.width
         }
         self.outputs = list(map(self._buffer, layout.program.outputs, geometry.outputs))
-        self.slots = pointer(len(self._bases)) if layout.split and layout.size else "%scratch"
+        self.slots = code.buffer(len(self._bases)) if layout.split and layout.size else "%scratch"
         stored = [b for b in self.outputs if b.array not in geometry.chunked]
         read = [b for b in self.inputs.values() if b.shape == layout.shape]
         written = [b for b in stored if b.shape == layout.shape]

@@ -2,7 +2,7 @@
 
 import functools
 import platform
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 _OLDEST_LLVMLITE = (0, 45)
@@ -18,6 +18,14 @@ class Target:
     features: str
     register_bytes: int
     has_float16: bool
+    has_dot: bool = False
+
+    def with_dot(self) -> "Target":
+        """With the instruction that adds four products of bytes to 32 bits."""
+        feature = {"avx512": "+avx512vnni", "avx2": "+avxvnni"}.get(
+            self.instruction_set, "+dotprod"
+        )
+        return replace(self, features=f"{self.features},{feature}".lstrip(","), has_dot=True)
 
 
 TARGETS = {

@@ -224,4 +224,9 @@ extern "C" const char* jax_ops_instruction_set(int index) {
   return jax_ops::AvailableInstructionSets()[index].name;
 }
 
+extern "C" int jax_ops_has_dot(const char* name) {
+  const jax_ops::InstructionSet* set = jax_ops::FindInstructionSet(name);
+  return set && set->has_dot;
+}
+
 #pragma GCC visibility pop

@@ -58,6 +58,7 @@ struct InstructionSet {
   // After `reduce`, notes for each result the first of its rows that holds it.
   void (*find)(const Block&, int32_t* found);
   void (*quantize)(const Rows&);
+  bool has_dot;  // VNNI or Arm's dot product, which only generated kernels use
 };
 
 // The sets that this processor runs, best first, up to one whose name is null.

@@ -4,6 +4,7 @@
 #include <atomic>
 #include <memory>
 #include <thread>
+#include <vector>
 
 #ifdef __linux__
 #include <sys/mman.h>
@@ -24,20 +25,27 @@ void Pool::ForRanges(int64_t length, int64_t tasks,
   tasks = CeilDiv(length, step);
   if (tasks == 1) return work(0, length);
 
-  // The caller takes tasks too, and waits only for those that have begun: a busy pool cannot hold
-  // it up. A helper that starts late finds none left, and touches nothing but these counters.
-  struct Counters {
-    std::atomic<int64_t> taken{0}, done{0};
+  // Each thread starts on its own share of the tasks, so that what it prefetches past the end of one
+  // is its next. Then it helps with the others'. The caller waits only for tasks that have begun: a
+  // busy pool cannot hold it up. A helper that starts late touches nothing but these counters.
+  struct alignas(64) Counter {
+    std::atomic<int64_t> count{0};
   };
-  const auto counters = std::make_shared<Counters>();
-  const auto drain = [=, work = &work] {
-    for (int64_t task; (task = counters->taken++) < tasks; ++counters->done) {
-      (*work)(task * step, std::min(length, (task + 1) * step));
+  const int64_t shares = std::clamp<int64_t>(threads, 1, tasks);
+  const auto counters = std::make_shared<std::vector<Counter>>(shares + 1);
+  const auto drain = [=, work = &work](int64_t own) {
+    for (int64_t i = 0; i < shares; ++i) {
+      const int64_t share = (own + i) % shares, end = CeilDiv((share + 1) * tasks, shares);
+      const int64_t first = CeilDiv(share * tasks, shares);
+      for (int64_t task; (task = first + (*counters)[share].count++) < end;) {
+        (*work)(task * step, std::min(length, (task + 1) * step));
+        ++counters->back().count;
+      }
     }
   };
-  for (int64_t helper = 1; helper < std::min(threads, tasks); ++helper) schedule(drain);
-  drain();
-  while (counters->done < tasks) std::this_thread::yield();
+  for (int64_t helper = 1; helper < shares; ++helper) schedule([=] { drain(helper); });
+  drain(0);
+  while (counters->back().count < tasks) std::this_thread::yield();
 }
 
 void AdviseHugePages([[maybe_unused]] char* begin, [[maybe_unused]] int64_t bytes) {

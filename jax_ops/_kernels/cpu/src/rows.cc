@@ -21,9 +21,31 @@ constexpr std::string_view kArchitecture = "other";
 #endif
 constexpr int64_t kCacheLine = 64;
 
+// Each thread keeps scratch memory of up to this size. From malloc it would often come out of
+// another core's cache, which takes longer than a small product.
+constexpr size_t kMostKept = 1 << 20;
+
+class Scratch {
+ public:
+  ~Scratch() { std::free(memory_); }
+
+  char* Get(size_t bytes) {
+    if (bytes > bytes_) {
+      std::free(memory_);
+      memory_ = std::aligned_alloc(kCacheLine, bytes);
+      bytes_ = memory_ ? bytes : 0;
+    }
+    return static_cast<char*>(memory_);
+  }
+
+ private:
+  void* memory_ = nullptr;
+  size_t bytes_ = 0;
+};
+
 struct Header {
   char magic[8], architecture[8], instruction_set[8];
-  uint64_t inputs, results, stages, scratch_bytes, code_bytes;
+  uint64_t uses_dot, inputs, results, stages, scratch_bytes, code_bytes;
 };
 
 std::string_view Name(const char (&padded)[8]) { return {padded, strnlen(padded, 8)}; }
@@ -42,12 +64,13 @@ bool Take(std::string_view& image, uint64_t count, std::vector<Record>& records)
 
 const char* RowKernel::Load(std::string_view image) {
   std::vector<Header> headers;
-  if (!Take(image, 1, headers) || Name(headers[0].magic) != "jaxrows2") {
+  if (!Take(image, 1, headers) || Name(headers[0].magic) != "jaxrows3") {
     return "the kernel was not made by this version of jax_ops";
   }
   const Header& header = headers[0];
   const std::string_view isa = Name(header.instruction_set);
-  if (Name(header.architecture) != kArchitecture || isa.empty() || !FindInstructionSet(isa)) {
+  const InstructionSet* set = isa.empty() ? nullptr : FindInstructionSet(isa);
+  if (Name(header.architecture) != kArchitecture || !set || (header.uses_dot && !set->has_dot)) {
     return "this processor does not run the kernel's instruction set";
   }
   if (!Take(image, header.inputs + header.results, buffers_) || header.inputs > buffers_.size() ||
@@ -77,12 +100,15 @@ const char* RowKernel::Run(const Pool& pool, char* const* data) const {
   const auto entry = reinterpret_cast<Entry*>(code_.get());
   std::atomic<bool> starved{false};
   for (size_t stage = 0; stage < stages_.size() && !starved; ++stage) {
-    const auto [units, work] = stages_[stage];
-    pool.ForRanges(units, pool.Tasks(work), [&](int64_t begin, int64_t end) {
-      void* scratch = std::aligned_alloc(kCacheLine, scratch_bytes_);
+    const auto [units, work, run] = stages_[stage];
+    const int64_t threads = std::max<int64_t>(pool.threads, 1);
+    const int64_t runs = CeilDiv(units, std::max<int64_t>(run, 1) * threads) * threads;
+    pool.ForRanges(units, std::min(pool.Tasks(work), runs), [&](int64_t begin, int64_t end) {
+      thread_local Scratch kept;
+      Scratch once;
+      char* scratch = (scratch_bytes_ <= kMostKept ? kept : once).Get(scratch_bytes_);
       if (!scratch) return starved.store(true);
-      entry(data, static_cast<char*>(scratch), stage, begin, end, ApplyFunction, aligned);
-      std::free(scratch);
+      entry(data, scratch, stage, begin, end, ApplyFunction, aligned);
     });
   }
   return starved ? "there is no memory for the rows that the kernel keeps" : nullptr;

@@ -33,7 +33,7 @@ class RowKernel {
   using Entry = void(char* const* data, char* scratch, int64_t stage, int64_t begin, int64_t end,
                      decltype(ApplyFunction)* library, bool aligned);
   struct Stage {
-    int64_t units, work;
+    int64_t units, work, run;
   };
 
   std::vector<Buffer> buffers_;

@@ -10,17 +10,17 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jax_ops._kernels.formats import CODES, E4M3, E8M0, FLOAT32
+from jax_ops._kernels.formats import CODES, E2M1, E4M3, E8M0, FLOAT32
 from jax_ops._kernels.rows import traced
 from jax_ops._kernels.rows.program import RowProgram
 from jax_ops._kernels.rows.traced import Step, Value
 from jax_ops._kernels.xla.quantize import nearest
 
-_E2M1, _BYTE = np.dtype(jnp.float4_e2m1fn), np.dtype(np.uint8)
+_BYTE = np.dtype(np.uint8)
 _CARRIERS = {
     np.dtype(jnp.int4): np.dtype(np.int8),
     np.dtype(jnp.uint4): _BYTE,
-    _E2M1: E4M3,
+    E2M1: E4M3,
     E8M0: _BYTE,
 }
 
@@ -72,7 +72,7 @@ def _formula(step: Step) -> Callable[[Array], Array] | None:
 def _code(x: Array, dtype: np.dtype) -> Array:
     """As XLA's cast, this saturates. In E2M1 NaN becomes -0."""
     form = CODES[dtype]
-    if dtype == _E2M1:
+    if dtype == E2M1:
         x = jnp.where(x != x, np.float32(-0.0), x)
         coarse = jnp.where(abs(x) < 4, nearest(x), nearest(x * 0.5) * 2)
         x = jnp.where(abs(x) < 2, nearest(x * 2) * 0.5, coarse)

@@ -1,0 +1,104 @@
+"""The rows of `x`, copied once into the order in which every panel reads them."""
+
+import functools
+
+import numpy as np
+
+from jax_ops._kernels.cpu.compiler.dtypes import F32, WORD, raw
+from jax_ops._kernels.cpu.compiler.ir import Function, Vector
+from jax_ops._kernels.cpu.product.sums import Chunk, Sums
+from jax_ops._kernels.cpu.product.tiling import Tiling, ceil_div
+
+_CHUNK_BYTES = 4 * len(Chunk._fields)
+
+
+class Activations:
+    """The workspace has terms as [matrix, tile, row, term], and then `Chunk`s for each row.
+
+    The last band is filled with copies of the last row.
+    """
+
+    def __init__(self, code: Function, tiling: Tiling, sums: Sums, buffers: dict[str, str]) -> None:
+        self.code, self.tiling, self.sums, self.buffers = code, tiling, sums, buffers
+        self.problem = problem = tiling.problem
+        self.rows = tiling.bands * tiling.band
+        self.run = 4 * tiling.tile * tiling.terms
+        self.chunks_start = problem.stack * tiling.tiles * self.rows * self.run
+        chunks = problem.stack * self.rows * problem.chunks * problem.has_row_scales
+        self.size = self.chunks_start + chunks * _CHUNK_BYTES
+
+    def terms(self, matrix: Vector, tile: Vector, row: Vector) -> str:
+        index = (matrix * self.tiling.tiles + tile) * self.rows + row
+        return self.code.address(self.buffers["workspace"], index * self.run)
+
+    def term(self, terms: str, row: int, index: Vector) -> Vector:
+        """One of the `terms`, or of those of a later row, in every lane."""
+        address = self.code.address(terms, index * 4 + row * self.run)
+        return self.code.load(address, self.sums.dtype, 1).splat(self.tiling.lanes)
+
+    def _fields(self, matrix: Vector, chunk: Vector, row: Vector) -> list[str]:
+        index = (matrix * self.problem.chunks + chunk) * self.rows + row
+        start = index * _CHUNK_BYTES + self.chunks_start
+        workspace = self.buffers["workspace"]
+        return [self.code.address(workspace, start + n) for n in range(0, _CHUNK_BYTES, 4)]
+
+    def chunk(self, matrix: Vector, chunk: Vector, row: Vector) -> Chunk:
+        """In every lane. What these sums do not have is zero."""
+        code, lanes = self.code, self.tiling.lanes
+        has = self.problem.has_row_scales, *[self.problem.is_integer] * 2
+        dtypes = F32, WORD, self.sums.dtype
+        fields = zip(self._fields(matrix, chunk, row), dtypes, has, strict=True)
+        return Chunk(
+            *(
+                code.load(address, dtype, 1).splat(lanes)
+                if held
+                else code.constant(0, dtype, lanes)
+                for address, dtype, held in fields
+            )
+        )
+
+    def copy_row(self, unit: Vector) -> None:
+        matrix, row = unit // self.rows, unit % self.rows
+        source = matrix * self.problem.rows + row.apply("min", self.problem.rows - 1)
+        copy = functools.partial(self._copy_chunk, matrix, row, source)
+        self.code.loop(0, self.problem.chunks, 1, copy)
+
+    def _copy_chunk(self, matrix: Vector, row: Vector, source: Vector, chunk: Vector) -> None:
+        code, problem, tiling = self.code, self.problem, self.tiling
+        scale = code.constant(1, F32)
+        if problem.has_row_scales:
+            group = source * ceil_div(problem.depth, problem.x_group)
+            group += chunk * problem.chunk // problem.x_group
+            scale = code.load(code.address(self.buffers["x_scale"], group * 4), F32, 1)
+
+        def copy(length: int, word: Vector, total: Vector) -> list[Vector]:
+            start = (source * problem.depth + word * problem.word) * problem.x.itemsize
+            x = code.load(code.address(self.buffers["x"], start), raw(problem.x), length)
+            x = x.resized(problem.word)
+            terms = self.terms(matrix, word // tiling.tile, row)
+            place = code.address(terms, word % tiling.tile * (4 * tiling.terms))
+            code.store(place, self.sums.arranged(x, scale))
+            return [total + x.astype(WORD) if problem.is_integer else total]
+
+        whole, rest = divmod(problem.depth, problem.word)
+        first = chunk * (problem.chunk // problem.word)
+        end = (first + problem.chunk // problem.word).apply("min", whole)
+        totals = [code.constant(0, np.int32, problem.word)]
+        each = functools.partial(copy, problem.word)
+        totals = code.changed_when(
+            first < end, totals, lambda: code.loop(first, end, 1, each, totals)
+        )
+        if rest:
+            is_last = chunk.equals(problem.chunks - 1)
+            totals = code.changed_when(
+                is_last, totals, lambda: copy(rest, code.index(whole), *totals)
+            )
+        if not problem.has_row_scales:
+            return
+        (total,) = totals
+        while total.count > 1:
+            half = total.count // 2
+            total = total.shuffle(range(half)) + total.shuffle(range(half, total.count))
+        fields = Chunk(scale, total, total * -self.sums.bias)
+        for address, field in zip(self._fields(matrix, chunk, row), fields, strict=True):
+            code.store(address, field)
