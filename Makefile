@@ -15,7 +15,7 @@ NATIVE := $(wildcard $(addprefix jax_ops/_kernels/cpu/src/,*.cc *.h CMakeLists.t
 export JAX_OPS_REQUIRE_NATIVE = 1
 MAKEFLAGS += --no-print-directory
 
-.PHONY: demo test test-slow lint bench gpt2 training sanitize arm
+.PHONY: demo test test-slow lint bench llama training sanitize arm
 
 demo: $(VENV)/built
 	$(RUN) jax_ops demo
@@ -37,8 +37,8 @@ PEERS ?= peers
 bench: $(VENV)/has-$(PEERS)
 	$(RUN) benchmarks.suite $(ARGS)
 
-gpt2: $(VENV)/has-gpt2
-	$(VENV)/bin/python benchmarks/gpt2.py $(ARGS)
+llama: $(VENV)/has-llama
+	$(RUN) benchmarks.llama $(ARGS)
 
 training: $(VENV)/has-training
 	$(RUN) benchmarks.training $(ARGS)
