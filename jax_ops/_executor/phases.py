@@ -35,8 +35,8 @@ class Prepared:
     reuses: bool
     wide: bool
 
-    def run(self, inputs: Sequence[Any], out: Sequence[jax.Array]) -> tuple[jax.Array, ...]:
-        """Phase 2, for inputs with the key of phase 1. It takes the buffers of `out` if it can."""
+    def run(self, inputs: Sequence[Any], out: Sequence[Any]) -> tuple[jax.Array, ...]:
+        """Phase 2, for inputs with the key of phase 1. It takes what buffers `out` has."""
         with x64.mode(self.wide):
             given = [arrays.private(x) for x in inputs]
             if not self.reuses:
@@ -45,7 +45,7 @@ class Prepared:
             buffers = []
             for x, spec in zip(out, self.out_specs, strict=True):
                 # An operation in place still reads its input, which so cannot be given up.
-                if id(x) in in_use or x.is_deleted() or x.sharding != spec.sharding:
+                if x is None or id(x) in in_use or x.is_deleted() or x.sharding != spec.sharding:
                     x = arrays.zeros(spec.shape, spec.dtype)
                 in_use.add(id(x))
                 buffers.append(x)

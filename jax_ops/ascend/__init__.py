@@ -2,6 +2,7 @@
 
 from jax_ops.ascend import aclnn, atb
 from jax_ops.ascend._data_type import DataType
-from jax_ops.ascend._runtime import Stream, Tensor, Workspace
+from jax_ops.ascend._runtime import Stream, Workspace
+from jax_ops.ascend._tensor import Tensor
 
 __all__ = ["DataType", "Stream", "Tensor", "Workspace", "aclnn", "atb"]

@@ -75,6 +75,8 @@ class Elewise:
     def _options(self, inputs: Sequence[Any]) -> dict[str, Any]:
         if self.operator == "cast":
             return {"dtype": _cast_result(self, inputs[0])}
+        if self.operator == "dynamic_quantize":
+            return {"asymmetric": self.asymmetric}
         return {"dtype": inputs[1].dtype} if self.operator == "dequantize" else {}
 
     @property

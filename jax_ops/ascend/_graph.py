@@ -4,7 +4,7 @@ import functools
 import math
 import re
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Any, NoReturn
 
 import jax
@@ -19,14 +19,35 @@ from jax_ops._products.call import describe
 from jax_ops._products.product import Product
 from jax_ops.ascend._elewise import Elewise, widens
 from jax_ops.ascend._params import GraphParam, Node
-from jax_ops.ascend._status import ErrorType, with_status
+from jax_ops.ascend._status import ATB, ErrorType, with_status
 
 _MOST_TENSORS, _MOST_NODES, _LONGEST_NAME = 256, 1023, 128
+# Comparing or pickling a deeper graph would reach Python's limit on recursion.
+_DEEPEST = 100
+
+
+@dataclass(frozen=True)
+class Maximum:
+    """An `aclnn.MaxV2` as a node."""
+
+    operator: Callable[[Any], Array]
+    product: Product
+
+    input_num = output_num = 1
+    casts = False
+
+    def __call__(self, x: Any) -> tuple[Array]:
+        with ATB:
+            try:
+                return (self.operator(x),)
+            except JaxOpsError as error:
+                error.status = None  # a graph answers with ATB's
+                raise
 
 
 @dataclass(frozen=True)
 class _Step:
-    operation: "Elewise | Graph"
+    operation: "Function"
     reads: tuple[int, ...]
     writes: tuple[int, ...]
     reshapes: tuple[Callable[..., Any] | None, ...]
@@ -42,6 +63,14 @@ class Graph:
     output_num: int
     steps: tuple[_Step, ...]
     infer_shape: Callable[..., Any] | None
+    depth: int
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Without the compiled code.
+        return Graph, tuple(getattr(self, field.name) for field in fields(self))
+
+    def __deepcopy__(self, _memo: Any) -> "Graph":
+        return self
 
     def __hash__(self) -> int:
         # Every setup and execute hashes the graph, which may have a thousand nodes.
@@ -64,7 +93,10 @@ class Graph:
         for position, step in enumerate(self.steps):
             try:
                 operands = map(_reshaped, [tensors[i] for i in step.reads], step.reshapes)
-                tensors.update(zip(step.writes, step.operation(*operands), strict=True))
+                node = step.operation
+                # A graph inside this one is part of its chain, and needs no `fuse` of its own.
+                run = node._evaluate if isinstance(node, Graph) else node
+                tensors.update(zip(step.writes, run(*operands), strict=True))
             except JaxOpsError as error:
                 error.args = (f"graph {self.name!r}, node {position}: {error}",)
                 raise
@@ -93,8 +125,9 @@ def _reshaped(x: Array, function: Callable[..., Any] | None) -> Array:
         raise with_status(error, ErrorType.ERROR_GRAPH_NODE_RESHAPE_FUNC_FAIL) from cause
 
 
+Function = Elewise | Graph | Maximum
 # Gives what a node's `operation` stands for, or None if it is no operation.
-_Resolve = Callable[[Any], Elewise | Graph | None]
+_Resolve = Callable[[Any], Function | None]
 
 
 def from_param(param: GraphParam, product: Product, resolve: _Resolve) -> Graph:
@@ -119,7 +152,11 @@ def from_param(param: GraphParam, product: Product, resolve: _Resolve) -> Graph:
         for position, node in enumerate(param.nodes)
     )
     _check_wiring(subject, steps, inputs, inputs + outputs + internal)
-    return Graph(param.name, product, inputs, outputs, steps, param.infer_shape_func)
+    nested = (step.operation.depth for step in steps if isinstance(step.operation, Graph))
+    depth = 1 + max(nested, default=0)
+    if depth > _DEEPEST:
+        _malformed(f"{subject}: graphs nest at most {_DEEPEST} deep.")
+    return Graph(param.name, product, inputs, outputs, steps, param.infer_shape_func, depth)
 
 
 def _malformed(message: str, status: ErrorType = ErrorType.ERROR_INVALID_GRAPH) -> NoReturn:
@@ -140,7 +177,7 @@ def _step(subject: str, node: Any, product: Product, resolve: _Resolve) -> _Step
     operation = resolve(node.operation)
     if operation is None:
         _malformed(
-            f"{subject}: operation must come from create_operation, but got "
+            f"{subject}: operation must come from create_operation or be an aclnn.MaxV2, but got "
             f"{type(node.operation).__name__}."
         )
     if operation.product != product:

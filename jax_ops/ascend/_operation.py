@@ -12,10 +12,11 @@ from jax_ops._executor.trace import trace
 from jax_ops._kernels import x64
 from jax_ops._products.call import describe
 from jax_ops._products.product import Product
-from jax_ops.ascend import _elewise, _graph, _runtime
+from jax_ops.ascend import _elewise, _graph, _runtime, _tensor
 from jax_ops.ascend._params import ElewiseParam, GraphParam, VariantPack
 from jax_ops.ascend._runtime import Stream, Workspace
 from jax_ops.ascend._status import ATB, ErrorType, with_status
+from jax_ops.ascend.aclnn import MaxV2
 
 
 def create_operation(
@@ -33,8 +34,17 @@ def create_operation(
         )
 
 
-def _function_of(operation: Any) -> _elewise.Elewise | _graph.Graph | None:
+def _function_of(operation: Any) -> _graph.Function | None:
+    if isinstance(operation, MaxV2):
+        return _graph.Maximum(operation, operation.product)
     return operation._function if isinstance(operation, Operation) else None
+
+
+_Types = tuple[tuple[tuple[int, ...], Any], ...]
+
+
+def _types(inputs: Sequence[Any]) -> _Types:
+    return tuple((x.shape, x.dtype) for x in inputs)
 
 
 class Operation:
@@ -49,7 +59,8 @@ class Operation:
         self.name, self.product = function.name, function.product
         self.input_num, self.output_num = function.input_num, function.output_num
         self._function = function
-        self._set_up: set[phases.Key] = set()
+        # The workspace size for each signature. A write may move a tensor, so placement is no part.
+        self._set_up: dict[_Types, int] = {}
 
     def __call__(self, *inputs: Any) -> tuple[Array, ...]:
         """The outputs for these inputs, as a function that JAX can trace."""
@@ -63,7 +74,7 @@ class Operation:
         with ATB:
             self._check_count("inputs", specs, self.input_num)
             given = [
-                x if isinstance(x, ShapeDtypeStruct) else _runtime.read(self._input(i), x)
+                x if isinstance(x, ShapeDtypeStruct) else _tensor.read(self._input(i), x)
                 for i, x in enumerate(specs)
             ]
             types = tuple(ShapeDtypeStruct(x.shape, x.dtype) for x in given)
@@ -74,10 +85,9 @@ class Operation:
         """Check the call, compile it unless its signature is known, and give the workspace size."""
         with ATB:
             inputs = self._inputs_of(pack)
-            key = phases.key_of(inputs)
-            prepared = self._prepare(pack, inputs, key)
-        self._set_up.add(key)
-        return prepared.workspace_size
+            size = self._prepare(pack, inputs).workspace_size
+        self._set_up[_types(inputs)] = size
+        return size
 
     def execute(
         self,
@@ -89,16 +99,16 @@ class Operation:
         """Start computing the outputs of `pack`, after a `setup` with such shapes and dtypes."""
         with ATB:
             inputs = self._inputs_of(pack)
-            key = phases.key_of(inputs)
-            if key not in self._set_up:
+            needed = self._set_up.get(_types(inputs))
+            if needed is None:
                 raise ArgumentError(
                     f"{self._subject}: execute needs an earlier setup for inputs "
-                    f"{describe(inputs)} with the same shardings."
+                    f"{describe(inputs)}."
                 )
-            prepared = self._prepare(pack, inputs, key)
+            prepared = self._prepare(pack, inputs)
             too_small = ErrorType.ERROR_INVALID_WORKSPACE_SIZE
             _runtime.check_launch(
-                self._subject, prepared.workspace_size, workspace, workspace_size, stream, too_small
+                self._subject, needed, workspace, workspace_size, stream, too_small
             )
             _runtime.launch(prepared, inputs, pack.out_tensors, stream)
         return ErrorType.NO_ERROR
@@ -124,7 +134,7 @@ class Operation:
 
     def _read(self, tensors: Sequence[Any], concrete: bool) -> list[Any]:
         self._check_count("inputs", tensors, self.input_num)
-        return [_runtime.read(self._input(i), x, concrete=concrete) for i, x in enumerate(tensors)]
+        return [_tensor.read(self._input(i), x, concrete=concrete) for i, x in enumerate(tensors)]
 
     def _inputs_of(self, pack: Any) -> list[Any]:
         if not isinstance(pack, VariantPack):
@@ -135,12 +145,16 @@ class Operation:
         self._check_count("outputs", pack.out_tensors, self.output_num)
         return inputs
 
-    def _prepare(self, pack: VariantPack, inputs: list[Any], key: phases.Key) -> phases.Prepared:
-        prepared = phases.prepare(self._function, key, _elewise.widens(self._function, inputs))
+    def _prepare(self, pack: VariantPack, inputs: list[Any]) -> phases.Prepared:
+        prepared = phases.prepare(
+            self._function, phases.key_of(inputs), _elewise.widens(self._function, inputs)
+        )
         for i, (out, spec) in enumerate(zip(pack.out_tensors, prepared.out_specs, strict=True)):
-            _runtime.check_out(f"{self._subject}: output {i}", out, spec)
-            if any(out is other for other in pack.out_tensors[:i]):
-                raise ArgumentError(f"{self._subject}: output {i} is also an earlier output.")
+            _tensor.check_out(f"{self._subject}: output {i}", out, spec)
+            if any(_tensor.overlap(out, other) for other in pack.out_tensors[:i]):
+                raise ArgumentError(
+                    f"{self._subject}: output {i} is also an earlier output, or overlaps one."
+                )
         return prepared
 
 

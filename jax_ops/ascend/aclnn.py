@@ -5,7 +5,7 @@ A call that C would answer with an error code raises a `JaxOpsError` with that c
 
 import threading
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -17,9 +17,10 @@ from jax_ops._ops import arguments
 from jax_ops._ops.reduce import reduce_max
 from jax_ops._products import target
 from jax_ops._products.product import Product
-from jax_ops.ascend import _runtime
-from jax_ops.ascend._runtime import Stream, Tensor, Workspace
+from jax_ops.ascend import _runtime, _tensor
+from jax_ops.ascend._runtime import Stream, Workspace
 from jax_ops.ascend._status import ACLNN, Status, with_status
+from jax_ops.ascend._tensor import Tensor
 
 __all__ = ["Executor", "MaxV2", "Status", "max_v2", "max_v2_get_workspace_size"]
 
@@ -59,11 +60,11 @@ class MaxV2:
     def __call__(self, x: Any) -> jax.Array:
         _refuse_null(x=x)
         with ACLNN:
-            array = _runtime.read(f"{_NAME}: x", x)
+            array = _tensor.read(f"{_NAME}: x", x)
             listed = self.dims if self.dims or self.noop_with_empty_dims else None
             axes = arguments.as_axes(_NAME, listed, array.shape)
             with target.target(self.product):
-                target.admit("reduce_max", array, axes=axes)
+                target.admit("reduce_max", array, literal=True, axes=axes)
             with target.unobserved(), x64.mode_for([array]):
                 return reduce_max(arrays.private(array), axes, keepdims=self.keep_dims)
 
@@ -76,11 +77,19 @@ class _WithOneResult:
         return (self.operator(x),)
 
 
+class _Call(NamedTuple):
+    function: _WithOneResult
+    prepared: phases.Prepared
+    key: phases.Key
+    x: Any
+    out: Tensor
+
+
 class Executor:
     """`aclOpExecutor`: a prepared call and the tensors that it was made for. It runs once."""
 
-    def __init__(self, prepared: phases.Prepared, key: phases.Key, x: Any, out: Tensor) -> None:
-        self._call: tuple[phases.Prepared, phases.Key, Any, Tensor] | None = (prepared, key, x, out)
+    def __init__(self, call: _Call) -> None:
+        self._call: _Call | None = call
         self._repeatable = self._destroyed = False
         self._lock = threading.Lock()
 
@@ -100,7 +109,7 @@ class Executor:
             self._call, self._destroyed = None, True
         return Status.ACLNN_SUCCESS
 
-    def _pending(self) -> tuple[phases.Prepared, phases.Key, Any, Tensor]:
+    def _pending(self) -> _Call:
         if self._call is None:
             state = "been destroyed" if self._destroyed else "already run"
             raise ArgumentError(
@@ -111,16 +120,19 @@ class Executor:
 
     def _run(self, workspace: Any, size: Any, stream: Stream | None) -> None:
         with self._lock:
-            prepared, key, x, out = self._pending()
+            function, prepared, key, x, out = self._pending()
             invalid = Status.ACLNN_ERR_PARAM_INVALID
             _runtime.check_launch(_NAME, prepared.workspace_size, workspace, size, stream, invalid)
-            array = _runtime.read(f"{_NAME}: x", x)
-            if (now := phases.key_of([array])) != key:
+            array = _tensor.read(f"{_NAME}: x", x)
+            now = phases.key_of([array])
+            if now[0][:2] != key[0][:2]:
                 raise ArgumentError(
-                    f"{_NAME}: the shape, dtype and sharding of x are {now[0]}, but the executor "
-                    f"was made for {key[0]}."
+                    f"{_NAME}: the shape and dtype of x are {now[0][:2]}, but the executor was "
+                    f"made for {key[0][:2]}."
                 )
-            _runtime.check_out(f"{_NAME}: out", out, prepared.out_specs[0])
+            if now != key:  # a write may have moved it
+                prepared = phases.prepare(function, now, False)
+            _tensor.check_out(f"{_NAME}: out", out, prepared.out_specs[0])
             _runtime.launch(prepared, [array], [out], stream)
             if not self._repeatable:
                 self._call = None
@@ -138,10 +150,11 @@ def max_v2_get_workspace_size(
     _refuse_null(x=x, dims=dims, out=out)
     with ACLNN:
         operator = MaxV2(dims, keep_dims, noop_with_empty_dims, product)
-        key = phases.key_of([_runtime.read(f"{_NAME}: x", x, concrete=True)])
-        prepared = phases.prepare(_WithOneResult(operator), key, False)
-        _runtime.check_out(f"{_NAME}: out", out, prepared.out_specs[0])
-    return prepared.workspace_size, Executor(prepared, key, x, out)
+        key = phases.key_of([_tensor.read(f"{_NAME}: x", x, concrete=True)])
+        function = _WithOneResult(operator)
+        prepared = phases.prepare(function, key, False)
+        _tensor.check_out(f"{_NAME}: out", out, prepared.out_specs[0])
+    return prepared.workspace_size, Executor(_Call(function, prepared, key, x, out))
 
 
 def max_v2(

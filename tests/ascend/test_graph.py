@@ -1,13 +1,15 @@
 """ATB graph operations."""
 
+import copy
 import dataclasses
+import pickle
 
 import jax
 import numpy as np
 import pytest
 
 import jax_ops as ops
-from jax_ops.ascend import Tensor, Workspace, atb
+from jax_ops.ascend import Tensor, Workspace, aclnn, atb
 from jax_ops.ascend.atb import GraphParam, Node, create_operation
 from tests.support import oracle
 from tests.support.arrays import assert_same, sample
@@ -133,3 +135,28 @@ def chain(*wires):
 def test_malformed_graphs(changes, status, message, refused):
     with refused(status, message):
         create_operation(negating(**changes))
+
+
+def test_max_v2_is_a_node(refused):
+    nodes = [atb.Node(aclnn.MaxV2([-1], True), [0], [2]), atb.Node(create("SUB"), [0, 2], [1])]
+    graph = atb.create_operation(atb.GraphParam("centre", 1, 1, 1, nodes))
+    x = np.float16([[1, 5, 2], [np.nan, 0, 0]])
+    assert_same(execute(graph, x), [x - x.max(-1, keepdims=True)])
+    with refused(6, "node 0: .*MaxV2.*uint16"):
+        graph(x.view(np.uint16))
+    with refused(2, "created for product A2"):
+        atb.create_operation(atb.GraphParam("centre", 1, 1, 1, nodes), "A3")
+
+
+def test_graphs_nest_100_deep_and_pickle_after_a_call(refused):
+    def around(inner):
+        return atb.create_operation(atb.GraphParam("g", 1, 1, 0, [atb.Node(inner, [0], [1])]))
+
+    graph, x = create("NEG"), np.float16([1, 2])
+    for _ in range(100):
+        graph = around(graph)
+    assert_same(graph(x), [-x])
+    for same in (graph, pickle.loads(pickle.dumps(graph)), copy.deepcopy(graph)):
+        assert_same(execute(same, x), [-x])
+    with refused(2, "at most 100 deep"):
+        around(graph)
