@@ -36,6 +36,7 @@ def plan(
                 f"plan: {traced.name} closes over a jax.Ref, but a plan keeps no state. Pass the "
                 "array as an argument and return its new value, or use jax.jit."
             )
+        traced.require_products()
         traced = fused_if_alone(traced)
     if autotune:
         return Plan(traced, *tuning.tune(traced, args))

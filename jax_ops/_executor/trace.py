@@ -13,7 +13,9 @@ from jax_ops._errors import ArgumentError, NarrowingError
 from jax_ops._executor import arrays
 from jax_ops._executor.trace_cache import forget_library_traces
 from jax_ops._kernels import compat, x64
-from jax_ops._products import target
+from jax_ops._kernels.rows.source import call_for_user
+from jax_ops._ops import arguments
+from jax_ops._products import check, survey, target
 from jax_ops._products.call import Call
 from jax_ops._products.product import Product
 from jax_ops._products.record import Record
@@ -36,14 +38,25 @@ class Trace:
 
     @property
     def calls(self) -> tuple[Call, ...]:
-        return tuple(dict.fromkeys(self.record.calls()))
+        return tuple(survey.calls(self.record, self.jaxpr))
+
+    def require_products(self) -> None:
+        """Hold each call against its target, and each Ascend operation against this one too."""
+        for mark in survey.marks(self.jaxpr):
+            if mark.product:
+                check.require(mark.call, mark.product)
+        for call in self.calls:
+            if call.literal and self.product:
+                check.require(call, self.product)
 
     def evaluate(self, *args: Any) -> Any:
         results = jax.core.eval_jaxpr(self.jaxpr, self.constants, *jax.tree.leaves(args))
         return jax.tree.unflatten(jax.tree.structure(self.outputs), results)
 
 
-def trace(caller: str, fn: Callable[..., Any], args: tuple[Any, ...]) -> Trace:
+def trace(
+    caller: str, fn: Callable[..., Any], args: tuple[Any, ...], for_report: bool = False
+) -> Trace:
     """Trace `fn` under the active target, in 64-bit mode if it needs that."""
     if not callable(fn):
         raise ArgumentError(f"{caller}: fn must be a function, but got {type(fn).__name__}.")
@@ -53,8 +66,8 @@ def trace(caller: str, fn: Callable[..., Any], args: tuple[Any, ...]) -> Trace:
         # 64-bit mode changes what `jnp` makes of Python numbers, so it is not the rule. But
         # `cast(x, "int64")` needs it, and says so.
         with contextlib.suppress(NarrowingError):
-            return _trace(caller, fn, args, False)
-    return _trace(caller, fn, args, True)
+            return _trace(caller, fn, args, False, for_report)
+    return _trace(caller, fn, args, True, for_report)
 
 
 def _specs(caller: str, args: tuple[Any, ...]) -> tuple[Any, ...]:
@@ -63,13 +76,15 @@ def _specs(caller: str, args: tuple[Any, ...]) -> tuple[Any, ...]:
     )
 
 
-def _trace(caller: str, fn: Callable[..., Any], args: tuple[Any, ...], wide: bool) -> Trace:
+def _trace(
+    caller: str, fn: Callable[..., Any], args: tuple[Any, ...], wide: bool, for_report: bool
+) -> Trace:
     # JAX keeps a trace for as long as its function lives, so it gets one that dies here.
     @functools.wraps(fn, updated=())
     def transient(*args: Any) -> Any:
-        return fn(*args)
+        return call_for_user(fn, *args)
 
-    with x64.mode(wide), target.recording() as record:
+    with x64.mode(wide), target.recording(for_report) as record:
         inputs = _specs(caller, args)  # Python numbers are as wide as the mode.
         closed, shapes = jax.make_jaxpr(transient, return_shape=True)(*inputs)
     jaxpr, constants = compat.open_jaxpr(closed)
@@ -86,10 +101,22 @@ def _trace(caller: str, fn: Callable[..., Any], args: tuple[Any, ...], wide: boo
     )
 
 
-def portability(fn: Callable[..., Any], *args: Any) -> PortabilityReport:
+def portability(fn: Callable[..., Any], *args: Any, plain_jnp: bool = False) -> PortabilityReport:
     """Hold every operator call in `fn(*args)` against every product. Nothing is compiled or run.
 
-    `args` are arrays or `ShapeDtypeStruct`s, in pytrees. Plain `jnp` calls are not checked.
+    The verdict is about aclnnMaxV2 and ATB Elewise only, and the report lists what it left out.
+
+    Args:
+        fn: Any function that JAX can trace.
+        args: Arrays or `ShapeDtypeStruct`s, in pytrees.
+        plain_jnp: Whether to check the `jnp` primitives that those two operators would serve, too.
+
+    >>> report = portability(lambda x: jnp.exp(-x), jnp.ones(4, "bfloat16"), plain_jnp=True)
+    >>> [str(product) for product in report.supported], report.unchecked
+    (['A3', 'A2'], ('exp',))
     """
+    plain_jnp = arguments.as_flag("portability", "plain_jnp", plain_jnp)
     with target.target(None):
-        return PortabilityReport(trace("portability", fn, args).calls)
+        traced = trace("portability", fn, args, for_report=True)
+    served, unchecked = survey.plain_jnp(traced.jaxpr, plain_jnp)
+    return PortabilityReport((*traced.calls, *served), tuple(unchecked))

@@ -4,9 +4,10 @@ from typing import Any
 
 import jax
 from jax._src import checkify, source_info_util
-from jax._src.core import trace_state_clean
+from jax._src.core import trace_ctx, trace_state_clean
 from jax._src.dispatch import prim_requires_devices_during_lowering
 from jax._src.interpreters.ad import jvp_jaxpr as jvp_jaxpr
+from jax._src.interpreters.batching import BatchTrace
 from jax._src.interpreters.batching import batch_jaxpr2 as batch_jaxpr2
 from jax._src.interpreters.mlir import core_call_lowering
 from jax._src.interpreters.mlir import full_like_aval as full_like_aval
@@ -68,6 +69,14 @@ def runs_at_once() -> bool:
     """Whether a jitted function that is called now is compiled and run, under no transformation."""
     flags = ("jax_disable_jit", "jax_debug_nans", "jax_debug_infs")  # these look at each primitive
     return trace_state_clean() and not any(getattr(jax.config, flag) for flag in flags)
+
+
+def enclosing_vmaps() -> int:
+    """How many vmaps are being traced around this call, also beyond a jit or a scan."""
+    trace, count = trace_ctx.trace, 0
+    while trace is not None:
+        trace, count = getattr(trace, "parent_trace", None), count + isinstance(trace, BatchTrace)
+    return count
 
 
 def forget_traces(modules: tuple[str, ...]) -> None:

@@ -67,7 +67,7 @@ def fake_quantize(
     axes, sizes = ((), None) if by_default else as_groups(_NAME, array, axis, group_size, form)
     blocks = Scheme(axes, form, kind, sizes).blocks(array.shape)
     parameters = _parameters(array, blocks, scale, offset)
-    admit("quantize", array, *parameters, dtype=form.codes)
+    admit("quantize", array, *parameters, dtype=form.codes, group_size=sizes)
     return _fused(backend)(array, *parameters, form, tuple(blocks), kind == "integer")
 
 

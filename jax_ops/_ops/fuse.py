@@ -13,6 +13,7 @@ from jax_ops._kernels import compat
 from jax_ops._kernels.chains.compiler import Compiler
 from jax_ops._kernels.dispatch.job import Backend
 from jax_ops._kernels.rows.frame import Inexpressible
+from jax_ops._kernels.rows.source import call_for_user
 from jax_ops._ops import arguments, modules
 from jax_ops._ops.static import Static
 from jax_ops._products import target
@@ -83,10 +84,10 @@ def _fused(
         args, kwargs = static.map_others(_as_traced, args, kwargs)
         arrays = [x for x in jax.tree.leaves((args, kwargs)) if isinstance(x, Array)]
         with target.chain(f"fuse({describe(arrays)}) of {name}") as record:
-            if backend != "xla":
-                return _trace(lambda: fn(*args, **kwargs), backend, record)
+            if backend != "xla" and not record.for_report:
+                return _trace(lambda: call_for_user(fn, *args, **kwargs), backend, record)
             record.obstacles.append("implementation is 'xla'")
-            return fn(*args, **kwargs)
+            return call_for_user(fn, *args, **kwargs)
 
     def call(*args: Any, **kwargs: Any) -> Any:
         args, kwargs = static.map_others(_as_argument, args, kwargs)
@@ -123,6 +124,8 @@ def _trace(call: Callable[[], Any], backend: Backend | None, record: Record) -> 
     except Inexpressible as error:
         _note_or_refuse(plain, list(dict.fromkeys(map(str, error.args))), backend, record)
         outputs = compiler.in_parts(plain, *captured)
+        if target.current() and not plain.effects:
+            _evaluate(jaxpr, *captured)  # the parts have lost the marks that a vmap must check
     return jax.tree.unflatten(jax.tree.structure(results), outputs)
 
 

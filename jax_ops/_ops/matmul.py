@@ -24,7 +24,7 @@ from jax_ops._ops import arguments, dynamic, scalars
 from jax_ops._ops.arguments import FLOATS
 from jax_ops._ops.quantized_array import QuantizedArray, blocks, checked, parts
 from jax_ops._ops.scheme import Scheme, as_scheme
-from jax_ops._products.target import admit
+from jax_ops._products.target import admit, unobserved
 
 _NAME = "quantized_matmul"
 _ACTIVATIONS = ("per_row", "per_group", "float")
@@ -78,7 +78,10 @@ def quantized_matmul(
         bias = _as_bias(bias, (*rows.shape[:-1], w.shape[not transposed]))
     result = arguments.as_dtype(_NAME, default if dtype is None else dtype, FLOATS)
     backend = arguments.as_implementation(_NAME, implementation)
-    admit(_NAME, rows.values if isinstance(rows, QuantizedArray) else rows, w.values, dtype=result)
+    if scheme:
+        dynamic.admit_scheme(rows, scheme)
+    values = rows.values if isinstance(rows, QuantizedArray) else rows
+    admit(_NAME, values, w.values, dtype=result, transposed=transposed)
     return _jitted(rows, w, bias, result, scheme, transposed, backend)
 
 
@@ -186,7 +189,8 @@ def _straight_through_jvp(transposed: bool, primals: Any, tangents: Any) -> tupl
         explicit = sharding if sharding.mesh.explicit_axes else None
         # JAX could not transpose the dot in there on a partly manual mesh.
         own = NamedSharding(sharding.mesh, jax.typeof(w.values).sharding.spec)
-        weights = sharded_by_xla(QuantizedArray.dequantize, own)(w)
+        with unobserved():
+            weights = sharded_by_xla(QuantizedArray.dequantize, own)(w)
         weights = weights.T if transposed else weights
         terms.append(xla.dot(x_dot.astype(jnp.float32), weights, jnp.float32, explicit))
     return _straight_through(result, x, w, transposed), sum(terms, jnp.zeros_like(result))

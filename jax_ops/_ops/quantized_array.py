@@ -16,6 +16,7 @@ from jax_ops._kernels.formats import CODES, E4M3, E8M0, nbytes
 from jax_ops._kernels.xla import quantize as xla
 from jax_ops._ops import alone, arguments, block_sizes, indexing
 from jax_ops._ops.groups import Grouping
+from jax_ops._products.target import admit
 
 SCALES = (*arguments.FLOATS, E4M3, E8M0)
 
@@ -108,6 +109,7 @@ class QuantizedArray:
             operator, jnp.float32 if dtype is None else dtype, arguments.FLOATS
         )
         array = checked(operator, self)
+        admit(operator, array.values, array.scale, array.offset, dtype=result)
         return _dequantize(*parts(array), blocks(array), result)
 
 

@@ -1,8 +1,10 @@
 """One operator call, as the product tables see it."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
+
+from jax_ops._kernels.dispatch.job import shift_axes
 
 
 class Operand(NamedTuple):
@@ -16,12 +18,23 @@ class Call:
 
     A `literal` call is in the vendor's terms. Any other is a JAX call that a port would adapt:
     bool stands for int8, and a scalar beside an array for a constant of the dtype that is needed.
+    One that stands for a `jnp` primitive has its line as its `source`.
     """
 
     operator: str
     operands: tuple[Operand, ...]
     options: tuple[tuple[str, Any], ...] = ()
     literal: bool = False
+    source: str | None = None
+
+    def with_axis(self, place: int, axis: int, length: int) -> "Call":
+        """With a new axis in one operand, as vmap makes."""
+        operands, options = list(self.operands), dict(self.options)
+        dtype, shape = operands[place]
+        operands[place] = Operand(dtype, (*shape[:axis], length, *shape[axis:]))
+        if place == 0 and "axes" in options:
+            options["axes"] = shift_axes(options["axes"], axis)
+        return replace(self, operands=tuple(operands), options=tuple(options.items()))
 
     def option(self, name: str, default: Any = None) -> Any:
         return dict(self.options).get(name, default)
@@ -41,7 +54,8 @@ class Call:
             for name, value in self.options
             if value is not None and value is not False and value not in dtypes
         ]
-        return f"{self.operator}({', '.join([describe(self.operands), *shown])})"
+        text = f"{self.operator}({', '.join([describe(self.operands), *shown])})"
+        return f"{text}, at {self.source}" if self.source else text
 
 
 def describe(arrays: Iterable[Any]) -> str:

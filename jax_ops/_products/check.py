@@ -1,5 +1,6 @@
 """Holding a call against the product tables."""
 
+import contextlib
 from collections.abc import Callable
 from typing import NamedTuple, NoReturn
 
@@ -63,9 +64,22 @@ def refusal(call: Call, product: Product) -> Refusal | None:
     return None
 
 
-def require(call: Call, product: Product) -> None:
-    """Raise unless `product` accepts `call`."""
-    if found := refusal(call, product):
+def cautions(call: Call, product: Product) -> list[tables.Caution]:
+    """Where the manuals disagree about a call that `product` accepts."""
+    own = (c for c in tables.CAUTIONS if call.operator in c.operators and product in c.products)
+    return [] if refusal(call, product) else [caution for caution in own if caution.applies(call)]
+
+
+def require(call: Call, product: Product, spare_axes: int = 0) -> None:
+    """Raise unless `product` accepts `call`, or would with up to so many more leading axes."""
+    found = refusal(call, product)
+    if found and found.error is RankRefusal and spare_axes:
+        wider = call
+        for place in range(len(call.operands)):
+            wider = wider.with_axis(place, 0, 1) if place == 0 or call.literal else wider
+        with contextlib.suppress(RankRefusal):
+            return require(wider, product, spare_axes - 1)
+    if found:
         _refuse(call.operator, str(call), product, found, lambda other: refusal(call, other))
 
 

@@ -1,6 +1,7 @@
 """The Ascend product families and the names that they go by."""
 
 import enum
+import re
 from typing import Any
 
 from jax_ops._errors import ArgumentError
@@ -27,7 +28,10 @@ class Product(enum.StrEnum):
 
     @classmethod
     def _missing_(cls, value: Any) -> "Product":
-        if isinstance(value, str) and (product := _SPELLINGS.get(_normal(value))):
+        # The manuals join the names of one family: "Atlas A2 training/Atlas A2 inference".
+        names = re.split(r"/(?=\s*atlas)", value, flags=re.I) if isinstance(value, str) else []
+        found = {_SPELLINGS.get(_normal(name)) for name in names}
+        if len(found) == 1 and (product := found.pop()):
             return product
         known = ", ".join(f"{product.value!r} ({product.socs[1]})" for product in cls)
         raise ArgumentError(f"Unknown product {value!r}. Use a family or one of its SoCs: {known}.")
@@ -43,12 +47,27 @@ _NAMES = {
 }
 
 
+# Words that tell no family from another, and those of the Chinese manuals that do.
+_FILLERS = re.compile(r"\s+|^\s*ascend|atlas|series|products?|系列|产品")
+_TRANSLATIONS = {"训练": "training", "推理": "inference"}
+
+
 def _normal(name: str) -> str:
-    return "".join(name.lower().split()).removeprefix("ascend").removeprefix("atlas")
+    for chinese, english in _TRANSLATIONS.items():
+        name = name.replace(chinese, english)
+    return _FILLERS.sub("", name.lower())
 
 
+_OTHER_NAMES = {
+    Product.A3: ("A3 training", "A3 inference"),
+    Product.A2: ("A2 training", "A2 inference", "800I A2", "800I A2 inference"),
+    Product.A2_200I_500: ("200I/500 A2",),
+}
 _SPELLINGS = {
     _normal(name): product
     for product in Product
-    for name in (product.value, product.name, product.manual_name, *product.socs)
-} | {_normal("Atlas 800I A2"): Product.A2}
+    for name in (
+        *(product.value, product.name, product.manual_name),
+        *(*product.socs, *_OTHER_NAMES.get(product, ())),
+    )
+}

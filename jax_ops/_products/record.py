@@ -11,7 +11,7 @@ class Record:
     """The distinct operator calls and the fused functions of one function, in order.
 
     A fused function adds the `jobs` that it became, and the `obstacles` that left it to XLA. It is
-    `partial` if XLA computes some results beside its job.
+    `partial` if XLA computes some results beside its job. `for_report`, it is left as written.
     """
 
     title: str = ""
@@ -19,6 +19,7 @@ class Record:
     jobs: list[Hashable] = field(default_factory=list)
     obstacles: list[str] = field(default_factory=list)
     partial: bool = False
+    for_report: bool = False
 
     def calls(self) -> Iterator[Call]:
         """The calls, with those inside fused functions."""

@@ -51,6 +51,16 @@ class Limit:
     source: Source
 
 
+@dataclass(frozen=True)
+class Caution:
+    """Where the manuals disagree. Such a call runs, and a report says what is in doubt."""
+
+    operators: tuple[str, ...]
+    products: tuple[Product, ...]
+    says: str
+    applies: Callable[[Call], bool] = lambda _: True
+
+
 def pair(source: str, result: str) -> str:
     return f"{source} to {result}"
 
@@ -97,7 +107,7 @@ GAPS = (
     Gap(_NOT_ON_200I, (A2_200I_500,), None, MANUAL),
     Gap(("muls", "add", "mul"), (A2_200I_500,), _NUMBERS[1:], MANUAL),
     Gap(("dequantize",), (TRAINING, INFERENCE), None, MANUAL),
-    Gap(("quant",), (TRAINING, INFERENCE), None, CHOICE),
+    Gap(("quant",), (TRAINING, INFERENCE), None, MANUAL),
     Gap(("cast",), (INFERENCE,), _NEWER_CASTS, MANUAL),
     Gap(("cast",), (TRAINING, A2_200I_500), _NEWER_CASTS, CHOICE),
     Gap(("reduce_max",), (TRAINING, INFERENCE), ("bfloat16",), MANUAL),
@@ -152,9 +162,17 @@ def _scale_like_floats(call: Call) -> bool:
     return not scale.shape or scale.dtype == floats
 
 
+def _ungrouped(call: Call) -> bool:
+    return call.option("group_size") is None
+
+
 def _by_rows(call: Call) -> bool:
     last = (len(call.operands[0].shape) - 1,)
-    return call.option("axes", last) == last and call.option("group_size") is None
+    return call.option("axes", last) == last and _ungrouped(call)
+
+
+def _free_offset(call: Call) -> bool:
+    return not call.option("integer_offset")
 
 
 _STATIC, _DYNAMIC = ("quantize", "dequantize"), ("dynamic_quantize",)
@@ -165,11 +183,14 @@ LIMITS = (
     _rank(ELEWISE, 1, 8, MANUAL),
     _rank(_DYNAMIC, 2, 8, CHOICE),
     Limit(ELEWISE, ALL, "length", "no axis of length 0", _no_empty_tensor, MANUAL),
+    Limit(_DYNAMIC, (A3, A2), "dtype", "int8 codes", _int8_result, MANUAL),
     Limit(_CODING, ALL, "dtype", "int8 codes", _int8_result, CHOICE),
     Limit(("dequantize",), ALL, "dtype", "int8 values", _int8_values, CHOICE),
     Limit(_STATIC, ALL, "dtype", "a scale of the floats' dtype", _scale_like_floats, CHOICE),
     Limit(_STATIC, ALL, "dtype", "an int8 offset", _int8_offset, CHOICE),
     Limit(_DYNAMIC, ALL, "option", "the last axis alone, without groups", _by_rows, CHOICE),
+    Limit(_DYNAMIC, ALL, "option", "an offset that is not rounded to a code", _free_offset, CHOICE),
+    Limit(("quantize",), ALL, "option", "scales that broadcast, not groups", _ungrouped, CHOICE),
     Limit(("quant",), (A3, A2), "length", "a last axis that 32 divides", _rows_of_32, MANUAL),
     Limit(_CODING, (INFERENCE,), "length", "rows of a multiple of 4 bytes", _rows_of_words, CHOICE),
     _longest_row(A2, "float16", 26624, MANUAL),
@@ -177,6 +198,21 @@ LIMITS = (
     _longest_row(A3, "float16", 26624, CHOICE),
     _longest_row(A3, "bfloat16", 7552, CHOICE),
     _longest_row(INFERENCE, None, 4096, MANUAL),
+)
+
+CAUTIONS = (
+    Caution(
+        _DYNAMIC,
+        (A2, INFERENCE),
+        "one manual page allows only the symmetric mode on A2 and Inference, and another both",
+        lambda call: bool(call.option("asymmetric")),
+    ),
+    Caution(
+        ("quant",),
+        (A3, A2),
+        "QUANT multiplies by its scale here, as a production client expects, but the manuals call "
+        "the scale a step and equate QUANT with QUANT_PER_CHANNEL, which divides",
+    ),
 )
 
 

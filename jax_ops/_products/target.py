@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jax_ops._products import check
+from jax_ops._products import mark
 from jax_ops._products.call import Call, Operand
 from jax_ops._products.product import Product
 from jax_ops._products.record import Record
@@ -33,9 +33,9 @@ def current() -> Product | None:
 
 
 @contextlib.contextmanager
-def recording() -> Iterator[Record]:
+def recording(for_report: bool = False) -> Iterator[Record]:
     """Collect what is traced inside. A record is hashed by identity, so no cache hides a call."""
-    record = Record()
+    record = Record(for_report=for_report)
     with _record(record):
         yield record
 
@@ -45,7 +45,7 @@ def chain(title: str) -> Iterator[Record]:
     """The record of a fused function, as part of the active one if there is any."""
     record, outer = Record(title), _record.value
     if outer is not None:
-        outer.entries[record] = None
+        outer.entries[record], record.for_report = None, outer.for_report
     with _record(outer and record):
         yield record
 
@@ -62,13 +62,15 @@ def admit(operator: str, *operands: Any, literal: bool = False, **options: Any) 
     product, record = _product.value, _record.value
     if product is None and record is None:
         return
+    arrays = [x for x in operands if x is not None]
     call = Call(
         operator,
-        tuple(Operand(str(x.dtype), x.shape) for x in operands if x is not None),
+        tuple(Operand(str(x.dtype), x.shape) for x in arrays),
         tuple((k, str(v) if isinstance(v, np.dtype) else v) for k, v in options.items()),
         literal,
     )
     if record is not None:
         record.entries[call] = None
-    if product is not None:
-        check.require(call, product)
+    mark.require_so_far(call, product)
+    if record is not None or any(isinstance(x, jax.core.Tracer) for x in arrays):
+        mark.bind(call, product, arrays)

@@ -28,6 +28,10 @@ def product_tables() -> str:
             [*map(_row, tables.ROWS), *map(_gap, tables.GAPS)],
         ),
         "Limits": table(["Operators", "Products", "Needs", "Source"], map(_limit, tables.LIMITS)),
+        "Cautions": table(
+            ["Operators", "Products", "Where the manuals disagree"],
+            ([*_scope(c.operators, c.products), c.says] for c in tables.CAUTIONS),
+        ),
     }
     return "\n\n".join(f"### {title}\n\n{body}" for title, body in sections.items())
 

@@ -49,7 +49,28 @@ def test_every_name_in_any_case_finds_its_family(family):
         assert {ops.Product(form) for form in (name, name.lower(), name.upper())} == {family}
 
 
-@pytest.mark.parametrize("name", ["A4", "Ascend910B9", "Ascend", "", 2, ["A2"]])
+@pytest.mark.parametrize(
+    ("name", "family"),
+    [
+        ("Atlas A2 training products", "A2"),
+        ("Atlas A2 inference products", "A2"),
+        ("Atlas A2 Training Series Product/Atlas 800I A2 Inference Product", "A2"),
+        ("Atlas A2 training / inference", "A2"),
+        ("Atlas A3 training products / Atlas A3 inference products", "A3"),
+        ("Atlas training products", "Training"),
+        ("Atlas inference series products", "Inference"),
+        ("Atlas 200I/500 A2 inference products", "200I/500"),
+        ("Atlas A2 训练系列产品", "A2"),
+        ("Atlas 推理系列产品", "Inference"),
+    ],
+)
+def test_names_as_the_manuals_write_them(name, family):
+    assert ops.Product(name) == family
+
+
+@pytest.mark.parametrize(
+    "name", ["A4", "Ascend910B9", "Ascend", "", 2, ["A2"], "Atlas products", "Atlas A2/Atlas A3"]
+)
 def test_an_unknown_product_lists_the_known(name):
     with pytest.raises(ops.ArgumentError, match=r"Unknown product.*'A2'.*'200I/500'"):
         check(name, ops.neg, F16)
@@ -110,6 +131,14 @@ CODES, HALVES = S((4, 32), "int8"), S((32,), "float16")
         (lambda x: ops.dynamic_quantize(x, dtype="float8_e4m3fn"), [F16], ()),
         (lambda x: ops.fake_quantize(x, asymmetric=True, dtype="uint8"), [F16], ()),
         (ops.fake_quantize, [BF16], FOUR[:2]),
+        (lambda x: ops.dynamic_quantize(x, integer_offset=True), [F16], ()),
+        (lambda x: ops.dynamic_quantize(x, dtype="int4"), [F16], ()),
+        (lambda x: ops.dynamic_quantize(x, dtype="mxfp8"), [F16], ()),
+        (lambda x: ops.fake_quantize(x, dtype="nvfp4"), [F16], ()),
+        (lambda x: ops.fake_quantize(x, scale=0.5), [F16], FOUR),
+        (lambda x: ops.fake_quantize(x, scale=0.5, dtype="int4"), [F16], ()),
+        (lambda x, s: ops.fake_quantize(x, scale=s, group_size=8), [F16, S((4, 4), "float16")], ()),
+        (lambda x: ops.quantize(x, 0.5, dtype="int4"), [F16], ()),
         (lambda x: ops.quantize(x, 0.5, 3), [F16], FOUR),
         (lambda x: ops.quantize(x, 0.5), [S((4, 31), "float16")], FOUR[:3]),
         (lambda x: ops.quantize(x, 0.5, dtype="float8_e5m2"), [F16], ()),
@@ -143,6 +172,10 @@ def test_limits_are_the_same_for_target_and_report(fn, specs, supported):
         ("Training", ops.sin, BF16, ops.DTypeError,
          r"sin.*bfloat16.*project's choice.*: A3, A2\."),
         ("200I/500", lambda x: ops.add(x, x), BF16, ops.DTypeError, "only float16 .the vendor's"),
+        ("A3", lambda x: ops.dynamic_quantize(x, dtype="int4"), F16, ops.DTypeError,
+         "int8 codes .the vendor's"),
+        ("Training", lambda x: ops.dynamic_quantize(x, dtype="int4"), F16, ops.DTypeError,
+         "int8 codes .the project's"),
         ("A2", ops.neg, S((4,), "float32"), ops.DTypeError, "float32.*No product accepts it"),
         ("200I/500", ops.tanh, F16, ValueError, r"tanh.*200I/500 lacks.*Training, Inference\."),
         ("A2", ops.dynamic_quantize, S((2, 30000), "float16"), ops.ShapeError,
@@ -201,14 +234,15 @@ def test_the_report_lists_distinct_calls_and_compiles_nothing():
         report = ops.portability(model, params, F16)
     assert not compiled
     assert report.supported == ("A3", "A2")
-    assert [call.operator for call in report.not_covered] == ["quantized_matmul", "reduce_min"]
+    uncovered = ["quantized_matmul", "reduce_min", "QuantizedArray.dequantize"]
+    assert [call.operator for call in report.not_covered] == uncovered
     assert len(report.refusals("ascend310b1")) == 2
     rows = [re.split(r" *\| *", line)[1:-1] for line in str(report).splitlines() if "|" in line]
     assert rows[0] == ["Call", *manual.PRODUCTS]
     assert rows[2] == ["add(float16[4,32], float16[32])", *["yes"] * 5]
     assert rows[3][1:] == ["yes", "yes", "no", "no", "no"]
-    assert rows[4][1:] == ["not covered"] * 5
-    assert len(rows) == 7
+    assert rows[5][1:] == ["not covered"] * 5
+    assert len(rows) == 8
     assert "Training does not take bfloat16" in str(report)
 
 

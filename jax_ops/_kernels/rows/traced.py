@@ -164,6 +164,8 @@ def flatten(
 
     steps: list[Step] = []
     for equation in jaxpr.eqns:
+        if not (equation.outvars or equation.effects):
+            continue
         operands, params = tuple(map(read, equation.invars)), equation.params
         stack = inherited or equation.source_info.traceback
         results = [value_of(var.aval) for var in equation.outvars]
