@@ -208,7 +208,24 @@ class Product:
         def of_moving(arrays: dict[int, Array]) -> list[Array]:
             return self.definition(*(arrays.get(i, x) for i, x in enumerate(operands)))
 
-        return jax.jvp(of_moving, ({i: operands[i] for i in moving},), (moving,))[1]
+        terms = []
+        if 0 in moving and operands[0].dtype == np.float32:
+            terms.append(self._times_weights(moving.pop(0), operands))
+        if moving:
+            terms += jax.jvp(of_moving, ({i: operands[i] for i in moving},), (moving,))[1]
+        return [functools.reduce(jnp.add, terms)]
+
+    def _times_weights(self, x: Array, operands: Sequence[Array]) -> Array:
+        """JAX could not transpose this inside `sharded_by_xla` on a partly manual mesh."""
+        w, result = self.structure.unflatten(operands)[1], self.sharding(operands)
+        own = NamedSharding(result.mesh, jax.typeof(w.values).sharding.spec)
+        return jnp.einsum(
+            "...ok,...nk->...no" if self.transposed else "...ko,...kn->...on",
+            x,
+            sharded_by_xla(Coded.dequantized, own)(w),
+            precision=lax.Precision.HIGHEST,
+            out_sharding=result if result.mesh.explicit_axes else None,
+        )
 
 
 def _mesh(x: Coded, w: Coded) -> Any:

@@ -9,7 +9,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jax_ops._kernels.xla.quantize import whole_scale
+from jax_ops._kernels.formats import FLOAT32
+from jax_ops._kernels.xla.quantize import dequantize, whole_scale
 
 
 def stretch(parameter: Array, axis: int, times: int, length: int) -> Array:
@@ -59,6 +60,10 @@ class Coded:
 
     def with_whole_scale(self) -> "Coded":
         return dataclasses.replace(self, scale=whole_scale(self.scale, self.divisor), divisor=None)
+
+    def dequantized(self) -> Array:
+        whole = self.with_whole_scale().spread(range(self.values.ndim))
+        return dequantize(whole.values, whole.scale, whole.offset, FLOAT32)
 
     def with_axis(self, axis: int) -> "Coded":
         """With a new axis of length 1, which is `axis` of the result."""

@@ -15,7 +15,6 @@ from jax import Array, lax
 
 from jax_ops._kernels.formats import CODES, E2M1, FLOAT32
 from jax_ops._kernels.xla.coded import Coded, stretch
-from jax_ops._kernels.xla.quantize import dequantize
 from jax_ops._kernels.xla.rounding import rounded
 
 
@@ -29,8 +28,7 @@ def product(x: Coded, w: Coded, shards: int = 1, across: tuple[Hashable, ...] = 
         x, w, count = _per_line(x, -1), _per_line(w, 0), np.int32(len(w.values) * parts)
         return _chunk_product(x, w, count, across)
     if x.scale is None:
-        w = w.with_whole_scale().spread([0, 1])
-        total = dot(x.values, dequantize(w.values, w.scale, w.offset, FLOAT32), FLOAT32)
+        total = dot(x.values, w.dequantized(), FLOAT32)
     else:
         total = _of_codes(_per_line(x, -1), _per_line(w, 0), shards)
     return lax.psum(total, across) if across else total

@@ -16,6 +16,7 @@ from jax import lax
 import jax_ops as ops
 from jax_ops._kernels.rows import program
 from jax_ops._kernels.rows.reducers import REDUCERS
+from jax_ops._kernels.xla.bounded import bounded
 from jax_ops._ops.elementwise import TABLE
 from tests.support import oracle
 from tests.support.arrays import DTYPES, assert_same, sample
@@ -76,6 +77,7 @@ EXACT = {
     "ceil": ("f", lambda x, y: lax.ceil(x), lambda x, y: np.ceil(x)),
     "rint": ("f", lambda x, y: jnp.round(x), lambda x, y: np.rint(x)),
     "round": ("f", lambda x, y: lax.round(x), lambda x, y: _half_away(x)),
+    "bounded": ("f", lambda x, y: bounded((x < y).astype(x.dtype), 0, 1) > 0, np.less),
     "isfinite": ("f", lambda x, y: lax.is_finite(x), lambda x, y: np.isfinite(x)),
     "largest": ("iu", lambda x, y: x ^ _largest(x), lambda x, y: x ^ _largest(x)),
     "bitcast": (

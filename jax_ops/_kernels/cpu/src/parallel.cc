@@ -28,8 +28,9 @@ void Pool::ForRanges(int64_t length, int64_t tasks,
   // Each thread starts on its own share of the tasks, so that what it prefetches past the end of one
   // is its next. Then it helps with the others'. The caller waits only for tasks that have begun: a
   // busy pool cannot hold it up. A helper that starts late touches nothing but these counters.
-  struct alignas(64) Counter {
+  struct Counter {
     std::atomic<int64_t> count{0};
+    char rest_of_cache_line[56];
   };
   const int64_t shares = std::clamp<int64_t>(threads, 1, tasks);
   const auto counters = std::make_shared<std::vector<Counter>>(shares + 1);
