@@ -150,6 +150,33 @@ bool CheckReduction(int64_t budget_bytes) {
   return passed;
 }
 
+// A call picks its way of reading by the clock, so here each is asked for by name.
+bool CheckStreams(int64_t) {
+  const Type type{Format::kSigned, 1 << Between(0, 3)};
+  const int64_t length = Between(2000, 3000) / type.bytes, rows = Length(80);
+  const bool columns = Between(0, 1), accumulate = Between(0, 1);
+  const int64_t count = columns ? Between(1, 2) : rows, reduced = columns ? rows : length;
+  const int64_t stride = columns ? length : 1, width = Between(0, 1) ? stride : Between(1, stride);
+  const int64_t out_bytes = count * stride * type.bytes;
+  Buffer in(reduced * out_bytes), in_order(out_bytes), in_streams(out_bytes);
+  Fill(in, type, count * reduced * stride);
+  const auto kernel = [&](const InstructionSet& isa, const Pool&) {
+    Fill(in_order, type, count * stride);
+    std::memcpy(in_streams.data(), in_order.data(), out_bytes);
+    isa.reduce({type, Kind::kMax, in.data(), in_order.data(), count, reduced, width, stride,
+                accumulate, Reading::kInOrder});
+    isa.reduce({type, Kind::kMax, in.data(), in_streams.data(), count, reduced, width, stride,
+                accumulate, Reading::kStreams});
+  };
+  const bool passed = OnEverySet(
+      kernel, [&] { return std::memcmp(in_order.data(), in_streams.data(), out_bytes) == 0; });
+  if (!passed) {
+    std::printf("streams of %d bytes, [%ld, %ld, %ld of %ld]\n", type.bytes, long(count),
+                long(reduced), long(width), long(stride));
+  }
+  return passed;
+}
+
 bool CheckSearch(int64_t budget_bytes) {
   const Type type = OrderedType();
   const Kind kind = Kind(Between(0, 1));
@@ -256,14 +283,14 @@ int main(int argc, char** argv) {
   int failed = 0;
   for (int round = 0; round < rounds; ++round) {
     // Some problems are large enough to be shared between threads.
-    const int64_t budget_bytes = round % 25 ? Length(1 << 16) : Between(3 << 19, 3 << 20);
-    for (const auto check : {CheckReduction, CheckSearch, CheckQuantization}) {
+    const int64_t budget_bytes = round % 25 ? Length(1 << 16) : Between(3 << 19, 5 << 20);
+    for (const auto check : {CheckReduction, CheckStreams, CheckSearch, CheckQuantization}) {
       failed += !check(budget_bytes);
     }
   }
   for (const InstructionSet* isa = AvailableInstructionSets(); isa->name; ++isa) {
     std::printf("%s ", isa->name);
   }
-  std::printf("kernels\n%d passed, %d failed\n", 3 * rounds - failed, failed);
+  std::printf("kernels\n%d passed, %d failed\n", 4 * rounds - failed, failed);
   return failed != 0;
 }

@@ -26,6 +26,9 @@ constexpr Type kFloat64{Format::kFloat, 8, 52};
 enum class Kind { kMax, kMin, kAbsMax };
 enum class Code { kInt8, kUInt8, kFloat8E4M3, kFloat8E5M2 };
 
+// Whether long rows are read in order, or from several stretches of memory side by side.
+enum class Reading { kInOrder, kStreams };
+
 // Part of an array [count, reduced, stride], of which `width` columns are reduced into
 // [count, stride]. Lengths are in elements and positive. No pointer needs any alignment.
 struct Block {
@@ -35,6 +38,7 @@ struct Block {
   char* out;
   int64_t count, reduced, width, stride;
   bool accumulate;  // `out` already holds a partial result
+  Reading reading = Reading::kInOrder;
 };
 
 // A matrix of float32, float16 or bfloat16 to be quantised row by row.

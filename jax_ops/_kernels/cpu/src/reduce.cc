@@ -1,5 +1,8 @@
 // Cutting a reduction into blocks, and sharing them between threads.
 #include <algorithm>
+#include <atomic>
+#include <chrono>
+#include <limits>
 #include <mutex>
 
 #include "kernels.h"
@@ -14,6 +17,26 @@ struct Range {
   int64_t begin, end;
   int64_t size() const { return end - begin; }
 };
+
+// Runs `work(reading, range)` on the ranges of `pool.ForRanges`. Which way of reading is faster
+// depends on the processor, the width and what is in cache, and both give the same bits. So the
+// first tasks of a long call try each twice, and the rest take the faster.
+template <class Work>
+void Race(const Pool& pool, int64_t length, int64_t tasks, Work work) {
+  using Clock = std::chrono::steady_clock;
+  constexpr int64_t kTrials = 4, kFewestTasks = 32;
+  constexpr double kUnknown = std::numeric_limits<double>::infinity();
+  std::atomic<double> least[] = {kUnknown, kUnknown};
+  std::atomic<int64_t> begun{tasks < kFewestTasks ? kTrials : 0};
+  pool.ForRanges(length, tasks, [&](int64_t begin, int64_t end) {
+    const int64_t turn = begun++;
+    if (turn >= kTrials) return work(Reading(least[1] < least[0]), Range{begin, end});
+    const auto start = Clock::now();
+    work(Reading(turn % 2), Range{begin, end});
+    const double each = double((Clock::now() - start).count()) / (end - begin);
+    if (each < least[turn % 2]) least[turn % 2] = each;
+  });
+}
 
 // Runs a block. Many rows that are narrower than a few vectors (the colours of an image, say) are
 // first reduced as fewer, longer rows.
@@ -39,8 +62,8 @@ void RunBlock(const InstructionSet& isa, const Block& block) {
 
 // Reduces part of the input into `out`, which is laid out like the whole result. `items` counts
 // positions in [outer, middle].
-void ReducePart(const InstructionSet& isa, const Reduction& r, char* out, Range items,
-                Range columns, Range planes, Range rows) {
+void ReducePart(const InstructionSet& isa, const Reduction& r, Reading reading, char* out,
+                Range items, Range columns, Range planes, Range rows) {
   const int64_t bytes = r.type.bytes;
   for (int64_t item = items.begin, count; item < items.end; item += count) {
     const int64_t outer = item / r.middle, middle = item % r.middle;
@@ -50,7 +73,7 @@ void ReducePart(const InstructionSet& isa, const Reduction& r, char* out, Range 
       const int64_t row = ((outer * r.planes + plane) * r.middle + middle) * r.rows + rows.begin;
       RunBlock(isa, {r.type, r.kind, r.in + (row * r.inner + columns.begin) * bytes,
                      out + (item * r.inner + columns.begin) * bytes, count, rows.size(),
-                     columns.size(), r.inner, plane > planes.begin});
+                     columns.size(), r.inner, plane > planes.begin, reading});
     }
   }
 }
@@ -62,13 +85,13 @@ void SplitResult(const InstructionSet& isa, const Pool& pool, const Reduction& r
   const int64_t for_threads = std::min(CeilDiv(tasks, items), row_bytes / kNarrowestTileBytes);
   const int64_t width = CeilDiv(r.inner, std::max(for_threads, CeilDiv(row_bytes, kTileBytes)));
   const int64_t tiles = CeilDiv(r.inner, width);
-  pool.ForRanges(items * tiles, tasks, [&](int64_t begin, int64_t end) {
+  Race(pool, items * tiles, tasks, [&](Reading reading, Range units) {
     const Range planes{0, r.planes}, rows{0, r.rows};
-    if (tiles == 1) return ReducePart(isa, r, r.out, {begin, end}, {0, r.inner}, planes, rows);
-    for (int64_t unit = begin; unit < end; ++unit) {
+    if (tiles == 1) return ReducePart(isa, r, reading, r.out, units, {0, r.inner}, planes, rows);
+    for (int64_t unit = units.begin; unit < units.end; ++unit) {
       const int64_t item = unit / tiles, column = unit % tiles * width;
       const Range columns{column, std::min(r.inner, column + width)};
-      ReducePart(isa, r, r.out, {item, item + 1}, columns, planes, rows);
+      ReducePart(isa, r, reading, r.out, {item, item + 1}, columns, planes, rows);
     }
   });
 }
@@ -79,11 +102,10 @@ void SplitReduced(const InstructionSet& isa, const Pool& pool, const Reduction& 
   const bool by_plane = r.planes >= std::min(tasks, r.rows);
   std::mutex merging;
   bool begun = false;
-  pool.ForRanges(by_plane ? r.planes : r.rows, tasks, [&](int64_t begin, int64_t end) {
+  Race(pool, by_plane ? r.planes : r.rows, tasks, [&](Reading reading, Range part) {
     alignas(64) char partial[kTileBytes];
-    const Range part{begin, end};
-    ReducePart(isa, r, partial, {0, items}, {0, r.inner}, by_plane ? part : Range{0, r.planes},
-               by_plane ? Range{0, r.rows} : part);
+    ReducePart(isa, r, reading, partial, {0, items}, {0, r.inner},
+               by_plane ? part : Range{0, r.planes}, by_plane ? Range{0, r.rows} : part);
     const std::lock_guard<std::mutex> lock(merging);
     isa.reduce({r.type, r.kind, partial, r.out, 1, 1, size, size, begun});
     begun = true;

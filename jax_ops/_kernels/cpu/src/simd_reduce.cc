@@ -54,6 +54,7 @@ struct FloatOrder {
 
 constexpr int kUnroll = 4;
 constexpr int kGroupBytes = 2048;
+constexpr int kStreams = 4;
 
 // Lengths from here on are in bytes. A ragged end is covered by a last vector that overlaps the one
 // before, which a maximum does not mind; so kBytes must not exceed the length that it is used on.
@@ -63,10 +64,11 @@ struct Kernels {
   using V = Vector<T, kBytes>;
   using Full = Vector<T>;
 
-  // Reduces `rows` rows of kCount vectors into `out`, and fetches as many bytes from `ahead` on.
+  // Reduces `rows` rows of kCount vectors into `out`. For each it fetches as many bytes, starting
+  // `ahead` of `in` and moving on by `step`.
   template <int kCount>
   JAX_OPS_INLINE static void Strip(Order order, const char* in, char* out, int64_t rows,
-                                   int64_t stride, int64_t ahead, bool accumulate) {
+                                   int64_t stride, int64_t ahead, int64_t step, bool accumulate) {
     V best[kCount];
     for (int i = 0; i < kCount; ++i) {
       best[i] = order.Key(Load<V>((accumulate ? out : in) + i * kBytes));
@@ -74,61 +76,97 @@ struct Kernels {
     for (int64_t row = 0; row < rows; ++row) {
       const char* at = in + row * stride;
       for (int line = 0; line < kCount * kBytes; line += kCacheLine) {
-        Prefetch(in, ahead + row * kCount * kBytes + line);
+        Prefetch(in, ahead + row * step + line);
       }
       for (int i = 0; i < kCount; ++i) best[i] = Max(best[i], order.Key(Load<V>(at + i * kBytes)));
     }
     for (int i = 0; i < kCount; ++i) Store(out + i * kBytes, order.Bits(best[i]));
   }
 
-  // Takes a long row, or a group of short ones, at a time, and meanwhile fetches the next group in
-  // order. Memory serves that one stream a fifth faster than it does eight rows side by side.
+  // Calls `strip(vectors, at)` along a row.
+  template <class Work>
+  JAX_OPS_INLINE static void ForStrips(int64_t width, Work strip) {
+    int64_t at = 0;
+    if constexpr (kBytes == kVectorBytes) {
+      for (; at + kUnroll * kBytes <= width; at += kUnroll * kBytes) {
+        strip(std::integral_constant<int, kUnroll>(), at);
+      }
+    }
+    for (; at < width; at += kBytes) {
+      strip(std::integral_constant<int, 1>(), Min(at, width - kBytes));
+    }
+  }
+
+  // Takes a long row, or a group of short ones, at a time, and meanwhile fetches the next group.
   static void Columns(Order order, const Block block) {
     const int64_t width = block.width * sizeof(T), stride = block.stride * sizeof(T);
     const int64_t group = Max<int64_t>(1, kGroupBytes / stride);
+    if constexpr (kBytes == kVectorBytes) {
+      if (block.reading == Reading::kStreams && group == 1 && block.reduced >= kStreams) {
+        return ColumnsInStreams(order, block);
+      }
+    }
     for (int64_t item = 0; item < block.count; ++item) {
       char* out = block.out + item * stride;
       for (int64_t row = 0; row < block.reduced; row += group) {
         const char* in = block.in + (item * block.reduced + row) * stride;
         const int64_t rows = Min(group, block.reduced - row);
-        const bool accumulate = block.accumulate || row > 0;
-        const auto strip = [&](auto vectors, int64_t at) JAX_OPS_INLINE_LAMBDA {
+        ForStrips(width, [&](auto vectors, int64_t at) JAX_OPS_INLINE_LAMBDA {
           const int64_t ahead = rows * stride + at * (rows - 1) + kPrefetchBytes;
-          Strip<decltype(vectors)::value>(order, in + at, out + at, rows, stride, ahead,
-                                          accumulate);
-        };
-        int64_t at = 0;
-        if constexpr (kBytes == kVectorBytes) {
-          for (; at + kUnroll * kBytes <= width; at += kUnroll * kBytes) {
-            strip(std::integral_constant<int, kUnroll>(), at);
-          }
-        }
-        for (; at < width; at += kBytes) {
-          strip(std::integral_constant<int, 1>(), Min(at, width - kBytes));
-        }
+          Strip<vectors>(order, in + at, out + at, rows, stride, ahead, vectors * kBytes,
+                         block.accumulate || row > 0);
+        });
       }
     }
   }
 
-  // One vector of keys whose largest is that of the row.
-  JAX_OPS_INLINE static V Narrow(Order order, const char* row, int64_t length) {
-    V best = order.Key(Load<V>(row + length - kBytes));
+  // Takes a row from each of kStreams stretches, which overlap if the rows do not share out evenly.
+  static void ColumnsInStreams(Order order, const Block block) {
+    const int64_t width = block.width * sizeof(T), stride = block.stride * sizeof(T);
+    const int64_t apart = block.reduced / kStreams, gap = apart * stride;
+    for (int64_t item = 0; item < block.count; ++item) {
+      char* out = block.out + item * stride;
+      for (int64_t row = 0; row < apart + block.reduced % kStreams; ++row) {
+        const char* in = block.in + (item * block.reduced + row) * stride;
+        ForStrips(width, [&](auto vectors, int64_t at) JAX_OPS_INLINE_LAMBDA {
+          Strip<vectors>(order, in + at, out + at, kStreams, gap, kPrefetchBytes / kStreams, gap,
+                         block.accumulate || row > 0);
+        });
+      }
+    }
+  }
+
+  // For each of kRows rows that are `apart` rows apart, one vector of keys with the row's largest.
+  template <int kRows>
+  JAX_OPS_INLINE static void Narrow(Order order, const char* in, int64_t length, int64_t apart,
+                                    char* out) {
+    constexpr int64_t kAhead = kPrefetchBytes / kRows;
+    V best[kRows];
+    const auto each_row = [&](auto work) JAX_OPS_INLINE_LAMBDA {
+      for (int row = 0; row < kRows; ++row) work(in + row * apart * length, best[row]);
+    };
+    each_row([&](const char* row, V& best) JAX_OPS_INLINE_LAMBDA {
+      Prefetch(row, length - kBytes + kAhead);
+      best = order.Key(Load<V>(row + length - kBytes));
+    });
     int64_t at = 0;
-    if constexpr (kBytes == kVectorBytes) {
-      for (; at + kUnroll * kBytes <= length; at += kUnroll * kBytes) {
+    for (; kBytes == kVectorBytes && at + kUnroll * kBytes <= length; at += kUnroll * kBytes) {
+      each_row([&](const char* row, V& best) JAX_OPS_INLINE_LAMBDA {
         for (int line = 0; line < kUnroll * kBytes; line += kCacheLine) {
-          Prefetch(row + at, kPrefetchBytes + line);
+          Prefetch(row + at, kAhead + line);
         }
         V keys[kUnroll];
         for (int i = 0; i < kUnroll; ++i) keys[i] = order.Key(Load<V>(row + at + i * kBytes));
         best = Max(best, Max(Max(keys[0], keys[1]), Max(keys[2], keys[3])));
-      }
+      });
     }
     for (; at + kBytes < length; at += kBytes) {
-      Prefetch(row + at, kPrefetchBytes);
-      best = Max(best, order.Key(Load<V>(row + at)));
+      each_row([&](const char* row, V& best) JAX_OPS_INLINE_LAMBDA {
+        Prefetch(row + at, kAhead);
+        best = Max(best, order.Key(Load<V>(row + at)));
+      });
     }
-    return best;
+    for (int row = 0; row < kRows; ++row) Store(out + row * apart * kBytes, best[row]);
   }
 
   // Halves `rows` rows of kLength bytes in place until each is one key. Two shuffles and a maximum
@@ -160,9 +198,17 @@ struct Kernels {
           keys[row / kPerVector] = order.Key(Load<Full>(in + row * kBytes));
         }
       }
+      if constexpr (kBytes == kVectorBytes) {
+        if (block.reading == Reading::kStreams && length >= kGroupBytes) {
+          const int64_t apart = rows / kStreams;
+          for (; row < apart; ++row) {
+            Narrow<kStreams>(order, in + row * length, length, apart, buffer + row * kBytes);
+          }
+          row *= kStreams;
+        }
+      }
       for (; row < rows; ++row) {
-        Prefetch(in + row * length, length - kBytes + kPrefetchBytes);
-        Store(buffer + row * kBytes, Narrow(order, in + row * length, length));
+        Narrow<1>(order, in + row * length, length, 0, buffer + row * kBytes);
       }
       __builtin_memset(buffer + rows * kBytes, 0, 2 * kVectorBytes);
       Fold<kBytes>(keys, rows);
