@@ -1,6 +1,6 @@
 """Check every GPU kernel and the default route against NumPy, then time them beside the peers.
 
-Needs an NVIDIA GPU, jax[cuda13] 0.11.2 or newer and chex; nothing has to be built or installed.
+Needs an NVIDIA GPU and jax[cuda13] 0.11.2 or newer; nothing has to be built or installed.
 The exit status is 0 only if every kernel ran and was right.
 
 With --compiled, needs no GPU: compiles the timed cases and prints what the compilers made of them.

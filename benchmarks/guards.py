@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jax_ops as ops
+from benchmarks import allocator
 from benchmarks.suite import formulas, measure
 from benchmarks.suite.cases import BIG, sample
 
@@ -76,4 +77,5 @@ def main(arguments=None):
 
 
 if __name__ == "__main__":
+    allocator.keep_freed_memory()
     main()

@@ -17,6 +17,7 @@ import numpy as np
 from tqdm import tqdm
 
 import jax_ops as ops
+from benchmarks import allocator
 from benchmarks.suite import contenders, measure, report
 from tests.support.arrays import named
 from tests.support.matmul import exactly
@@ -121,4 +122,5 @@ def main(arguments=None):
 
 
 if __name__ == "__main__":
+    allocator.keep_freed_memory()
     sys.exit(main())

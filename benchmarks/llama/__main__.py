@@ -15,6 +15,7 @@ import jax
 import numpy as np
 
 import jax_ops as ops
+from benchmarks import allocator
 from benchmarks.llama import checkpoint, engines
 from benchmarks.llama.engines import CONTEXT, STRIDE, WINDOW
 from benchmarks.suite import measure, report
@@ -149,4 +150,5 @@ def main(arguments=None):
 
 
 if __name__ == "__main__":
+    allocator.keep_freed_memory()
     sys.exit(main())

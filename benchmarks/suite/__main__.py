@@ -14,6 +14,7 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # torch shares 
 import jax
 from tqdm import tqdm
 
+from benchmarks import allocator
 from benchmarks.suite import cases, contenders, measure, report
 
 
@@ -24,22 +25,35 @@ def _installed(peers):
     return [name for name in peers if name not in missing]
 
 
-def main(arguments=None):
+def _parser():
     parser = argparse.ArgumentParser(prog="python -m benchmarks.suite", description=__doc__)
     parser.add_argument("filter", nargs="?", default="", help="a regex for 'group: case name'")
     parser.add_argument("--peers", nargs="*", choices=contenders.PEERS, default=contenders.PEERS)
     parser.add_argument("--rounds", type=int, default=15)
     parser.add_argument("--quick", action="store_true", help="tiny arrays: checks function only")
     parser.add_argument("--out", type=Path, default=Path("build/bench"), help="for JSON and plot")
+    parser.add_argument(
+        "--default-allocator",
+        action="store_true",
+        help="time the headline cases with memory returned to the system, and no warm-up calls",
+    )
+    return parser
+
+
+def main(arguments=None):
+    parser = _parser()
     options = parser.parse_args(arguments)
     try:
         wanted = re.compile(options.filter, re.IGNORECASE)
     except re.error as error:
         parser.error(f"the filter is no regular expression: {error}")
     offered = cases.quick() if options.quick else cases.everything()
+    if options.default_allocator:
+        offered = [case for case in offered if case.name in cases.HEADLINES]
+        options.out /= "default"
     chosen = [case for case in offered if wanted.search(f"{case.group}: {case.name}")]
     if not chosen:
-        parser.error(f"no case matches; one is '{offered[0].group}: {offered[0].name}'")
+        parser.error(f"no case matches; one is 'fuse: {cases.HEADLINES[0]}'")
     if options.rounds < 1:
         parser.error("--rounds must be at least 1")
 
@@ -52,7 +66,8 @@ def main(arguments=None):
     records = []
     for case in (progress := tqdm(chosen, leave=False)):
         progress.set_postfix_str(case.name)
-        records.append(measure.measure(case, peers, 1 if options.quick else options.rounds))
+        rounds = 1 if options.quick else options.rounds
+        records.append(measure.measure(case, peers, rounds, not options.default_allocator))
         (options.out / "results.json").write_text(json.dumps({"run": title, "cases": records}))
         jax.clear_caches()
     if options.quick:
@@ -65,4 +80,6 @@ def main(arguments=None):
 
 
 if __name__ == "__main__":
+    if not _parser().parse_args().default_allocator:
+        allocator.keep_freed_memory()
     sys.exit(main())

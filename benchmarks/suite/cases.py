@@ -29,6 +29,14 @@ PATTERNS = {
     "rows of 16": ((2**21, 16), (1,)),
 }
 LEVEL = 1 / 1.1  # no more than 10% behind
+HEADLINES = (
+    "fuse layer_norm bfloat16 [8192, 4096]",
+    "fuse softmax bfloat16 [8192, 4096]",
+    "fuse add_norm_quantize bfloat16 [8192, 4096]",
+    "rms_norm and its gradient bfloat16 [8192, 4096]",
+    "dynamic_quantize bfloat16 [8192, 4096]",
+    "reduce_max rows bfloat16 [8192, 4096]",
+)
 CHAIN_TARGETS = {
     "add_norm_quantize": {"peers": 2, "jnp": 4, "floor": 0.7},
     "silu_gate_quantize": {"peers": 2},
@@ -128,7 +136,7 @@ def _quantize(group, shape, targets, dtype="bfloat16", reuse=False, mapped=False
 
 def reductions():
     for label, (shape, axes) in PATTERNS.items():
-        targets = {"floor": 0.7 if label == "rows of 16" else 0.85, "peers": LEVEL}
+        targets = {"floor": 0.85, "peers": 1 / 1.05}
         for dtype in DTYPES:
             yield _maximum("reduce", label, shape, dtype, axes, targets)
         yield _maximum("reduce", label, shape, "bfloat16", axes, targets, mapped=True)
@@ -294,29 +302,9 @@ def searches():
         )
 
 
-def product():
-    """Ours quantises `x` and takes the codes of `w`. The peers multiply in float32."""
-
-    def reference(x, w, codes, scale):
-        rows, row_scale, _ = oracle.dynamic_quantize(x)
-        return (rows.astype(float) @ codes.astype(float) * row_scale * scale).astype(np.float32)
-
-    yield Case(
-        "matmul",
-        "quantized_matmul",
-        [((512, 4096), "float32"), ((4096, 4096), "float32")],
-        lambda x, w, codes, scale: ops.quantized_matmul(x, ops.QuantizedArray(codes, scale)),
-        reference,
-        lambda xp, x, w, codes, scale: x @ w,
-        {"jnp": 2},
-        exact=False,
-        derive=lambda x, w: (x, w, *oracle.dynamic_quantize(w, 0)[:2]),
-    )
-
-
 def everything():
     families = reductions, searches, quantisation, sizes, scaling, elementwise, chains, training
-    return [case for family in (*families, formats, product) for case in family()]
+    return [case for family in (*families, formats) for case in family()]
 
 
 def quick():

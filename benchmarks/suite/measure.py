@@ -40,17 +40,20 @@ def _seconds(call, repeats):
     return (time.perf_counter() - start) / repeats
 
 
-def race(calls, rounds):
-    """The median seconds of each call, over interleaved rounds that rotate their order."""
+def race(calls, rounds, warm=True):
+    """The median seconds of each call, over interleaved rounds that rotate their order.
+
+    Unless they are `warm`, the calls take turns, and each pays for the memory that the last freed.
+    """
     samples = {name: [] for name in calls}
     running = list(calls)
     for number in range(rounds):
         shift = number % len(running)
         for name in running[shift:] + running[:shift]:
             wait_until_quiet()
-            warm_up = _seconds(calls[name], 1)
-            repeats = 1 + int(SHORTEST_SAMPLE / min([warm_up, *samples[name]]))
-            samples[name].append(_seconds(calls[name], repeats))
+            first = _seconds(calls[name], 1)
+            repeats = 1 + int(SHORTEST_SAMPLE / min([first, *samples[name]]))
+            samples[name].append(_seconds(calls[name], repeats) if warm else first)
         peers = {name: min(samples[name]) for name in running if name in contenders.PEERS}
         cutoff = max(0.01, HOPELESS * min(peers.values(), default=0))
         running = [name for name in running if name == "jnp" or peers.get(name, 0) < cutoff]
@@ -86,7 +89,7 @@ def _expected(case, hosts):
 
 
 @oracle.quietly
-def measure(case, peers, rounds):
+def measure(case, peers, rounds, warm=True):
     """The record of one case. A wrong result of ours raises; a peer that fails gets a note."""
     rng = np.random.default_rng(0)
     with mode_for(*(dtype for _, dtype in case.operands)):
@@ -125,6 +128,6 @@ def measure(case, peers, rounds):
             "bytes": read + written,
             "workspace": compiled.memory_analysis().temp_size_in_bytes / arrays[0].nbytes,
             "targets": case.targets,
-            "seconds": race(calls, rounds),
+            "seconds": race(calls, rounds, warm),
             "notes": notes,
         }

@@ -73,12 +73,13 @@ def _spread(ratios):
     return f"{statistics.geometric_mean(ratios):.2f} ({min(ratios):.2f})" if ratios else ""
 
 
+def spread(records, other):
+    """The geometric mean of the ratios to a contender, and the worst of them."""
+    return _spread([value for record in records if (value := ratio(record, other))])
+
+
 def summary(records):
     """Each group in a line, and the targets that span several cases."""
-
-    def spread(group, other):
-        return _spread([value for record in group if (value := ratio(record, other))])
-
     groups = {}
     for record in records:
         groups.setdefault(record["group"], []).append(record)

@@ -20,7 +20,10 @@ from jax_ops._ops.reduce import reduce_max
 # Four sequences of 2048 tokens in a model of width 4096.
 _SEQUENCES, _TOKENS, _WIDTH = 4, 2048, 4096
 _ROUNDS = 9
-_ROW = "{:<30} {:<9} {:>8} {:>8} {:>9} {:>12}  {}".format
+_ROW = "{:<27} {:<9} {:>8} {:>8} {:>9} {:>9} {:>12}  {}".format
+KEEP_MEMORY = (
+    "glibc.malloc.mmap_max=0:glibc.malloc.trim_threshold=17179869184:glibc.malloc.arena_max=1"
+)
 
 
 def _plain_quantize(xp: Any, x: Any) -> tuple[Any, Any]:
@@ -50,15 +53,14 @@ def _plain_max(xp: Any, x: Any, axis: int) -> Any:
 
 
 def _milliseconds(functions: list[Callable[..., Any]], arrays: Sequence[jax.Array]) -> list[float]:
-    """The median time of each function, over interleaved rounds that each warm it up."""
+    """The median time of each function straight after the other, and then after itself."""
 
     def once(function: Callable[..., Any]) -> float:
-        jax.block_until_ready(function(*arrays))  # or it would pay for what the other left
         start = time.perf_counter()
         jax.block_until_ready(function(*arrays))
         return 1000 * (time.perf_counter() - start)
 
-    rounds = [[once(function) for function in functions] for _ in range(_ROUNDS)]
+    rounds = [[once(f) for f in functions for _ in range(2)] for _ in range(_ROUNDS)]
     return [statistics.median(times) for times in zip(*rounds, strict=True)]
 
 
@@ -78,10 +80,12 @@ def _show(
     ulp = 16 if sums else 0 if jax.default_backend() == "cpu" else 2
     verdicts = {_compare(np.asarray(got, np.float32), want, ulp) for got, want in pairs}
     verdict = next(word for word in ("WRONG", "close", "exact") if word in verdicts)
-    mine, theirs = _milliseconds([compiled, jax.jit(functools.partial(plain, jnp))], arrays)
+    times = _milliseconds([compiled, jax.jit(functools.partial(plain, jnp))], arrays)
+    mine, mine_again, theirs, theirs_again = times
     memory = compiled.memory_analysis()
     assert memory is not None
-    figures = f"{mine:.2f}", f"{theirs:.2f}", f"{theirs / mine:.1f}x"
+    gains = f"{theirs / mine:.1f}x", f"{theirs_again / mine_again:.1f}x"
+    figures = f"{mine:.2f}", f"{theirs:.2f}", *gains
     temporary = f"{memory.temp_size_in_bytes / arrays[0].nbytes:.2%}"
     backend = "xla" if routes[0].ran == STEPWISE else routes[0].backend
     print(_ROW(label, backend, *figures, temporary, verdict), flush=True)
@@ -104,7 +108,8 @@ def main() -> int:
     batch = jnp.asarray(normal.astype(jnp.bfloat16))
     matrix = batch.reshape(-1, _WIDTH)
     print(f"bfloat16 {list(matrix.shape)}, jax {jax.__version__} on {jax.devices()[0].device_kind}")
-    print(_ROW("under jit", "back end", "ours ms", "jnp ms", "speed-up", "temporaries", "NumPy"))
+    titles = "ours ms", "jnp ms", "in turns", "repeated", "temporaries", "NumPy"
+    print(_ROW("under jit", "back end", *titles))
     rows, columns = (functools.partial(_plain_max, axis=axis) for axis in (-1, 0))
     others = matrix[::-1], jnp.linspace(0.5, 1.5, _WIDTH, dtype=np.float32)
     results = [
@@ -114,5 +119,10 @@ def main() -> int:
         _show("dynamic_quantize", dynamic_quantize, _plain_quantize, matrix),
         _show("vmap of reduce_max", jax.vmap(functools.partial(reduce_max, axis=-1)), rows, batch),
         _show("vmap of dynamic_quantize", jax.vmap(dynamic_quantize), _plain_quantize, batch),
+        _show("reduce_max of one row", functools.partial(reduce_max, axis=-1), rows, matrix[:1]),
     ]
+    print(
+        "\nThe times are of the two taking turns, as in a model. Large results then mostly wait for"
+        f"\nfresh pages. With glibc this keeps freed memory:\n  export GLIBC_TUNABLES={KEEP_MEMORY}"
+    )
     return 0 if all(results) else 1
