@@ -1,4 +1,4 @@
-"""Reduce-max, element-wise and quantisation operators for JAX."""
+"""Fused row-wise kernels, reductions and quantisation for JAX."""
 
 from jax_ops._checkpoints.load import load_quantized
 from jax_ops._errors import ArgumentError, DTypeError, JaxOpsError, ShapeError, UnsupportedError
@@ -39,6 +39,7 @@ from jax_ops._products.product import Product
 from jax_ops._products.report import PortabilityReport
 from jax_ops._products.target import target
 
+__version__ = "0.2.0"
 __all__ = [
     "ArgumentError",
     "DTypeError",

@@ -1,12 +1,17 @@
 """The README and the docs: their Python runs, their commands exist, and their links hold."""
 
+import doctest
+import inspect
 import re
 import shlex
 import subprocess
 
+import jax
+import numpy as np
 import pytest
 
 import jax_ops
+from jax_ops.ascend import Tensor
 from tests.support.flax import require_flax
 from tests.support.processes import ROOT
 
@@ -49,3 +54,22 @@ def test_links_lead_somewhere(page):
 def test_the_reference_covers_every_public_name():
     reference = (ROOT / "docs/api.md").read_text(encoding="utf-8")
     assert [name for name in jax_ops.__all__ if not re.search(f"`{name}[`(]", reference)] == []
+
+
+PUBLIC = {name: getattr(jax_ops, name) for name in jax_ops.__all__}
+FUNCTIONS = [thing for thing in PUBLIC.values() if inspect.isfunction(thing)]
+
+
+@pytest.mark.parametrize("function", FUNCTIONS, ids=lambda function: function.__name__)
+def test_a_public_function_describes_each_argument(function):
+    described = re.findall(r"^    (\w+): ", inspect.getdoc(function), re.MULTILINE)
+    assert described == list(inspect.signature(function).parameters)
+
+
+@pytest.mark.parametrize("function", [*FUNCTIONS, Tensor.as_strided], ids=lambda f: f.__name__)
+def test_a_public_function_has_an_example_that_runs(function):
+    names = PUBLIC | {"jax": jax, "jnp": jax.numpy, "np": np, "Tensor": Tensor}
+    example = doctest.DocTestParser().get_doctest(function.__doc__, names, "example", None, 0)
+    runner = doctest.DocTestRunner(optionflags=doctest.ELLIPSIS | doctest.NORMALIZE_WHITESPACE)
+    failed, attempted = runner.run(example)
+    assert (failed, attempted > 0) == (0, True)

@@ -1,5 +1,6 @@
 """The public surface, what importing does, and the command line."""
 
+import importlib.metadata
 import inspect
 import shutil
 
@@ -47,6 +48,10 @@ def public_surface():
 def test_public_names_and_signatures_are_pinned():
     """Programs rely on every line of the file. Add to it, but change or remove nothing."""
     assert list(public_surface()) == (ROOT / "tests/public_api.txt").read_text().splitlines()
+
+
+def test_the_version_is_the_installed_one():
+    assert jax_ops.__version__ == importlib.metadata.version("jax_ops")
 
 
 def test_importing_has_no_side_effects():
@@ -111,22 +116,22 @@ def small_demo(monkeypatch):
 
 def test_the_demo_agrees_with_numpy(native, small_demo, capsys):
     assert demo.main() == 0
-    rows = capsys.readouterr().out.splitlines()[2:]
-    assert len(rows) == 6 and all(" native " in row for row in rows)
-    assert [row.split()[-1] for row in rows[1:]] == ["exact"] * 5
+    rows = capsys.readouterr().out.split("\n\n")[0].splitlines()[2:]
+    assert len(rows) == 7 and all(" native " in row for row in rows)
+    assert [row.split()[-1] for row in rows[1:]] == ["exact"] * 6
     assert rows[0].startswith("fuse: add, norm, quantise") and rows[0].endswith(("close", "exact"))
 
 
 def test_the_demo_agrees_with_numpy_when_xla_serves(small_demo, monkeypatch, capsys):
     monkeypatch.setattr(library, "problem", lambda: "it is missing")
     assert demo.main() == 0
-    assert capsys.readouterr().out.count(" xla ") == 6
+    assert capsys.readouterr().out.count(" xla ") == 7
 
 
 def test_the_demo_fails_on_a_wrong_result(small_demo, monkeypatch, capsys):
     monkeypatch.setattr(demo, "reduce_max", jax_ops.reduce_min)
     assert demo.main() == 1
-    assert capsys.readouterr().out.count("WRONG") == 3
+    assert capsys.readouterr().out.count("WRONG") == 4
 
 
 def test_the_demo_fails_on_a_wrong_chain(small_demo, monkeypatch, capsys):

@@ -37,6 +37,15 @@ def load_quantized(folder: str | os.PathLike[str]) -> dict[str, Array | Quantize
     of [N, K] with the file's own codes and scales. Every other tensor is an array. A scheme that
     cannot be read exactly raises `UnsupportedError`, and a missing or damaged file `ArgumentError`.
     It needs the extra `jax_ops[checkpoints]`.
+
+    Args:
+        folder: A path, such as `huggingface_hub.snapshot_download` gives.
+
+    >>> import safetensors.numpy, tempfile
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     safetensors.numpy.save_file({"gain": np.ones(2, "f4")}, f"{folder}/model.safetensors")
+    ...     load_quantized(folder)["gain"].tolist()
+    [1.0, 1.0]
     """
     try:
         import safetensors  # noqa: F401

@@ -15,7 +15,7 @@ from jax_ops._kernels.dispatch.job import Backend
 def main() -> int:
     installed = {d.name.replace("-", "_"): d.version for d in metadata.distributions()}
     print(f"python   {platform.python_version()} on {sys.platform} {platform.machine()}")
-    for package in ("jax_ops", "jax", "jaxlib", "numpy", "llvmlite", "chex"):
+    for package in ("jax_ops", "jax", "jaxlib", "numpy", "llvmlite"):
         print(f"{package:8} {installed.get(package, 'not installed')}")
     kinds = collections.Counter(device.device_kind for device in jax.devices())
     print("devices ", ", ".join(f"{count} x {kind}" for kind, count in kinds.items()))

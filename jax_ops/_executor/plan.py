@@ -22,11 +22,19 @@ from jax_ops._products.product import Product
 def plan(
     fn: Callable[..., Any], *args: Any, product: Product | str | None = None, autotune: bool = False
 ) -> "Plan":
-    """Compile `fn` for `args`: arrays or `ShapeDtypeStruct`s, with their shardings, in pytrees.
+    """Compile a function for one signature, as a `Plan` that can reuse buffers and says what runs.
 
-    `product` is the target to trace under; None leaves the active one. Nothing runs unless
-    `autotune` is set. Then each back end that could serve an operator is timed on `args`, with
-    random data for specs, and the fastest that agrees with XLA is kept.
+    Args:
+        fn: Any function that JAX can trace.
+        args: Arrays or `ShapeDtypeStruct`s, with their shardings, in pytrees.
+        product: The Ascend product to trace under; None leaves the active target.
+        autotune: Whether to time each back end that could serve an operator on `args`, with random
+            data for specs, and keep the fastest that agrees with XLA. Otherwise nothing runs.
+
+    >>> x = jnp.ones(2)
+    >>> double = plan(lambda x: 2 * x, x)
+    >>> double(x, out=double(x)).tolist()
+    [2.0, 2.0]
     """
     autotune = arguments.as_flag("plan", "autotune", autotune)
     with target.target(target.current() if product is None else product):

@@ -33,13 +33,25 @@ def dynamic_quantize(
     implementation: str | None = None,
     integer_offset: bool = False,
 ) -> QuantizedArray:
-    """Quantise each slice over `axis` with a scale taken from its own values, in float32.
+    """Quantise each slice with a scale taken from its own values, in float32.
 
-    `axis` may be several axes, or None for one scale. `group_size`, one length or one for each of
-    those axes, splits them into groups with a scale each; the last may be short. `dtype` is a code
-    type of 8 or 4 bits, or "mxfp8", "mxfp4" or "nvfp4", which have groups and scales of their own.
-    Unsigned codes need an offset, and float codes take none. With `integer_offset` the range
-    includes 0, which comes back exactly. A slice with NaN or an infinity gets a NaN scale.
+    A slice with NaN or an infinity gets a NaN scale.
+
+    Args:
+        x: Floats.
+        axis: The axis or axes whose values share a scale, or None for one scale in all.
+        asymmetric: Whether each slice also gets an offset. Unsigned codes need one, and float codes
+            take none.
+        dtype: A code type of 8 or 4 bits, or "mxfp8", "mxfp4" or "nvfp4", which have groups and
+            scales of their own.
+        group_size: One length, or one for each of the axes, to split them into groups with a scale
+            each. The last group may be short.
+        implementation: "xla", "native" or "pallas", or None for the fastest that is known.
+        integer_offset: Whether the offset is a code, so that 0 comes back exactly.
+
+    >>> q = dynamic_quantize(jnp.array([[254.0, -20], [1, 127]]))
+    >>> q.values.tolist(), q.scale.tolist()
+    ([[127, -10], [1, 127]], [[2.0], [1.0]])
     """
     operator = "dynamic_quantize"
     array = arguments.as_array(operator, "x", x, FLOATS)

@@ -51,10 +51,21 @@ def _row(arity: int, dtypes: tuple[np.dtype, ...]) -> Callable[[_Function], _Fun
     return register
 
 
-def _named(function: _Function, name: str, doc: str) -> _Function:
+_KINDS = {FLOATS: "Floats", NUMBERS: "Floats or integers", ORDERED: "Floats, integers or bool"}
+_SECOND = "\n    y: An array of the same dtype, or a scalar. The two broadcast."
+
+
+def _documented(
+    function: _Function, name: str, arity: int, dtypes: tuple[np.dtype, ...], doc: str
+) -> _Function:
+    """A row of the table. `doc` is a summary, and after " -> " what the example gives."""
+    summary, result = doc.split(" -> ")
     function.__name__ = function.__qualname__ = name
-    function.__doc__ = doc
-    return function
+    function.__doc__ = (
+        f"{summary}\n\nArgs:\n    x: {_KINDS[dtypes]}.{_SECOND * (arity - 1)}\n\n"
+        f">>> print({name}(jnp.array([0.0, 2]){', 2' * (arity - 1)}))\n{result}\n"
+    )
+    return _row(arity, dtypes)(function)
 
 
 @alone.jit(0, 1)
@@ -93,7 +104,7 @@ def _unary(
         admit(name, array)
         return _compute(formula, array.dtype, array)
 
-    return _row(1, dtypes)(_named(function, name, doc))
+    return _documented(function, name, 1, dtypes, doc)
 
 
 def _binary(
@@ -108,7 +119,7 @@ def _binary(
             scalars.refuse_wrapping(name, dtype, x=first, y=second)
         return result
 
-    return _row(2, dtypes)(_named(function, name, doc))
+    return _documented(function, name, 2, dtypes, doc)
 
 
 _convert = alone.jit(1)(convert)
@@ -116,7 +127,15 @@ _convert = alone.jit(1)(convert)
 
 @_row(1, ORDERED + FLOAT8S)
 def cast(x: ArrayLike, dtype: DTypeLike) -> Array:
-    """`x` as `dtype`, rounded once. Floats become integers by truncating and saturating."""
+    """`x` in another dtype, rounded once. Floats become integers by truncating and saturating.
+
+    Args:
+        x: Floats, integers, bool or fp8.
+        dtype: Any of those.
+
+    >>> cast(jnp.array([-1.9, 300]), "int8").tolist()
+    [-1, 127]
+    """
     array = arguments.as_array("cast", "x", x, TABLE["cast"].dtypes)
     target = arguments.as_dtype("cast", dtype, TABLE["cast"].dtypes)
     admit("cast", array, dtype=target)
@@ -125,7 +144,15 @@ def cast(x: ArrayLike, dtype: DTypeLike) -> Array:
 
 @_row(1, NUMBERS)
 def muls(x: ArrayLike, scalar: ArrayLike) -> Array:
-    """`x * scalar`. Beside a 16-bit `x` the scalar keeps float32 precision."""
+    """`x * scalar`.
+
+    Args:
+        x: Floats or integers.
+        scalar: One number. Beside a 16-bit `x` it keeps float32 precision.
+
+    >>> muls(jnp.array([2**-10], "float16"), 2**20).tolist()
+    [1024.0]
+    """
     array = arguments.as_array("muls", "x", x, TABLE["muls"].dtypes)
     factor: Any = scalars.as_scalar("muls", "scalar", scalar, array.dtype)
     if factor.ndim:
@@ -134,17 +161,21 @@ def muls(x: ArrayLike, scalar: ArrayLike) -> Array:
     return _compute(rounding.multiply, array.dtype, array, factor)
 
 
-cos = _unary("cos", FLOATS, jnp.cos, "The cosine of `x`.")
-sin = _unary("sin", FLOATS, jnp.sin, "The sine of `x`.")
-neg = _unary("neg", NUMBERS, jnp.negative, "`-x`.")
-logical_not = _unary("logical_not", ORDERED, jnp.logical_not, "`x == 0`, as bool.")
-add = _binary("add", NUMBERS, rounding.add, "`x + y`.")
-mul = _binary("mul", NUMBERS, rounding.multiply, "`x * y`.")
-realdiv = _binary("realdiv", FLOATS, rounding.divide, "`x / y`, a true division.")
-logical_and = _binary("logical_and", ORDERED, jnp.logical_and, "Both are non-zero, as bool.")
-logical_or = _binary("logical_or", ORDERED, jnp.logical_or, "Either is non-zero, as bool.")
-less = _binary("less", ORDERED, jnp.less, "`x < y`, as bool.")
-greater = _binary("greater", ORDERED, jnp.greater, "`x > y`, as bool.")
-sub = _binary("sub", NUMBERS, rounding.subtract, "`x - y`.")
-equal = _binary("equal", ORDERED, jnp.equal, "`x == y`, as bool.")
-tanh = _unary("tanh", FLOATS, jnp.tanh, "The hyperbolic tangent of `x`.")
+cos = _unary("cos", FLOATS, jnp.cos, "The cosine of `x`. -> [ 1. -0.416...]")
+sin = _unary("sin", FLOATS, jnp.sin, "The sine of `x`. -> [0. 0.909...]")
+neg = _unary("neg", NUMBERS, jnp.negative, "`-x`. -> [-0. -2.]")
+logical_not = _unary("logical_not", ORDERED, jnp.logical_not, "`x == 0`, as bool. -> [ True False]")
+add = _binary("add", NUMBERS, rounding.add, "`x + y`. -> [2. 4.]")
+mul = _binary("mul", NUMBERS, rounding.multiply, "`x * y`. -> [0. 4.]")
+realdiv = _binary("realdiv", FLOATS, rounding.divide, "`x / y`, a true division. -> [0. 1.]")
+logical_and = _binary(
+    "logical_and", ORDERED, jnp.logical_and, "Both are non-zero, as bool. -> [False True]"
+)
+logical_or = _binary(
+    "logical_or", ORDERED, jnp.logical_or, "Either is non-zero, as bool. -> [ True True]"
+)
+less = _binary("less", ORDERED, jnp.less, "`x < y`, as bool. -> [ True False]")
+greater = _binary("greater", ORDERED, jnp.greater, "`x > y`, as bool. -> [False False]")
+sub = _binary("sub", NUMBERS, rounding.subtract, "`x - y`. -> [-2. 0.]")
+equal = _binary("equal", ORDERED, jnp.equal, "`x == y`, as bool. -> [False True]")
+tanh = _unary("tanh", FLOATS, jnp.tanh, "The hyperbolic tangent of `x`. -> [0. 0.964...]")

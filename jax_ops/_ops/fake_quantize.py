@@ -36,15 +36,31 @@ def fake_quantize(
     scale: ArrayLike | None = None,
     offset: ArrayLike | None = None,
 ) -> Array:
-    """The round trip through codes of `dtype`, in the dtype of `x`, with a gradient to train by.
+    """The round trip through codes, in the dtype of `x`, with a gradient to train by.
 
-    Without `scale` it is `dynamic_quantize(x, ...).dequantize(x.dtype)`. The scale comes from the
-    values, so the gradient is that of the identity.
+    Without `scale` it is `dynamic_quantize(x, ...).dequantize(x.dtype)`, with the gradient of the
+    identity. With `scale` it is the round trip through `quantize`, and `x` has gradient 1 where its
+    code lies in the range and 0 where it saturates.
 
-    With `scale` it is the round trip through `quantize`. `x` has gradient 1 where its code lies in
-    the range and 0 where it saturates, and `scale` and `offset` get the learned-step gradients.
-    They broadcast against `x`, or with `group_size` against its groups. `integer_offset` rounds
-    `offset` to a code first.
+    Args:
+        x: Floats.
+        axis: The axis or axes whose values share a scale, or None for one scale in all.
+        asymmetric: Whether each slice also gets an offset. Unsigned codes need one, and float codes
+            take none.
+        dtype: A code type of 8 or 4 bits, or "mxfp8", "mxfp4" or "nvfp4", which have groups and
+            scales of their own.
+        group_size: One length, or one for each of the axes, to split them into groups with a scale
+            each. The last group may be short.
+        implementation: "xla", "native" or "pallas", or None for the fastest that is known.
+        integer_offset: Whether the offset is a code, so that 0 comes back exactly.
+        scale: A given step, which gets the learned-step gradient. It broadcasts against `x`, or
+            with `group_size` against its groups.
+        offset: A given offset, likewise. `integer_offset` rounds it first.
+
+    >>> total = lambda x: fake_quantize(x, dtype="int4", scale=0.5).sum()
+    >>> value, gradient = jax.value_and_grad(total)(jnp.array([0.4, 9]))
+    >>> value.item(), gradient.tolist()
+    (4.0, [1.0, 0.0])
     """
     array = arguments.as_array(_NAME, "x", x, FLOATS)
     form = as_format(_NAME, dtype)

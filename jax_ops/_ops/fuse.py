@@ -51,14 +51,21 @@ def fuse(
     static_argnums: _Numbers = (),
     static_argnames: _Names = (),
 ) -> Any:
-    """Compile `fn` to one kernel, which makes one pass over memory. Also a decorator.
+    """Compile a row-wise function to one kernel, and its gradient to another. Also a decorator.
 
-    `fn` may use element-wise operators (ours or `jnp`'s), reductions, `arange`, slices, joins, one
-    picked element of each row, and the quantisation operators. Its results are any pytree.
-    With `implementation=None` any function works: its chains get kernels, and printing a `plan`
-    shows what ran. A named back end raises and names what it cannot express. The gradient is that
-    of `fn`, from one more kernel. Static arguments are as in `jax.jit`. For a module with weights,
-    the result is a pytree that holds it.
+    Args:
+        fn: It may use element-wise operators (ours or `jnp`'s), reductions, `arange`, slices,
+            joins, one picked element of each row, and the quantisation operators, and give any
+            pytree. For a module with weights, the result is a pytree that holds it.
+        implementation: With None any function works: its chains get kernels, and printing a `plan`
+            shows what ran. "native" or "pallas" raises and names what it cannot express, and
+            "xla" is `jax.jit`.
+        static_argnums: As in `jax.jit`.
+        static_argnames: As in `jax.jit`.
+
+    >>> centre = fuse(lambda x: x - x.mean(-1, keepdims=True))
+    >>> centre(jnp.array([[1.0, 3]])).tolist()
+    [[-1.0, 1.0]]
     """
     backend = arguments.as_implementation("fuse", implementation)
     if fn is None:

@@ -25,7 +25,14 @@ def quantize(
 ) -> Array:
     """The codes `x / scale + offset`, computed in float32, rounded to even and saturated.
 
-    `scale` and `offset` broadcast against `x`. Codes that have no NaN take 0 for it.
+    Args:
+        x: Floats.
+        scale: The step between codes. It broadcasts against `x`.
+        offset: Where 0 lies among the codes, if not at 0. It broadcasts too.
+        dtype: A code type of 8 or 4 bits. Those that have no NaN take 0 for it.
+
+    >>> quantize(jnp.array([45.5, 1e4]), 7.0).tolist()
+    [6, 127]
     """
     array = arguments.as_array("quantize", "x", x, FLOATS)
     form = as_format("quantize", dtype)
@@ -46,7 +53,17 @@ def dequantize(
     *,
     dtype: DTypeLike | None = None,
 ) -> Array:
-    """`(values - offset) * scale`, computed in float32. `dtype` defaults to that of `scale`."""
+    """`(values - offset) * scale`, computed in float32.
+
+    Args:
+        values: Codes, or integers of any width.
+        scale: The step between codes. It broadcasts against `values`.
+        offset: Where 0 lies among the codes, if not at 0. It broadcasts too.
+        dtype: A float type, by default that of `scale`.
+
+    >>> dequantize(jnp.array([127, -128], "int8"), 0.5, -128).tolist()
+    [127.5, 0.0]
+    """
     array = arguments.as_array("dequantize", "values", values, _VALUES)
     parameters = as_parameters("dequantize", array, scale, offset)
     if dtype is None:

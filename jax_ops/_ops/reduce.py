@@ -31,9 +31,16 @@ _KINDS: dict[str, Kind] = {
 def reduce_max(
     x: ArrayLike, axis: Axes = None, *, keepdims: bool = False, implementation: str | None = None
 ) -> Array:
-    """The exact maximum over `axis`: None for all axes, () for none.
+    """The exact maximum. A NaN anywhere in a slice gives NaN, and ties share the gradient equally.
 
-    A NaN anywhere in a slice gives NaN. For bool this is "any". Ties share the gradient equally.
+    Args:
+        x: Floats, integers, or bool, for which this is "any".
+        axis: One axis or several; None for all, and () for none.
+        keepdims: Whether the reduced axes stay, with length 1.
+        implementation: "xla", "native" or "pallas", or None for the fastest that is known.
+
+    >>> reduce_max(jnp.array([[1.0, 3], [jnp.nan, 2]]), axis=1).tolist()
+    [3.0, nan]
     """
     return _reduce("reduce_max", _reduction, ORDERED, x, axis, keepdims, implementation)
 
@@ -41,23 +48,50 @@ def reduce_max(
 def reduce_min(
     x: ArrayLike, axis: Axes = None, *, keepdims: bool = False, implementation: str | None = None
 ) -> Array:
-    """The exact minimum over `axis`, as `reduce_max` gives the maximum. For bool this is "all"."""
+    """The exact minimum, as `reduce_max` gives the maximum.
+
+    Args:
+        x: Floats, integers, or bool, for which this is "all".
+        axis: One axis or several; None for all, and () for none.
+        keepdims: Whether the reduced axes stay, with length 1.
+        implementation: "xla", "native" or "pallas", or None for the fastest that is known.
+
+    >>> reduce_min(jnp.array([[1, 3], [0, 4]]), axis=0).tolist()
+    [0, 3]
+    """
     return _reduce("reduce_min", _reduction, ORDERED, x, axis, keepdims, implementation)
 
 
 def reduce_absmax(
     x: ArrayLike, axis: Axes = None, *, keepdims: bool = False, implementation: str | None = None
 ) -> Array:
-    """`reduce_max(abs(x), axis)` for floats, without writing `abs(x)` to memory."""
+    """`reduce_max(abs(x), axis)`, without writing `abs(x)` to memory.
+
+    Args:
+        x: Floats.
+        axis: One axis or several; None for all, and () for none.
+        keepdims: Whether the reduced axes stay, with length 1.
+        implementation: "xla", "native" or "pallas", or None for the fastest that is known.
+
+    >>> reduce_absmax(jnp.array([1.0, -3])).item()
+    3.0
+    """
     return _reduce("reduce_absmax", _reduction, FLOATS, x, axis, keepdims, implementation)
 
 
 def reduce_argmax(
     x: ArrayLike, axis: Axes = None, *, keepdims: bool = False, implementation: str | None = None
 ) -> Array:
-    """The index of the maximum along one `axis`, or with None in the flattened array.
+    """The index of the maximum. As in NumPy, the first NaN wins, or else the first of equals.
 
-    As in NumPy, the first of equal elements wins, and the first NaN wins over any number.
+    Args:
+        x: Floats, integers or bool.
+        axis: One axis, or None for an index into the flattened array.
+        keepdims: Whether the reduced axes stay, with length 1.
+        implementation: "xla", "native" or "pallas", or None for the fastest that is known.
+
+    >>> reduce_argmax(jnp.array([[1, 3, 3], [5, 2, 0]]), axis=1).tolist()
+    [1, 0]
     """
     return _reduce("reduce_argmax", _location, ORDERED, x, axis, keepdims, implementation)
 
@@ -65,7 +99,17 @@ def reduce_argmax(
 def reduce_argmin(
     x: ArrayLike, axis: Axes = None, *, keepdims: bool = False, implementation: str | None = None
 ) -> Array:
-    """The index of the minimum, as `reduce_argmax` gives that of the maximum."""
+    """The index of the minimum, as `reduce_argmax` gives that of the maximum.
+
+    Args:
+        x: Floats, integers or bool.
+        axis: One axis, or None for an index into the flattened array.
+        keepdims: Whether the reduced axes stay, with length 1.
+        implementation: "xla", "native" or "pallas", or None for the fastest that is known.
+
+    >>> reduce_argmin(jnp.array([[1, 3], [0, 2]])).item()
+    2
+    """
     return _reduce("reduce_argmin", _location, ORDERED, x, axis, keepdims, implementation)
 
 

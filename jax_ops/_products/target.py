@@ -20,9 +20,17 @@ _record = jax.make_user_context(None)
 
 @contextlib.contextmanager
 def target(product: Product | str | None) -> Iterator[None]:
-    """Make the operators that this thread calls or traces inside obey the tables of `product`.
+    """Make the operators that this thread calls or traces inside obey an Ascend product's tables.
 
-    What the product lacks raises `UnsupportedError`. The innermost target counts; None lifts it.
+    What the product lacks raises `UnsupportedError`. The innermost target counts.
+
+    Args:
+        product: A `Product` or its name. None lifts the target.
+
+    >>> with target("200I/500"):
+    ...     sin(jnp.ones(4, "float16"))
+    Traceback (most recent call last):
+    jax_ops._errors.UnsupportedError: sin(float16[4]) as ELEWISE_SIN: product 200I/500 lacks ...
     """
     with _product(None if product is None else Product(product)):
         yield
