@@ -15,13 +15,16 @@ NATIVE := $(wildcard $(addprefix jax_ops/_kernels/cpu/src/,*.cc *.h CMakeLists.t
 export JAX_OPS_REQUIRE_NATIVE = 1
 MAKEFLAGS += --no-print-directory
 
-.PHONY: demo test test-slow lint bench llama training sanitize arm
+.PHONY: demo test test-thorough test-slow lint bench llama performance training sanitize arm
 
 demo: $(VENV)/built
 	$(RUN) jax_ops demo
 
 test: $(VENV)/has-test
 	$(PYTEST) $(ARGS)
+
+test-thorough: $(VENV)/has-test
+	$(PYTEST) -m 'not slow and not arm' $(ARGS)
 
 test-slow: $(VENV)/has-test
 	$(PYTEST) -m 'slow and not arm' $(ARGS)
@@ -36,6 +39,14 @@ lint: $(VENV)/has-lint
 PEERS ?= peers
 bench: $(VENV)/has-$(PEERS)
 	$(RUN) benchmarks.suite $(ARGS)
+
+# Every figure of docs/performance.md, written into it.
+performance: $(VENV)/has-peers $(VENV)/has-llama
+	$(RUN) benchmarks.suite --rounds 9
+	$(RUN) benchmarks.suite --default-allocator --peers jnp
+	$(RUN) benchmarks.product --rounds 5
+	$(RUN) benchmarks.llama
+	$(RUN) benchmarks.page
 
 llama: $(VENV)/has-llama
 	$(RUN) benchmarks.llama $(ARGS)

@@ -1,5 +1,6 @@
 import contextlib
 import os
+import zlib
 
 import jax
 import numpy as np
@@ -17,6 +18,14 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 pytest.register_assert_rewrite("tests.support.arrays")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Of a `sampled` test, a fixed third of the cases is quick."""
+    for item in items:
+        if item.get_closest_marker("sampled") and zlib.crc32(item.name.encode()) % 3:
+            item.add_marker("thorough")
 
 
 @pytest.fixture

@@ -46,6 +46,7 @@ def case(rng, name, dtype):
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 @pytest.mark.parametrize("name", [*TABLE, "quantize", "dequantize"])
+@pytest.mark.sampled
 def test_eagerly_and_in_a_plan_but_not_under_jit(rng, kernels, name, dtype):
     function, operands, expected = case(rng, name, dtype)
     check = assert_close if name in ("sin", "cos", "tanh") else assert_same

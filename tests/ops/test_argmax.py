@@ -35,6 +35,7 @@ def with_ties(rng, shape, dtype):
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.sampled
 def test_the_first_of_equals_wins_in_every_dtype(rng, dtype, implementation):
     x = with_ties(rng, (70, 136), dtype)
     check(x[:5], 1, implementation)
@@ -51,6 +52,7 @@ def test_any_shape_and_axis(rng, shape, axis, implementation):
 
 
 @pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.sampled
 def test_the_first_nan_wins_and_zeros_are_equal(dtype, implementation):
     x, tiny = np.zeros((6, 300), dtype), ml_dtypes.finfo(dtype).smallest_subnormal
     nan = np.array(np.nan, dtype)

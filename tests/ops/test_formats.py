@@ -40,6 +40,7 @@ def grouped(options, size):
 @pytest.mark.parametrize(
     "dtype", [slow_unless(d == "bfloat16", d) for d in ("bfloat16", "float16", "float32")]
 )
+@pytest.mark.sampled
 def test_zero_tiny_huge_and_broken_groups(rng, options, dtype, implementation):
     x = awkward_rows(rng, 64, dtype)
     restored = np.asarray(check(x, implementation, **grouped(options, 32)).dequantize())
@@ -71,6 +72,7 @@ def test_rows_that_start_within_a_byte(rng, dtype, shape, axis):
 @pytest.mark.parametrize(
     ("axis", "size"), [((0, 1), (8, 16)), (None, 8), ([1, 0], np.array([8, 16])), ((0, 1), (1, 99))]
 )
+@pytest.mark.sampled
 def test_blocks_of_a_matrix(rng, axis, size, implementation):
     x = sample(rng, (20, 40), f32)
     check(x, implementation, axis=axis, group_size=size, dtype="float8_e4m3fn")
@@ -137,6 +139,7 @@ def test_under_vmap_each_slice_is_an_array_of_its_own(rng, options):
 
 
 @every_format
+@pytest.mark.sampled
 def test_in_a_chain(rng, options, implementation):
     """NVFP4 needs a pass over the whole array first, so only the default takes it, in parts."""
     x, options = sample(rng, (40, 128), "bfloat16"), grouped(options, 32)
@@ -156,6 +159,7 @@ def test_in_a_chain(rng, options, implementation):
 
 
 @every_format
+@pytest.mark.sampled
 def test_in_the_product(rng, options):
     x, w = sample(rng, (3, 80), f32), sample(rng, (80, 6), f32)
     w = ops.dynamic_quantize(w, 0, **grouped(options, 32))

@@ -106,6 +106,7 @@ def compare(x, names, implementation):
 
 @as_one_job
 @pytest.mark.parametrize("name", TRANSFORMATIONS)
+@pytest.mark.sampled
 def test_each_transformation(rng, name, implementation):
     works_for = {"linear_transpose": 1, "jvp": 4, "linearize": 4}.get(name, len(FUNCTIONS))
     assert compare(jnp.asarray(whole_numbers(rng, 2, 4)), [name], implementation) >= works_for

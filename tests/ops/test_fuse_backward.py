@@ -30,6 +30,7 @@ def compiled(function, *arrays):
     ("shape", "dtype"), [((70, 200), f32), ((5, 9000), bfloat16)], ids=["short", "long"]
 )
 @pytest.mark.parametrize("name", PIECES)
+@pytest.mark.sampled
 def test_one_kernel_each_way_gives_the_gradients(rng, name, shape, dtype):
     piece = PIECES[name]
     arrays = piece.sample(rng, *shape, dtype)

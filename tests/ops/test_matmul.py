@@ -142,6 +142,7 @@ KINDS = {
     [slow_unless(False, size, 1) for size in (33_025, 33_026, 65_793, 65_794, 131_072)]
     + [(131_075, 1), slow_unless(False, 65_795, 3)],
 )
+@pytest.mark.sampled
 def test_every_mix_of_operands_across_the_ends_of_chunks(rng, left, right, size, groups):
     def operand(kind, axis):
         """Sparse, so that a wrong term is not lost among the others."""

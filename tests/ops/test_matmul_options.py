@@ -41,6 +41,7 @@ def weights(rng):
 
 @every_format
 @every_kind
+@pytest.mark.sampled
 def test_every_format_with_every_kind_of_activations(x, weights, options, activations):
     w = ops.dynamic_quantize(weights, 0, **options)
 

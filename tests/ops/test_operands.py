@@ -72,6 +72,7 @@ def assert_same_with_signs(results, expected):
 @pytest.mark.parametrize("wrap", WRAPS)
 @pytest.mark.parametrize("dtype", FLOATS)
 @pytest.mark.parametrize("seed", [slow_unless(seed == 0, seed) for seed in range(6)])
+@pytest.mark.sampled
 def test_random_chains(seed, dtype, wrap):
     rng = np.random.default_rng([seed, FLOATS.index(dtype)])
     x, y = numbers(rng, (2, *SHAPE), dtype)

@@ -108,6 +108,7 @@ def special_rows(rng, dtype):
 
 @pytest.mark.parametrize(("codes", "asymmetric"), SCHEMES)
 @pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
+@pytest.mark.sampled
 def test_zero_constant_tiny_huge_and_broken_rows(rng, dtype, codes, asymmetric, implementation):
     x = special_rows(rng, dtype)
     result = check(x, implementation, dtype=codes, asymmetric=asymmetric)

@@ -47,6 +47,7 @@ def test_any_shape_axes_and_dtype(implementation):
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.sampled
 def test_every_dtype(rng, dtype, implementation):
     x = sample(rng, (5, 200), dtype)
     check("max", x, 1, implementation)
@@ -55,6 +56,7 @@ def test_every_dtype(rng, dtype, implementation):
 
 @pytest.mark.parametrize("dtype", FLOATS)
 @pytest.mark.parametrize("kind", REDUCTIONS)
+@pytest.mark.sampled
 def test_one_nan_of_either_sign_among_4096_ones(kind, dtype, implementation):
     x = np.ones((3, 4096), dtype)
     x[0, 1234], x[1, 4095] = np.nan, -np.array(np.nan, dtype)

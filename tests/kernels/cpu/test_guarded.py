@@ -28,6 +28,7 @@ f32 = np.float32
 
 
 @pytest.mark.parametrize("seed", [slow_unless(seed < 40, seed) for seed in range(300)])
+@pytest.mark.sampled
 def test_random_chains(x64, target, seed):
     chain = random_chain(seed)
     assert_same(guarded.run(chain.function, chain.operands, target), chain.expected)
@@ -35,6 +36,7 @@ def test_random_chains(x64, target, seed):
 
 @pytest.mark.parametrize("shape", [(37, 24), (3, 4099), (2, 2**17 + 9), (9, 2**17 + 9)], ids=str)
 @pytest.mark.parametrize("name", CHAINS)
+@pytest.mark.sampled
 def test_the_chains_of_models(rng, target, name, shape):
     chain = CHAINS[name]
     operands = chain.sample(rng, *shape)

@@ -100,6 +100,7 @@ def wider(x):
 @pytest.mark.parametrize("dtype", [f32, f64])
 @pytest.mark.parametrize("name", FUNCTIONS)
 @oracle.quietly
+@pytest.mark.sampled
 def test_error_bounds(rng, target, name, dtype):
     function, reference, *bounds = FUNCTIONS[name]
     x = arguments(rng, dtype, 40_000)

@@ -40,6 +40,7 @@ def test_reductions(rng, instruction_set, dtype):
 
 @pytest.mark.parametrize(("codes", "asymmetric"), SCHEMES)
 @pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
+@pytest.mark.sampled
 def test_quantisation(rng, instruction_set, dtype, codes, asymmetric):
     options = {"dtype": codes, "asymmetric": asymmetric}
     for shape, axis in (((300, 1076), 1), ((130, 5), 1), ((300, 1076), 0), ((3, 9, 5), 1)):

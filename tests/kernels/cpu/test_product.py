@@ -64,6 +64,7 @@ def cases():
 
 
 @pytest.mark.parametrize(("options", "activations", "shape"), list(cases()))
+@pytest.mark.sampled
 def test_every_format_in_both_layouts(rng, multiply, options, activations, shape):
     rows, depth, columns = shape
     w = ops.dynamic_quantize(sample(rng, (depth, columns), f32), 0, **options)

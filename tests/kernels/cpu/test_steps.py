@@ -101,12 +101,14 @@ def compare(functions, *operands):
 
 
 @every_dtype
+@pytest.mark.sampled
 def test_steps_on_every_pair_of_edge_values(rng, dtype):
     values = edge_values(rng, dtype)
     compare(steps_for(dtype), *(x.copy() for x in np.meshgrid(values, values)))
 
 
 @every_dtype
+@pytest.mark.sampled
 def test_conversions(rng, dtype):
     casts = [functools.partial(lax.convert_element_type, new_dtype=d) for d in REALS if d != dtype]
     compare(casts, edge_values(rng, dtype))

@@ -34,6 +34,7 @@ def expected(options, x):
 @on("automatic", "explicit")
 @pytest.mark.parametrize("options", FORMATS, ids=named)
 @pytest.mark.parametrize(("split", "width"), [("by_rows", 77), ("by_columns", 256)])
+@pytest.mark.sampled
 def test_the_bits_are_those_of_one_device_and_nothing_is_gathered(
     rng, devices, options, split, width
 ):
@@ -68,6 +69,7 @@ def test_a_short_group_inside_shard_map(rng):
 @on("automatic", "explicit")
 @pytest.mark.parametrize("options", FORMATS[1:], ids=named)
 @pytest.mark.parametrize(("depth", "spec"), [(128, ("b",)), (72, (None, "b"))])
+@pytest.mark.sampled
 def test_the_product(rng, devices, options, depth, spec):
     x, w = sample(rng, (8, depth), f32), sample(rng, (depth, 16), f32)
 

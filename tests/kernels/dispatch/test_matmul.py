@@ -127,6 +127,7 @@ def placed(devices, w, axis):
     ],
     ids=["nvfp4", "groups across devices", "blocks across devices"],
 )
+@pytest.mark.sampled
 def test_the_kernel_runs_on_each_shard(rng, devices, transposed, split, options, activations):
     x = sample(rng, (8, 128), f32)
     w = ops.dynamic_quantize(sample(rng, (128, 256), f32), **{"axis": 0, **options})

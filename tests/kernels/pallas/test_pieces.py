@@ -42,6 +42,7 @@ def expected_in_groups(shape):
     [slow_unless(s[1] == 200, name, s) for name in ON_GPU for s in [(19, 200), (3, 9000)]],
     ids=str,
 )
+@pytest.mark.sampled
 def test_results_and_gradients_in_the_interpreter(name, shape):
     with interpreted():
         results = both_ways(name, shape)

@@ -27,6 +27,7 @@ def run(function, *args):
     ("name", "width"),
     [slow_unless(width in (1076, 14336), name, width) for name in CHAINS for width in WIDTHS],
 )
+@pytest.mark.sampled
 def test_chain(rng, name, width):
     chain = CHAINS[name]
     args = chain.sample(rng, 5 if width < 4096 else 2, width)

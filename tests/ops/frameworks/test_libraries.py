@@ -79,6 +79,7 @@ QUICK_ON_GPU = ("nnx", "optax, integer", "nn.gelu, exact")
     ],
     indirect=["implementation"],
 )
+@pytest.mark.sampled
 def test_values_and_gradients(rng, name, implementation):
     if name.startswith("nnx"):
         require_flax()
