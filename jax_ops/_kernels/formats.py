@@ -40,12 +40,12 @@ class Format:
         return next(name for name, other in FORMATS.items() if other == self)
 
 
-_E5M2, E2M1 = np.dtype(jnp.float8_e5m2), np.dtype(jnp.float4_e2m1fn)
+E5M2, E2M1 = np.dtype(jnp.float8_e5m2), np.dtype(jnp.float4_e2m1fn)
 FORMATS = {
     "int8": Format(np.dtype(np.int8), -128.0, 127.0, 127.0, "int8"),
     "uint8": Format(np.dtype(np.uint8), 0.0, 255.0, None, "int8"),
     "float8_e4m3fn": Format(E4M3, -448.0, 448.0, 448.0, "float8_e4m3fn"),
-    "float8_e5m2": Format(_E5M2, -57344.0, 57344.0, 57344.0, "float8_e5m2"),
+    "float8_e5m2": Format(E5M2, -57344.0, 57344.0, 57344.0, "float8_e5m2"),
     "int4": Format(np.dtype(jnp.int4), -8.0, 7.0, 7.5, "int8"),
     "uint4": Format(np.dtype(jnp.uint4), 0.0, 15.0, None, "int8"),
     "float4_e2m1fn": Format(E2M1, -6.0, 6.0, 6.0, "int8"),

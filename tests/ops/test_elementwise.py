@@ -33,9 +33,8 @@ def with_edges(rng, dtype):
     return x
 
 
-def test_there_are_sixteen_and_the_oracle_knows_them():
+def test_the_oracle_knows_every_operator():
     assert set(TABLE) == {"cast", *oracle.ELEMENTWISE}
-    assert len(TABLE) == 16
 
 
 def flushed(x):

@@ -9,10 +9,12 @@ import numpy as np
 from jax import Array
 
 from jax_ops._kernels.cpu import library
+from jax_ops._kernels.formats import E4M3, E5M2
 from jax_ops._kernels.xla.reduce import Kind
 
 # One thread codes a row, so a few very long rows do better in two passes that all threads share.
 _LONGEST_ROW = 2**20
+_CODES = (np.int8, np.uint8, E4M3, E5M2)  # those that the C++ knows
 _Types = Sequence[tuple[tuple[int, ...], np.dtype]]
 
 
@@ -28,8 +30,7 @@ def locate(x: Array, kind: Kind, dtype: np.dtype) -> Array:
 
 def quantizes_rows(x: Any, codes: np.dtype) -> bool:
     """Whether `quantize_rows` is the way to quantise this matrix."""
-    has_bytes = jax.dtypes.itemsize_bits(codes) == 8
-    return has_bytes and x.dtype != jnp.float64 and x.shape[1] <= _LONGEST_ROW
+    return codes in _CODES and x.dtype != jnp.float64 and x.shape[1] <= _LONGEST_ROW
 
 
 def quantize_rows(x: Array, asymmetric: bool, dtype: np.dtype) -> list[Array]:

@@ -10,7 +10,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from jax_ops._kernels import compat
-from jax_ops._kernels.dispatch import sharding
+from jax_ops._kernels.dispatch import routing, sharding
 from jax_ops._kernels.dispatch.job import Backend, Job, Transformable
 
 kernel_p = Primitive("jax_ops_kernel")
@@ -62,5 +62,5 @@ def _jvp(
 batching.primitive_batchers[kernel_p] = _batch
 ad.primitive_jvps[kernel_p] = _jvp
 mlir.register_lowering(kernel_p, functools.partial(sharding.lower, None))
-for _platform in ("cpu", "cuda"):
+for _platform in set(routing.PLATFORMS.values()):
     mlir.register_lowering(kernel_p, functools.partial(sharding.lower, _platform), _platform)

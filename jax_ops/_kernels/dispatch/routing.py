@@ -14,8 +14,8 @@ from jax_ops._kernels import compat
 from jax_ops._kernels.dispatch import devices
 from jax_ops._kernels.dispatch.job import Backend, Job, Place
 
-BACKENDS: tuple[Backend, ...] = ("xla", "native", "pallas")
-_PLATFORMS = {"native": "cpu", "pallas": "cuda"}
+PLATFORMS: dict[Backend, str] = {"native": "cpu", "pallas": "cuda"}
+BACKENDS: tuple[Backend, ...] = ("xla", *PLATFORMS)
 
 
 @dataclass(unsafe_hash=True)
@@ -81,7 +81,7 @@ def unavailable(backend: Backend, platform: str | None) -> str | None:
         return None
     if backend == "pallas" and not compat.HAS_MOSAIC_GPU:
         return f"it needs jax 0.11.2 or newer, and this is {jax.__version__}"
-    wanted = _PLATFORMS[backend]
+    wanted = PLATFORMS[backend]
     if platform is None:
         return f"it needs the {wanted} platform, and a mesh on which each shard can be addressed"
     if platform != wanted:

@@ -8,7 +8,7 @@ import numpy as np
 
 from jax_ops._kernels.cpu.compiler import dtypes
 from jax_ops._kernels.cpu.compiler.dtypes import Converter
-from jax_ops._kernels.cpu.compiler.ir import BOOL, Vector
+from jax_ops._kernels.cpu.compiler.vector import BOOL, Vector
 from jax_ops._kernels.rows.program import RowProgram
 from jax_ops._kernels.rows.reducers import Reducer
 from jax_ops._kernels.rows.traced import Step, Value

@@ -7,10 +7,10 @@ from collections.abc import Callable
 import numpy as np
 
 from jax_ops._kernels.cpu.compiler.accumulators import Accumulator
-from jax_ops._kernels.cpu.compiler.ir import BOOL, Vector
 from jax_ops._kernels.cpu.compiler.layout import CACHE_LINE, padded
 from jax_ops._kernels.cpu.compiler.memory import Buffer, Memory, Row
 from jax_ops._kernels.cpu.compiler.packing import interleave, packed
+from jax_ops._kernels.cpu.compiler.vector import BOOL, Vector
 from jax_ops._kernels.rows.sweeps import Sweep
 from jax_ops._kernels.rows.traced import Value
 

@@ -11,8 +11,8 @@ from dataclasses import dataclass
 import jax.numpy as jnp
 import numpy as np
 
-from jax_ops._kernels.cpu.compiler.ir import BOOL, Vector
 from jax_ops._kernels.cpu.compiler.packing import high_halves
+from jax_ops._kernels.cpu.compiler.vector import BOOL, Vector
 from jax_ops._kernels.formats import E8M0
 from jax_ops._kernels.rows.bounds import UNBOUNDED, Bounds
 from jax_ops._kernels.xla.rounding import working_dtype

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from jax_ops._kernels.cpu.compiler import accumulators, dtypes, steps
 from jax_ops._kernels.cpu.compiler.accumulators import Accumulator
 from jax_ops._kernels.cpu.compiler.cursor import Cursor
-from jax_ops._kernels.cpu.compiler.ir import Function, Stage, Vector
+from jax_ops._kernels.cpu.compiler.ir import Function, Stage
 from jax_ops._kernels.cpu.compiler.layout import (
     BLOCK_ROWS,
     SEGMENT,
@@ -17,6 +17,7 @@ from jax_ops._kernels.cpu.compiler.layout import (
 )
 from jax_ops._kernels.cpu.compiler.memory import Buffer, Memory, Row
 from jax_ops._kernels.cpu.compiler.targets import Target
+from jax_ops._kernels.cpu.compiler.vector import Vector
 from jax_ops._kernels.rows.bounds import bounds
 from jax_ops._kernels.rows.sweeps import Sweep
 from jax_ops._kernels.rows.traced import Step, Value

@@ -7,9 +7,10 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 
 from jax_ops._kernels.cpu.compiler import dtypes
-from jax_ops._kernels.cpu.compiler.ir import Function, Vector
+from jax_ops._kernels.cpu.compiler.ir import Function
 from jax_ops._kernels.cpu.compiler.layout import Layout, slot_size
 from jax_ops._kernels.cpu.compiler.packing import unpacked
+from jax_ops._kernels.cpu.compiler.vector import Vector
 from jax_ops._kernels.rows.shapes import Access
 from jax_ops._kernels.rows.traced import Value
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from jax_ops._kernels.cpu.compiler.ir import Vector
+from jax_ops._kernels.cpu.compiler.vector import Vector
 
 
 def in_lanes_of(x: Vector, dtype: Any) -> Vector:

@@ -9,7 +9,7 @@ from jax import lax
 
 from jax_ops._kernels.cpu.compiler import dtypes
 from jax_ops._kernels.cpu.compiler.dtypes import F32, Converter
-from jax_ops._kernels.cpu.compiler.ir import BOOL, Vector
+from jax_ops._kernels.cpu.compiler.vector import BOOL, Vector
 from jax_ops._kernels.rows import maths
 from jax_ops._kernels.rows.bounds import UNBOUNDED, Bounds, makes_payload
 from jax_ops._kernels.rows.traced import Step

@@ -5,7 +5,8 @@ import functools
 import numpy as np
 
 from jax_ops._kernels.cpu.compiler.dtypes import F32, WORD, raw
-from jax_ops._kernels.cpu.compiler.ir import Function, Vector
+from jax_ops._kernels.cpu.compiler.ir import Function
+from jax_ops._kernels.cpu.compiler.vector import Vector
 from jax_ops._kernels.cpu.product.sums import Chunk, Sums
 from jax_ops._kernels.cpu.product.tiling import Tiling, ceil_div
 

@@ -5,8 +5,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from jax_ops._kernels.cpu.compiler.ir import Vector
 from jax_ops._kernels.cpu.compiler.packing import in_lanes_of
+from jax_ops._kernels.cpu.compiler.vector import Vector
 
 # By the bytes in a register.
 _X86 = {

@@ -9,8 +9,9 @@ import numpy as np
 
 from jax_ops._kernels.cpu.compiler import image
 from jax_ops._kernels.cpu.compiler.dtypes import F32, WORD
-from jax_ops._kernels.cpu.compiler.ir import Function, Stage, Vector
+from jax_ops._kernels.cpu.compiler.ir import Function, Stage
 from jax_ops._kernels.cpu.compiler.targets import Target
+from jax_ops._kernels.cpu.compiler.vector import Vector
 from jax_ops._kernels.cpu.product import sums
 from jax_ops._kernels.cpu.product.activations import Activations
 from jax_ops._kernels.cpu.product.tiling import VECTORS, Problem, Tiling, ceil_div

@@ -3,7 +3,8 @@
 The loops read a tile across many rows, which the processor's own prefetchers follow badly.
 """
 
-from jax_ops._kernels.cpu.compiler.ir import INDEX, Function, Vector
+from jax_ops._kernels.cpu.compiler.ir import Function
+from jax_ops._kernels.cpu.compiler.vector import INDEX, Vector
 from jax_ops._kernels.cpu.product.tiling import LINE
 
 

@@ -8,12 +8,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_ops._kernels.cpu.compiler.dtypes import F32, WORD, Converter
-from jax_ops._kernels.cpu.compiler.ir import Vector
 from jax_ops._kernels.cpu.compiler.packing import in_lanes_of
 from jax_ops._kernels.cpu.compiler.targets import Target
+from jax_ops._kernels.cpu.compiler.vector import Vector
 from jax_ops._kernels.cpu.product import instructions
 from jax_ops._kernels.cpu.product.tiling import Problem
-from jax_ops._kernels.formats import E2M1, E4M3
+from jax_ops._kernels.formats import E2M1, E4M3, E5M2
 
 _HALF = np.dtype(np.float16)
 
@@ -124,8 +124,7 @@ class FloatSums(Sums):
     def __init__(self, problem: Problem, target: Target) -> None:
         super().__init__(problem, target)
         self.terms = problem.word
-        self.through_halves = problem.bits == 8 and problem.codes.kind not in "iu"
-        self.through_halves &= target.has_float16
+        self.through_halves = problem.codes in (E4M3, E5M2) and target.has_float16
         self.shrinks = 256.0 if self.through_halves and problem.codes == E4M3 else 1.0
 
     def arranged(self, x: Vector, scale: Vector) -> Vector:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jax_ops._kernels.cpu.compiler.dtypes import F32, WORD, Converter, raw
-from jax_ops._kernels.cpu.compiler.ir import Function, Vector
+from jax_ops._kernels.cpu.compiler.ir import Function
 from jax_ops._kernels.cpu.compiler.packing import (
     in_lanes_of,
     interleave,
@@ -16,6 +16,7 @@ from jax_ops._kernels.cpu.compiler.packing import (
     unpacked,
     zipped_quads,
 )
+from jax_ops._kernels.cpu.compiler.vector import Vector
 from jax_ops._kernels.cpu.product.prefetch import Prefetcher
 from jax_ops._kernels.cpu.product.tiling import LINE, VECTORS, Tiling, ceil_div
 from jax_ops._kernels.formats import E2M1
