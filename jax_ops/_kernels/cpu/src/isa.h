@@ -26,7 +26,7 @@ constexpr Type kFloat64{Format::kFloat, 8, 52};
 enum class Kind { kMax, kMin, kAbsMax };
 enum class Code { kInt8, kUInt8, kFloat8E4M3, kFloat8E5M2 };
 
-// Whether long rows are read in order, or from several stretches of memory side by side.
+// Whether memory is fetched in order, or from several stretches side by side.
 enum class Reading { kInOrder, kStreams };
 
 // Part of an array [count, reduced, stride], of which `width` columns are reduced into

@@ -56,6 +56,17 @@ constexpr int kUnroll = 4;
 constexpr int kGroupBytes = 2048;
 constexpr int kStreams = 4;
 
+// The prefetch of a loop that reads in order. In streams it takes the lines of the next kStreams
+// pages in turn, as Intel's own prefetcher runs ahead only within each page that is being read.
+JAX_OPS_INLINE void Fetch(Reading reading, const char* from, int64_t ahead) {
+  if (reading == Reading::kInOrder) return Prefetch(from, ahead);
+  constexpr uintptr_t kPage = 4096, kSpan = kStreams * kPage;
+  const uintptr_t address = reinterpret_cast<uintptr_t>(from) + ahead + kSpan - kPage;
+  const uintptr_t line = address % kSpan / kCacheLine;
+  Prefetch(reinterpret_cast<const char*>(address / kSpan * kSpan),
+           line % kStreams * kPage + line / kStreams * kCacheLine);
+}
+
 // Lengths from here on are in bytes. A ragged end is covered by a last vector that overlaps the one
 // before, which a maximum does not mind; so kBytes must not exceed the length that it is used on.
 template <class Order, int kBytes>
@@ -67,8 +78,9 @@ struct Kernels {
   // Reduces `rows` rows of kCount vectors into `out`. For each it fetches as many bytes, starting
   // `ahead` of `in` and moving on by `step`.
   template <int kCount>
-  JAX_OPS_INLINE static void Strip(Order order, const char* in, char* out, int64_t rows,
-                                   int64_t stride, int64_t ahead, int64_t step, bool accumulate) {
+  JAX_OPS_INLINE static void Strip(Order order, Reading reading, const char* in, char* out,
+                                   int64_t rows, int64_t stride, int64_t ahead, int64_t step,
+                                   bool accumulate) {
     V best[kCount];
     for (int i = 0; i < kCount; ++i) {
       best[i] = order.Key(Load<V>((accumulate ? out : in) + i * kBytes));
@@ -76,7 +88,7 @@ struct Kernels {
     for (int64_t row = 0; row < rows; ++row) {
       const char* at = in + row * stride;
       for (int line = 0; line < kCount * kBytes; line += kCacheLine) {
-        Prefetch(in, ahead + row * step + line);
+        Fetch(reading, in, ahead + row * step + line);
       }
       for (int i = 0; i < kCount; ++i) best[i] = Max(best[i], order.Key(Load<V>(at + i * kBytes)));
     }
@@ -113,8 +125,8 @@ struct Kernels {
         const int64_t rows = Min(group, block.reduced - row);
         ForStrips(width, [&](auto vectors, int64_t at) JAX_OPS_INLINE_LAMBDA {
           const int64_t ahead = rows * stride + at * (rows - 1) + kPrefetchBytes;
-          Strip<vectors>(order, in + at, out + at, rows, stride, ahead, vectors * kBytes,
-                         block.accumulate || row > 0);
+          Strip<vectors>(order, block.reading, in + at, out + at, rows, stride, ahead,
+                         vectors * kBytes, block.accumulate || row > 0);
         });
       }
     }
@@ -129,44 +141,31 @@ struct Kernels {
       for (int64_t row = 0; row < apart + block.reduced % kStreams; ++row) {
         const char* in = block.in + (item * block.reduced + row) * stride;
         ForStrips(width, [&](auto vectors, int64_t at) JAX_OPS_INLINE_LAMBDA {
-          Strip<vectors>(order, in + at, out + at, kStreams, gap, kPrefetchBytes / kStreams, gap,
-                         block.accumulate || row > 0);
+          Strip<vectors>(order, Reading::kInOrder, in + at, out + at, kStreams, gap,
+                         kPrefetchBytes / kStreams, gap, block.accumulate || row > 0);
         });
       }
     }
   }
 
-  // For each of kRows rows that are `apart` rows apart, one vector of keys with the row's largest.
-  template <int kRows>
-  JAX_OPS_INLINE static void Narrow(Order order, const char* in, int64_t length, int64_t apart,
-                                    char* out) {
-    constexpr int64_t kAhead = kPrefetchBytes / kRows;
-    V best[kRows];
-    const auto each_row = [&](auto work) JAX_OPS_INLINE_LAMBDA {
-      for (int row = 0; row < kRows; ++row) work(in + row * apart * length, best[row]);
-    };
-    each_row([&](const char* row, V& best) JAX_OPS_INLINE_LAMBDA {
-      Prefetch(row, length - kBytes + kAhead);
-      best = order.Key(Load<V>(row + length - kBytes));
-    });
+  // One vector of keys, among which is the row's largest.
+  JAX_OPS_INLINE static V Narrow(Order order, Reading reading, const char* row, int64_t length) {
+    Fetch(reading, row, length - kBytes + kPrefetchBytes);
+    V best = order.Key(Load<V>(row + length - kBytes));
     int64_t at = 0;
     for (; kBytes == kVectorBytes && at + kUnroll * kBytes <= length; at += kUnroll * kBytes) {
-      each_row([&](const char* row, V& best) JAX_OPS_INLINE_LAMBDA {
-        for (int line = 0; line < kUnroll * kBytes; line += kCacheLine) {
-          Prefetch(row + at, kAhead + line);
-        }
-        V keys[kUnroll];
-        for (int i = 0; i < kUnroll; ++i) keys[i] = order.Key(Load<V>(row + at + i * kBytes));
-        best = Max(best, Max(Max(keys[0], keys[1]), Max(keys[2], keys[3])));
-      });
+      for (int line = 0; line < kUnroll * kBytes; line += kCacheLine) {
+        Fetch(reading, row + at, kPrefetchBytes + line);
+      }
+      V keys[kUnroll];
+      for (int i = 0; i < kUnroll; ++i) keys[i] = order.Key(Load<V>(row + at + i * kBytes));
+      best = Max(best, Max(Max(keys[0], keys[1]), Max(keys[2], keys[3])));
     }
     for (; at + kBytes < length; at += kBytes) {
-      each_row([&](const char* row, V& best) JAX_OPS_INLINE_LAMBDA {
-        Prefetch(row + at, kAhead);
-        best = Max(best, order.Key(Load<V>(row + at)));
-      });
+      Fetch(reading, row + at, kPrefetchBytes);
+      best = Max(best, order.Key(Load<V>(row + at)));
     }
-    for (int row = 0; row < kRows; ++row) Store(out + row * apart * kBytes, best[row]);
+    return best;
   }
 
   // Halves `rows` rows of kLength bytes in place until each is one key. Two shuffles and a maximum
@@ -194,21 +193,12 @@ struct Kernels {
       if (length == kBytes) {
         constexpr int64_t kPerVector = kVectorBytes / kBytes;
         for (; row + kPerVector <= rows; row += kPerVector) {
-          Prefetch(in + row * kBytes, kBatchBytes);
+          Fetch(block.reading, in + row * kBytes, kBatchBytes);
           keys[row / kPerVector] = order.Key(Load<Full>(in + row * kBytes));
         }
       }
-      if constexpr (kBytes == kVectorBytes) {
-        if (block.reading == Reading::kStreams && length >= kGroupBytes) {
-          const int64_t apart = rows / kStreams;
-          for (; row < apart; ++row) {
-            Narrow<kStreams>(order, in + row * length, length, apart, buffer + row * kBytes);
-          }
-          row *= kStreams;
-        }
-      }
       for (; row < rows; ++row) {
-        Narrow<1>(order, in + row * length, length, 0, buffer + row * kBytes);
+        Store(buffer + row * kBytes, Narrow(order, block.reading, in + row * length, length));
       }
       __builtin_memset(buffer + rows * kBytes, 0, 2 * kVectorBytes);
       Fold<kBytes>(keys, rows);
