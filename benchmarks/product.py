@@ -56,7 +56,7 @@ def measure_case(x, floats, coded, rounds, **options):
     calls = {"ours": _waiting(product, x, coded), "float32": _waiting(jnp.matmul, x, floats)}
     if len(x) == 1:
         readers = [contenders.reading([leaf]) for leaf in jax.tree.leaves(coded)]
-        calls["floor"] = lambda: [read() for read in readers]
+        calls["floor"] = [lambda way=way: [ways[way]() for ways in readers] for way in (0, 1)]
     some = coded[-1][:64].T if options["transposed"] else coded[-1][:, :64]
     expected = np.asarray(x) @ exactly(some)
     assert np.std(calls["ours"]()[:, :64] - expected) < 0.05 * np.std(expected), "wrong values"

@@ -204,9 +204,8 @@ def _streaming_library():
         flags = "-O3", "-march=native", "-fopenmp", "-shared", "-fPIC"
         subprocess.run([os.environ.get("CXX", "c++"), *flags, source, "-o", library], check=True)
         stream = ctypes.CDLL(library).stream
-    stream.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64, ctypes.c_void_p] + [
-        ctypes.c_int64
-    ] * 2
+    pointer, number = ctypes.c_void_p, ctypes.c_int64
+    stream.argtypes = [pointer, pointer, number, pointer, number, number, number]
     return stream
 
 
@@ -220,15 +219,15 @@ def floor(case, arrays, written):
 
 
 def reading(arrays, written=0, reuse=False):
-    """Read arrays on the CPU, and write so many bytes to a fresh or a reused buffer."""
+    """Read arrays on the CPU, and write so many bytes to a fresh or a reused buffer, in two ways."""
     stream = _streaming_library()
     addresses = np.array([x.unsafe_buffer_pointer() for x in arrays], np.uint64)
     lengths = np.array([nbytes(x) for x in arrays], np.int64)
     inputs = addresses.ctypes.data, lengths.ctypes.data, len(arrays)
     kept = np.empty(written, np.uint8)
 
-    def run(_alive=(addresses, lengths)):
+    def run(in_turn, _alive=(addresses, lengths)):
         out = kept if reuse else np.empty(written, np.uint8)
-        stream(*inputs, out.ctypes.data, written, THREADS)
+        stream(*inputs, out.ctypes.data, written, THREADS, in_turn)
 
-    return run
+    return [functools.partial(run, in_turn) for in_turn in (False, True)]

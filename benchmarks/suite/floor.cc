@@ -15,8 +15,16 @@ typedef Vector Line[64 / kVectorBytes];
 // Each step covers the same share of every buffer, which is this many cache lines of the first.
 constexpr int64_t kLinesPerStep = 32, kPrefetchLines = 32;
 
+// Some processors read faster when the lines of the next four pages are fetched in turn.
+inline const void* Ahead(const Line* line, bool in_turn) {
+  if (!in_turn) return line + kPrefetchLines;
+  const uintptr_t number = reinterpret_cast<uintptr_t>(line) / sizeof(Line) + 256;
+  const uintptr_t fetched = number / 256 * 256 + number % 4 * 64 + number % 256 / 4;
+  return reinterpret_cast<const void*>(fetched * sizeof(Line));
+}
+
 extern "C" uint64_t stream(const Line* const* inputs, const int64_t* lengths, int64_t count,
-                           Line* out, int64_t out_length, int64_t threads) {
+                           Line* out, int64_t out_length, int64_t threads, int64_t in_turn) {
   const int64_t steps = lengths[0] / sizeof(Line) / kLinesPerStep + 1;
   uint64_t total = 0;
 #pragma omp parallel num_threads(threads) reduction(| : total) if (lengths[0] >= 1 << 18)
@@ -28,7 +36,7 @@ extern "C" uint64_t stream(const Line* const* inputs, const int64_t* lengths, in
       for (int64_t i = 0; i < count; ++i) {
         const double share = double(lengths[i] / sizeof(Line)) / steps;
         for (int64_t line = step * share, end = (step + 1) * share; line < end; ++line) {
-          __builtin_prefetch(inputs[i] + line + kPrefetchLines);
+          __builtin_prefetch(Ahead(inputs[i] + line, in_turn));
           for (const Vector& part : inputs[i][line]) seen |= part;
         }
       }

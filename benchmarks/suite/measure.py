@@ -1,6 +1,7 @@
 """Checking and timing the contenders of one case."""
 
 import contextlib
+import math
 import statistics
 import time
 from pathlib import Path
@@ -44,7 +45,13 @@ def race(calls, rounds, warm=True):
     """The median seconds of each call, over interleaved rounds that rotate their order.
 
     Unless they are `warm`, the calls take turns, and each pays for the memory that the last freed.
+    Of a list of calls, the fastest counts.
     """
+    calls = {
+        (name, way): call
+        for name, ways in calls.items()
+        for way, call in enumerate(ways if isinstance(ways, list) else [ways])
+    }
     samples = {name: [] for name in calls}
     running = list(calls)
     for number in range(rounds):
@@ -54,10 +61,13 @@ def race(calls, rounds, warm=True):
             first = _seconds(calls[name], 1)
             repeats = 1 + int(SHORTEST_SAMPLE / min([first, *samples[name]]))
             samples[name].append(_seconds(calls[name], repeats) if warm else first)
-        peers = {name: min(samples[name]) for name in running if name in contenders.PEERS}
+        peers = {name: min(samples[name]) for name in running if name[0] in contenders.PEERS}
         cutoff = max(0.01, HOPELESS * min(peers.values(), default=0))
-        running = [name for name in running if name == "jnp" or peers.get(name, 0) < cutoff]
-    return {name: statistics.median(times) for name, times in samples.items()}
+        running = [name for name in running if name[0] == "jnp" or peers.get(name, 0) < cutoff]
+    medians = {}
+    for (name, _), times in samples.items():
+        medians[name] = min(statistics.median(times), medians.get(name, math.inf))
+    return medians
 
 
 def _check_peer(result, expected):
