@@ -29,8 +29,12 @@ class _Storage:
 
 
 def _copied(x: Any) -> jax.Array:
+    """`x` in XLA's own memory. `device_put` borrows an aligned NumPy array even with
+    `may_alias=False`, and XLA neither writes into that nor is done reading it on return.
+    """
     with x64.mode_for([x]):
-        return jax.device_put(arrays.private(x), may_alias=False)
+        copy = jax.device_put(jax.device_put(x), may_alias=False)
+    return jax.block_until_ready(copy) if isinstance(x, np.ndarray) else copy
 
 
 class Tensor:

@@ -267,3 +267,14 @@ def test_status_numbers():
         "ERR_INNER_NOT_TRANS_EXECUTOR": 561102,
         "ERR_INNER_NULLPTR": 561103,
     }
+
+
+def test_the_first_write_reuses_a_tensor_wherever_numpy_put_its_value():
+    """JAX borrows a NumPy array that happens to be aligned, and then cannot write into it."""
+    outs = [Tensor(np.zeros(2, "f4")) for _ in range(64)]
+    outs += [Tensor.empty((2,), "float32") for _ in range(64)]
+    for out in outs:
+        address = out.array.unsafe_buffer_pointer()
+        size, executor, _ = prepare(out=out)
+        aclnn.max_v2(Workspace(size), size, executor, None)
+        assert out.array.unsafe_buffer_pointer() == address
