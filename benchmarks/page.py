@@ -19,7 +19,7 @@ GROUPS = {
     "argmax": "`reduce_argmax`",
     "elementwise": "Element-wise operators, called alone",
     "prefill": "`reduce_max` and `dynamic_quantize`, 256 rows or more",
-    "decode": "The same, 1 and 16 rows",
+    "decode": "`reduce_max` and `dynamic_quantize`, 1 and 16 rows",
     "softmax": "A softmax on `reduce_max`, outside `fuse`",
 }
 BEHIND = 1 / 1.05

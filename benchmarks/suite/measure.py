@@ -130,7 +130,9 @@ def measure(case, peers, rounds, warm=True):
             calls["reduce_max"] = contenders.maximum(case, arrays)
         read, written = (sum(map(nbytes, jax.tree.leaves(xs))) for xs in (arrays, results))
         del results
-        calls["floor"] = contenders.floor(case, arrays, written)
+        floor = {"floor": contenders.floor(case, arrays, written)}
+        # In turns, the floor's freed huge pages would spare the next contender its page faults.
+        heats = [calls | floor] if warm else [calls, floor]
         compiled = jax.jit(cases.transformed(case, case.ours)).lower(*arrays).compile()
         return {
             "group": case.group,
@@ -138,6 +140,6 @@ def measure(case, peers, rounds, warm=True):
             "bytes": read + written,
             "workspace": compiled.memory_analysis().temp_size_in_bytes / arrays[0].nbytes,
             "targets": case.targets,
-            "seconds": race(calls, rounds, warm),
+            "seconds": {k: v for heat in heats for k, v in race(heat, rounds, warm).items()},
             "notes": notes,
         }
