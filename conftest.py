@@ -1,3 +1,4 @@
+import collections
 import contextlib
 import os
 import zlib
@@ -22,10 +23,13 @@ pytest.register_assert_rewrite("tests.support.arrays")
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Of a `sampled` test, a fixed third of the cases is quick."""
-    for item in items:
-        if item.get_closest_marker("sampled") and zlib.crc32(item.name.encode()) % 3:
-            item.add_marker("thorough")
+    """Of a `sampled` test, a fixed fifth of the cases is quick, and always at least one."""
+    seen = collections.Counter()
+    for item in sorted(items, key=lambda item: zlib.crc32(item.name.encode())):
+        if item.get_closest_marker("sampled"):
+            if seen[item.function] % 5:
+                item.add_marker("thorough")
+            seen[item.function] += 1
 
 
 @pytest.fixture

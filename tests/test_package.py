@@ -75,6 +75,7 @@ def test_info_says_why_a_back_end_is_missing():
     assert lines["native"].startswith("missing: " if library.problem() else "available, using")
 
 
+@pytest.mark.thorough
 def test_info_says_when_a_checkout_hides_the_installation(tmp_path):
     shutil.copytree(ROOT / "jax_ops", tmp_path / "jax_ops", ignore=shutil.ignore_patterns("*.so"))
     script = f"""
@@ -87,6 +88,7 @@ runpy.run_module("jax_ops", run_name="__main__")
     assert "hides any installed jax_ops" in python("-c", script).stdout
 
 
+@pytest.mark.thorough
 def test_xla_serves_if_jaxlib_refuses_the_handlers(native):
     script = """
 import jax, numpy as np

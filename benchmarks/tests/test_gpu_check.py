@@ -69,6 +69,7 @@ def test_the_kernels_pass_in_the_interpreter(case):
         gpu_check.check(case, "pallas")
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("case", SURROUNDED, ids=str)
 def test_xla_passes_what_a_wrong_result_fails(rng, case):
     gpu_check.check(case, "xla")
@@ -99,6 +100,7 @@ def test_a_wrong_default_route_is_noticed(task):
         task(WrongByDefault((4, 8)), "xla")
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("case", SMALL, ids=str)
 def test_a_wrong_last_row_of_any_result_is_noticed(rng, case):
     case = dataclasses.replace(case, shape=(2 * gpu_check.ROWS_VERIFIED, 32))
@@ -128,6 +130,7 @@ def finite_inputs(case, rng):
     return [np.where(np.isfinite(x) & (x != 0), x, x.dtype.type(1)) for x in case.inputs(rng)]
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("case", PEERS, ids=str)
 def test_the_jnp_peer_computes_the_same(rng, case):
     inputs = finite_inputs(case, rng)

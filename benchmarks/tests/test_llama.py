@@ -95,6 +95,7 @@ def test_the_float_model_is_llama_and_its_cache_changes_no_token(folder, stored,
     assert len(set(text[5:])) > 2
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("name", "needs"),
     [
@@ -111,6 +112,7 @@ def test_an_engine_of_8_bits_is_near_the_float_model(folder, stored, tokens, nam
     assert 0 < np.std(engine.logits(tokens[:32]) - expected) < 0.1 * np.std(expected)
 
 
+@pytest.mark.thorough
 def test_a_quantised_checkpoint_runs_as_it_is_stored(folder, stored, tokens, monkeypatch):
     coded = {n: ops.dynamic_quantize(w, dtype="nvfp4") for n, w in stored.items() if "proj.w" in n}
     monkeypatch.setattr(ops, "load_quantized", lambda _: stored | coded)
@@ -151,6 +153,7 @@ def run(folder, *options):
     return command.main([*map(str, files), "--prompt", "1 2 3", "--quick", *options])
 
 
+@pytest.mark.thorough
 def test_the_command_generates_and_scores(folder, stored, tokens, capsys):
     run(folder, "weight-only")
     assert "float32: '1 2 3" in capsys.readouterr().out

@@ -52,6 +52,7 @@ def test_the_page_has_a_place_for_each_table_and_plot(tmp_path):
     assert [f"({plot.name})" in text for plot in tmp_path.glob("*.png")] == [True] * 3
 
 
+@pytest.mark.thorough
 def test_a_benchmark_starts_again_with_freed_memory_kept(monkeypatch):
     monkeypatch.delenv("GLIBC_TUNABLES", raising=False)
     script = """

@@ -12,6 +12,7 @@ from benchmarks import training  # noqa: E402
 TINY = training.Config(layers=1, width=64, heads=2, vocabulary=256, batch=2, length=64)
 
 
+@pytest.mark.thorough
 @pytest.mark.usefixtures("native")
 def test_the_fused_model_learns_as_the_plain_one_does(capsys):
     plain, fused = training.train(TINY, 12)

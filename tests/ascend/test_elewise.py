@@ -56,6 +56,7 @@ def assert_right(name, results, inputs):
     np.testing.assert_allclose(oracle.widen(got), oracle.widen(want), rtol=tolerance)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("name", manual.ELEWISE[1:])
 def test_each_operation_on_each_product_and_dtype(name, rng, refused):
     for product in manual.PRODUCTS:

@@ -153,6 +153,7 @@ def test_a_name_on_the_hub_and_a_wide_integer_are_errors(tmp_path):
         ops.load_quantized(tmp_path)
 
 
+@pytest.mark.thorough
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_peak_memory_stays_within_one_and_a_half_times_the_files(tmp_path):
     configure(tmp_path)

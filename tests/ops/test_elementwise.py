@@ -46,6 +46,7 @@ def flushed(x):
     )
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_every_operator_matches_numpy(rng, dtype):
     rows = [TABLE[name] for name in EXACT if np.dtype(dtype) in TABLE[name].dtypes]
@@ -81,6 +82,7 @@ def test_transcendental_functions_are_within_their_stated_error(rng, name, dtype
     assert np.max(np.abs(oracle.widen(result) - exact) / ulp) <= allowed
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("source", CASTABLE)
 def test_every_cast_matches_numpy(rng, source):
     x = with_edges(rng, source)
@@ -124,6 +126,7 @@ CHAINS = {
 }
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("dtype", FLOATS)
 @pytest.mark.parametrize("name", CHAINS)
 def test_a_jitted_chain_rounds_after_every_operator(rng, name, dtype):

@@ -49,6 +49,7 @@ def stored(function, *specs, vjp_order=0, **options):
     return export.deserialize(exported.serialize(vjp_order))
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("symbolic", [False, True], ids=["fixed", "symbolic"])
 def test_every_operator_exports_as_plain_stablehlo(rng, symbolic):
     w, x = sample(rng, (8, 4), f32), sample(rng, (3, 6, 8), bfloat16)
@@ -140,6 +141,7 @@ def run_elsewhere(folder, payload, script):
     return np.load(folder / "out.npy")
 
 
+@pytest.mark.thorough
 def test_a_blob_runs_without_the_package(tmp_path, call):
     args, expected = call
     blob = export.export(jax.jit(model))(batch_of(f32, 256), *args[1:]).serialize()
@@ -151,6 +153,7 @@ result = jax.export.deserialize(blob).call(*args)
     assert_same(run_elsewhere(tmp_path, (blob, args), script), expected)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("first", ["", "jax.devices()"], ids=["cold", "back end started"])
 def test_a_serialised_executable_runs_after_an_import(native, tmp_path, call, first):
     args, expected = call

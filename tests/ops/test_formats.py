@@ -48,6 +48,7 @@ def test_zero_tiny_huge_and_broken_groups(rng, options, dtype, implementation):
     assert np.isnan(restored[[5, 8], :16]).all() and np.isnan(restored[6:8, -16:]).all()
 
 
+@pytest.mark.sampled
 @every_format
 @pytest.mark.parametrize(
     ("shape", "axis", "dtype"),
@@ -129,6 +130,7 @@ def test_static_4_bit_codes_saturate_and_take_nan_for_zero():
         assert_same(ops.quantize(x, 1, dtype=dtype), f32(codes).astype(dtype))
 
 
+@pytest.mark.sampled
 @every_format
 def test_under_vmap_each_slice_is_an_array_of_its_own(rng, options):
     x, options = sample(rng, (4, 3, 40), f32), grouped(options, 32)
@@ -179,6 +181,7 @@ def test_a_product_of_blocks_that_are_short_both_ways(rng):
     assert_product(ops.quantized_matmul(x, shifted), x, shifted)
 
 
+@pytest.mark.sampled
 @every_format
 @pytest.mark.parametrize("operator", [ops.dynamic_quantize, ops.fake_quantize])
 def test_rows_take_one_kernel_and_next_to_no_workspace(native, operator, options):

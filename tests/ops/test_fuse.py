@@ -16,6 +16,7 @@ from tests.support.fusing import as_one_job, centre, every_implementation, jobs,
 f32 = np.float32
 
 
+@pytest.mark.sampled
 @every_implementation
 @pytest.mark.parametrize("name", CHAINS)
 def test_chain(rng, name, implementation):

@@ -112,6 +112,7 @@ def test_each_transformation(rng, name, implementation):
     assert compare(jnp.asarray(whole_numbers(rng, 2, 4)), [name], implementation) >= works_for
 
 
+@pytest.mark.sampled
 @as_one_job
 @pytest.mark.parametrize("names", ["grad of vmap", "grad of grad", "vmap of linear_transpose"])
 def test_pairs_that_a_custom_rule_gets_wrong(rng, names, implementation):

@@ -82,6 +82,7 @@ def test_gradients_for_each_example_and_of_a_batch(rng, implementation):
     assert_near(program(x, gain), in_float64(functools.partial(gradients, rms_norm), x, gain))
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("name", ["layer_norm", "cross_entropy", "rope"])
 def test_tangents_and_second_derivatives(rng, name):
     piece = PIECES[name]

@@ -38,6 +38,7 @@ def centred_columns(x, gain, labels):
     return jax.nn.silu(y - y.mean(0))
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("function", "kernels"),
     [(dropout_then_norm, 1), (mean_loss, 1), (around_a_product, 2), (centred_columns, 2)],
@@ -73,6 +74,7 @@ def test_a_checkpoint_inside_still_holds_back_its_recomputation(rng):
     assert ours.count("optimization_barrier") == plain.count("optimization_barrier") > 0
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     "seed", [*range(12), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(12, 80))]
 )
@@ -93,6 +95,7 @@ THRESHOLDS = {
 }
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("in_xla", [None, "forward", "backward"])
 @pytest.mark.parametrize("name", THRESHOLDS)
 def test_an_element_never_misses_its_own_threshold(rng, name, in_xla):

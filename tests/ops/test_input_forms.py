@@ -37,6 +37,7 @@ FORMS = {
 }
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("dtype", [f32, ml_dtypes.bfloat16])
 @pytest.mark.parametrize("form", FORMS)
 def test_array_layouts(rng, form, dtype):
@@ -90,6 +91,7 @@ SETTINGS = {
 }
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("jit", [False, True], ids=["eager", "jit"])
 def test_strict_settings(rng, jit):
     x = sample(rng, (6, 8), "float16")

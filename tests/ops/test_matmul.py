@@ -62,6 +62,7 @@ def test_transformations_change_no_bit(rng, x, w):
 ASYMMETRIC = {"asymmetric": True}
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     ("left", "right"),
     [
@@ -162,6 +163,7 @@ def test_a_one_hot_row_times_its_transpose_is_one():
     np.testing.assert_allclose(result, 1, rtol=1e-6)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("rows", [(), (1,), (3,)], ids=str)
 @pytest.mark.parametrize("options", [{}, UINT8, {"group_size": 16}, {"dtype": E4M3}], ids=str)
 def test_weights_that_are_transposed_under_jit(rng, rows, options):

@@ -70,6 +70,7 @@ def test_groups_with_offsets_keep_the_bits_of_their_definition(x, weights, backe
     assert_same(ops.quantized_matmul(x, w, implementation=backend), expected)
 
 
+@pytest.mark.sampled
 @every_kind
 @pytest.mark.parametrize("name", ["int8", "mxfp8", "nvfp4"])
 @pytest.mark.parametrize("rows", [3, 40])
@@ -81,6 +82,7 @@ def test_a_nan_spoils_its_row_or_column_and_no_other(rng, weights, activations, 
     assert_same(np.isnan(result), (np.arange(rows) == 1)[:, None] | (np.arange(72) == 70))
 
 
+@pytest.mark.sampled
 @both_back_ends
 @pytest.mark.parametrize("axes", [(0, 0), (None, 0), (1, None)], ids=str)
 def test_vmap_over_rows_and_a_stack_of_weights(rng, x, backend, axes):
@@ -137,6 +139,7 @@ def test_other_forms_of_the_options_and_16_bit_rows(x, weights):
     assert_same(ops.quantized_matmul(x, w, **options), oracle.cast(np.asarray(expected), x.dtype))
 
 
+@pytest.mark.sampled
 @every_format
 @pytest.mark.parametrize("transposed", [False, True])
 def test_one_token_reads_the_weights_where_they_lie(options, transposed):

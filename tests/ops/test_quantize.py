@@ -47,6 +47,7 @@ def test_ties_survive_a_broadcast_divisor(rng):
     assert_same(ops.quantize(x, scale), oracle.quantize(x, scale))
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("codes", oracle.CODE_RANGES)
 @pytest.mark.parametrize("dtype", FLOATS)
 def test_per_channel_round_trip_matches_numpy(rng, dtype, codes):
@@ -84,6 +85,7 @@ def problems(draw):
     return shape, draw(st.sampled_from(FLOATS)), options
 
 
+@pytest.mark.thorough
 def test_any_shape_axes_groups_and_scheme(implementation):
     @settings(max_examples=8 if implementation == "pallas" else 50)
     @given(problems())

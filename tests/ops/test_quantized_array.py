@@ -90,6 +90,7 @@ def check_index(q, index):
     assert_same(*jax.jit(lambda q: (q[index].dequantize(), q.dequantize()[index]))(q))
 
 
+@pytest.mark.thorough
 def test_slices_integers_and_new_axes(q):
     @settings(max_examples=25)
     @given(hnp.basic_indices(SHAPE, allow_newaxis=True))
@@ -99,6 +100,7 @@ def test_slices_integers_and_new_axes(q):
     agrees()
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     "index",
     [

@@ -44,6 +44,7 @@ def test_with_jit_disabled(rng, implementation):
         assert_same(layer(x, implementation), expected_layer(x))
 
 
+@pytest.mark.thorough
 def test_nested_vmap_over_any_axes(rng, implementation):
     x = sample(rng, (2, 3, 4, 10), f32)
     pairs = list(itertools.product(range(4), range(3)))

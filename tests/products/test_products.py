@@ -87,6 +87,7 @@ CALLS = {
 }
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("operation", CALLS)
 def test_each_operator_on_each_product_and_dtype(operation, x64):
     for product in manual.PRODUCTS:
@@ -110,6 +111,7 @@ def test_each_cast(product, x64):
 CODES, HALVES = S((4, 32), "int8"), S((32,), "float16")
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     ("fn", "specs", "supported"),
     [

@@ -54,6 +54,7 @@ def test_random_cuts_picks_and_folds(target, seeds):
     assert kernels > 3
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("name", ["layer_norm", "interleaved_rope", "shifted_gate"])
 def test_gradients(rng, target, name):
     piece = PIECES[name]
@@ -78,6 +79,7 @@ def test_a_sum_has_one_order_on_every_target_and_for_any_number_of_rows(rng, tar
         assert_same(total, documented_sum(rows))
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("shape", [(1, 2**22 + 3), (1031, 4096), (1031, 4100)], ids=str)
 def test_results_that_are_written_past_the_cache(rng, target, shape):
     """The second run's buffers end at a page, so unless they fill it they are not aligned."""
@@ -89,6 +91,7 @@ def test_results_that_are_written_past_the_cache(rng, target, shape):
     assert_same(guarded.run(function, [x], target), function(x))
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("dtype", ["int4", "uint4", "float4_e2m1fn"])
 @pytest.mark.parametrize("shape", [(3, 2), (131, 6), (5, 7), (2, 8194), (1, 2**17 + 2)], ids=str)
 def test_4_bit_codes_are_read_and_written_two_to_a_byte(rng, target, shape, dtype):
@@ -105,6 +108,7 @@ def test_4_bit_codes_are_read_and_written_two_to_a_byte(rng, target, shape, dtyp
         assert_same(guarded.run(each, [codes], target), each(codes))
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 @pytest.mark.parametrize("width", [1, 2, 5, 16, 48, 300, 9000])
 def test_extremes_of_16_bit_floats_keep_every_nan(rng, target, width, dtype):
@@ -120,6 +124,7 @@ def test_extremes_of_16_bit_floats_keep_every_nan(rng, target, width, dtype):
     assert_same(results, expected)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("options", [o for o in NEWER_FORMATS if o["dtype"] != "nvfp4"], ids=named)
 def test_each_format_that_is_one_kernel(rng, target, options):
     x = np.resize(awkward_rows(rng, 64, "bfloat16"), (150, 64))

@@ -86,6 +86,7 @@ print(sum(hits))
 """
 
 
+@pytest.mark.thorough
 def test_the_persistent_cache_serves_a_new_process_the_right_kernel(tmp_path):
     """The second process meets the programs in another order, after one that is nearly alike."""
     first = python("-c", CACHED, tmp_path, "2", "3")
@@ -115,6 +116,7 @@ REMOVALS = {
 }
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("reason", REMOVALS)
 def test_without_the_compiler_xla_serves_and_says_why(tmp_path, reason):
     result = python("-c", WITHOUT.format(removal=REMOVALS[reason]), tmp_path)

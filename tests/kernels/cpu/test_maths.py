@@ -123,6 +123,7 @@ def test_functions_of_two_arguments(rng, target, function, reference, dtype):
     assert largest_error(actual, reference(wider(x), wider(y))) <= 1
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
 @oracle.quietly
 def test_every_16_bit_argument_of_every_function(target, dtype):

@@ -22,6 +22,7 @@ def reduced(x, axis=None, kind="max"):
     return getattr(ops, f"reduce_{kind}")(x, axis, implementation="native")
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_reductions(rng, instruction_set, dtype):
     kinds = ("max", "min", "absmax") if dtype in FLOATS else ("max", "min")

@@ -76,6 +76,7 @@ def test_every_format_in_both_layouts(rng, multiply, options, activations, shape
         assert_same(result, ops.quantized_matmul(x, w, implementation="xla"))
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("codes", ["int8", "uint8", "int4", "uint4", "float4_e2m1fn", E4M3, E5M2])
 def test_every_code_has_its_value(multiply, codes):
     """NaN, infinity and the subnormal codes too."""

@@ -43,6 +43,7 @@ def expected(x, y):
     return oracle.elementwise("less", x, y), oracle.dynamic_quantize(product, asymmetric=True)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("seed", range(1000, 1012))
 def test_random_chains(x64, seed):
     random = random_chain(seed)
@@ -64,6 +65,7 @@ def test_broadcasting_and_long_rows(rng, first, second, dtype):
         assert_same(in_one_call(native(chain), x, y), expected(x, y))
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(("codes", "asymmetric"), SCHEMES)
 @pytest.mark.parametrize("group_size", [None, 4, 32])
 def test_quantisation_of_awkward_rows(rng, instruction_set, codes, asymmetric, group_size):
@@ -140,6 +142,7 @@ def test_every_thread_treats_subnormal_numbers_alike():
     assert len(np.unique(in_one_call(native(lambda x: x * 1e-10), x).view(np.int32))) == 1
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("shape", [(8192, 4096), (16, 4096), (2, 2**24), (64, 2**19)], ids=str)
 @pytest.mark.parametrize("name", CHAINS)
 def test_the_chains_of_models_get_a_kernel_by_default_and_next_to_no_workspace(name, shape):

@@ -146,6 +146,7 @@ def test_float32_rounds_to_nearest_even_at_and_beside_every_tie(dtype):
     assert_identical(rounded, x.astype(dtype), dtype)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("dtype", [slow_unless(d in QUICK, d) for d in REALS if "e8m0" not in d])
 def test_reductions(rng, dtype):
     """XLA's maximum may drop NaN, so NumPy is the judge. JAX has none for float8_e8m0fnu."""
@@ -159,6 +160,7 @@ def test_reductions(rng, dtype):
     np.testing.assert_array_equal(np.array(results).astype(wide.dtype), extremes(wide))
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("dtype", ["int8", "uint16", "int32", "uint64"])
 @pytest.mark.parametrize("width", [3, 70, 9000])
 def test_bitwise_reductions(rng, dtype, width):

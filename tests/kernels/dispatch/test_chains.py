@@ -24,6 +24,7 @@ def placed(devices, arrays, put):
     return [put(x) if len(x) == SHAPE[0] else devices.put(x) for x in arrays]
 
 
+@pytest.mark.sampled
 @on("automatic", "explicit", "automatic 2x2")
 @pytest.mark.parametrize("name", ["layer_norm", "cross_entropy", "rope", "gelu_pooling"])
 def test_sharded_rows_cost_only_the_sum_of_the_parameters_gradients(rng, devices, name):
@@ -48,6 +49,7 @@ def test_the_gradient_of_a_shared_parameter_through_shard_map(rng):
     assert program.kernel_inputs
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("name", PIECES)
 def test_rows_that_are_split_or_shared_out_unevenly(rng, name):
     piece = PIECES[name]

@@ -43,6 +43,7 @@ def assert_product_and_gradient(program, x, w):
     np.testing.assert_allclose(gradient, np.broadcast_to(exactly(w).sum(1), x.shape), atol=1e-5)
 
 
+@pytest.mark.sampled
 @on_every_kind
 def test_a_product_of_sharded_rows_needs_no_collective(devices, x, w):
     layer = devices.mapped(jax.vmap(ops.quantized_matmul, (0, None)), w)
@@ -51,6 +52,7 @@ def test_a_product_of_sharded_rows_needs_no_collective(devices, x, w):
     assert (program.collectives, program.kernel_inputs) == ({}, {SHARD})
 
 
+@pytest.mark.sampled
 @on("automatic", "explicit", "part-manual", "manual and automatic")
 def test_a_split_contraction_costs_all_reduces_of_the_result(devices, x, w):
     layer = with_gradient(devices.mapped(lambda x, w: ops.quantized_matmul(x, w, 0.0), w))

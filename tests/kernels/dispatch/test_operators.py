@@ -78,6 +78,7 @@ def test_rows_run_the_kernel_on_each_shard_with_no_collective(devices, faulty):
     assert (program.collectives, program.kernel_inputs) == ({}, {SHARD})
 
 
+@pytest.mark.sampled
 @on_splitting_kinds
 @pytest.mark.parametrize("backend", ["native", "xla"])
 def test_a_split_reduced_axis_costs_only_small_all_reduces(devices, backend, faulty):

@@ -117,6 +117,7 @@ def processes(native, tmp_path_factory):
     return [pickle.loads(path.read_bytes()) for path in paths]
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("case", CASES, ids=" ".join)
 def test_both_processes_get_the_results_of_one_device(processes, case):
     x, w = operands()
