@@ -219,7 +219,7 @@ def floor(case, arrays, written):
 
 
 def reading(arrays, written=0, reuse=False):
-    """Read arrays on the CPU, and write so many bytes to a fresh or a reused buffer, in two ways."""
+    """Two ways to read arrays on the CPU, and write so many bytes to a fresh or reused buffer."""
     stream = _streaming_library()
     addresses = np.array([x.unsafe_buffer_pointer() for x in arrays], np.uint64)
     lengths = np.array([nbytes(x) for x in arrays], np.int64)

@@ -165,7 +165,7 @@ def test_in_a_chain(rng, options, implementation):
 def test_in_the_product(rng, options):
     x, w = sample(rng, (3, 80), f32), sample(rng, (80, 6), f32)
     w = ops.dynamic_quantize(w, 0, **grouped(options, 32))
-    rows = ops.dynamic_quantize(x, dtype="float8_e4m3fn" if w.dtype == "float8_e4m3fn" else "int8")
+    rows = ops.dynamic_quantize(x, dtype=w.dtype if "float8" in w.dtype.name else "int8")
     assert_product(ops.quantized_matmul(x, w), rows, w)
     rows = ops.dynamic_quantize(x, **grouped(options, 24))
     assert_product(ops.quantized_matmul(rows, w), rows, w)
