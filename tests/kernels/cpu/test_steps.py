@@ -110,8 +110,17 @@ def test_steps_on_every_pair_of_edge_values(rng, dtype):
 @every_dtype
 @pytest.mark.sampled
 def test_conversions(rng, dtype):
-    casts = [functools.partial(lax.convert_element_type, new_dtype=d) for d in REALS if d != dtype]
+    others = [d for d in REALS if d != dtype and not (dtype == "float64" and "float16" in d)]
+    casts = [functools.partial(lax.convert_element_type, new_dtype=d) for d in others]
     compare(casts, edge_values(rng, dtype))
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_float64_is_rounded_once_to_16_bits(rng, dtype):
+    """XLA is no reference: it rounds through float32, except to float16 with AVX512-FP16."""
+    x = edge_values(rng, "float64")
+    actual = ops.fuse(lambda x: x.astype(dtype), implementation="native")(x)
+    assert_identical(actual, oracle.cast(x, dtype), dtype)
 
 
 def test_every_e8m0_byte_is_kept():

@@ -212,7 +212,7 @@ class Converter:
             return self._to_integer(x, dtype, within)
         if x.dtype.itemsize < 4 and is_float(dtype):
             x = self._floats.get((x.name, x.dtype)) or x.astype(WORD)
-        if x.dtype == np.float64 and is_float(dtype) and dtype.itemsize == 1:
+        if x.dtype == np.float64 and is_float(dtype) and dtype.itemsize < 4:
             x = _round_to_odd(x)
         return self.narrow(x.astype(in_registers(dtype)), dtype, within)
 
