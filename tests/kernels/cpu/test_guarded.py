@@ -108,6 +108,13 @@ def test_4_bit_codes_are_read_and_written_two_to_a_byte(rng, target, shape, dtyp
         assert_same(guarded.run(each, [codes], target), each(codes))
 
 
+@pytest.mark.parametrize(("rows", "parts"), [(5, 2), (7, 3), (5, 6), (3, 8)])
+def test_bytes_that_take_turns_in_part_of_a_vector(rng, target, rows, parts):
+    x = 40 * sample(rng, (rows, parts + 1), f32)
+    actual = guarded.run(lambda x: x[:, 1:].astype(np.int8), [x], target)
+    assert_same(actual, oracle.cast(x[:, 1:], np.int8))
+
+
 @pytest.mark.sampled
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 @pytest.mark.parametrize("width", [1, 2, 5, 16, 48, 300, 9000])

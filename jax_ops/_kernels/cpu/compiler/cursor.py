@@ -9,7 +9,7 @@ import numpy as np
 from jax_ops._kernels.cpu.compiler.accumulators import Accumulator
 from jax_ops._kernels.cpu.compiler.layout import CACHE_LINE, padded
 from jax_ops._kernels.cpu.compiler.memory import Buffer, Memory, Row
-from jax_ops._kernels.cpu.compiler.packing import interleave, packed
+from jax_ops._kernels.cpu.compiler.packing import interleave_first, packed
 from jax_ops._kernels.cpu.compiler.vector import BOOL, Vector
 from jax_ops._kernels.rows.sweeps import Sweep
 from jax_ops._kernels.rows.traced import Value
@@ -67,8 +67,9 @@ class Cursor:
                 values = [
                     self._fold(b, address, count, x) for b, x in zip(buffers, values, strict=True)
                 ]
-            bits = [self.memory.converter.to_bits(x, first.dtype).resized(count) for x in values]
-            stored = packed(bits[0]) if first.is_packed else interleave(bits)
+            bits = [self.memory.converter.to_bits(x, first.dtype) for x in values]
+            stored = interleave_first(bits, count)
+            stored = packed(stored) if first.is_packed else stored
             self._store(address, stored, count == self.layout.lanes and not is_folded)
 
     def _fold(self, buffer: Buffer, address: str, count: int, x: Vector) -> Vector:
