@@ -54,6 +54,7 @@ def test_the_version_is_the_installed_one():
     assert jax_ops.__version__ == importlib.metadata.version("jax_ops")
 
 
+@pytest.mark.thorough
 def test_importing_has_no_side_effects():
     script = """
 import sys, jax
@@ -67,6 +68,7 @@ assert "jax.experimental.pallas" not in sys.modules and "llvmlite" not in sys.mo
     assert (result.returncode, result.stdout, result.stderr) == (0, "", "")
 
 
+@pytest.mark.thorough
 def test_info_says_why_a_back_end_is_missing():
     result = python("-m", "jax_ops", "info")
     lines = dict(line.split(maxsplit=1) for line in result.stdout.splitlines())
@@ -106,6 +108,7 @@ info.main()
     assert "missing: this jaxlib refuses the C++ kernels" in result.stdout, result.stderr
 
 
+@pytest.mark.thorough
 def test_an_unknown_command_lists_the_known_ones():
     result = python("-m", "jax_ops", "bench")
     assert result.returncode == 2 and "products" in result.stderr
@@ -116,6 +119,7 @@ def small_demo(monkeypatch):
     monkeypatch.setattr(demo, "_TOKENS", 64)
 
 
+@pytest.mark.thorough
 def test_the_demo_agrees_with_numpy(native, small_demo, capsys):
     assert demo.main() == 0
     rows = capsys.readouterr().out.split("\n\n")[0].splitlines()[2:]
@@ -124,6 +128,7 @@ def test_the_demo_agrees_with_numpy(native, small_demo, capsys):
     assert rows[0].startswith("fuse: add, norm, quantise") and rows[0].endswith(("close", "exact"))
 
 
+@pytest.mark.thorough
 def test_the_demo_agrees_with_numpy_when_xla_serves(small_demo, monkeypatch, capsys):
     monkeypatch.setattr(library, "problem", lambda: "it is missing")
     assert demo.main() == 0

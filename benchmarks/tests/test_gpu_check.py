@@ -54,6 +54,7 @@ class Crashing(Reduce):
         os._exit(1)
 
 
+@pytest.mark.thorough
 def test_without_a_gpu_it_says_so_and_fails(tmp_path):
     environment = {**os.environ, "JAX_PLATFORMS": "cpu", "PYTHONPATH": ""}
     command = [sys.executable, gpu_check.__file__]

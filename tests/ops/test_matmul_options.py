@@ -106,6 +106,7 @@ def test_vmap_over_the_scales_alone(x, weights):
     assert_same(jax.vmap(product)(scales), np.stack(list(map(product, scales))))
 
 
+@pytest.mark.thorough
 @every_kind
 def test_gradients_through_transposed_weights(rng, x, weights, activations):
     w = ops.dynamic_quantize(weights, 0, dtype="int4", group_size=32)

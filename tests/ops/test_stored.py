@@ -63,6 +63,7 @@ def check_whole(restored, arrays):
         assert_same(restored[name].dequantize(), q.dequantize())
 
 
+@pytest.mark.thorough
 def test_every_format_survives_a_pickle(arrays):
     check_whole(pickle.loads(pickle.dumps(arrays)), arrays)
 

@@ -98,6 +98,7 @@ def test_each_operator_on_each_product_and_dtype(operation, x64):
         assert taken == expected, product
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("product", manual.PRODUCTS)
 def test_each_cast(product, x64):
     taken = {

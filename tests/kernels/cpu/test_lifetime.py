@@ -53,6 +53,7 @@ def test_code_is_unmapped_with_its_executable():
     assert mapped_code() == before
 
 
+@pytest.mark.thorough
 def test_threads_compile_at_once(rng):
     x, start = sample(rng, (300, 1000), np.float32), threading.Barrier(8)
 

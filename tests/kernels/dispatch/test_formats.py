@@ -45,6 +45,7 @@ def test_the_bits_are_those_of_one_device_and_nothing_is_gathered(
     assert not program.collectives or program.only_all_reduces(8 * 2)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("options", FORMATS[1:], ids=named)
 def test_groups_that_straddle_devices(rng, options):
     x = sample(rng, (8, 72), f32)
@@ -80,6 +81,7 @@ def test_the_product(rng, devices, options, depth, spec):
     assert_product(result, ops.dynamic_quantize(x), ops.dynamic_quantize(w, 0, **options))
 
 
+@pytest.mark.thorough
 @on("automatic", "explicit")
 def test_learned_scales(rng, devices):
     x, scale = sample(rng, (8, 64), f32), rng.uniform(0.2, 0.5, 64).astype(f32)

@@ -143,6 +143,7 @@ def test_the_kernel_runs_on_each_shard(rng, devices, transposed, split, options,
     assert generated_kernels(jax.jit(layer).lower(rows, stored).compile())
 
 
+@pytest.mark.thorough
 @on("automatic", "explicit")
 @pytest.mark.parametrize("options", [{}, UINT8], ids=["int8", "uint8"])
 def test_a_split_integer_sum_keeps_the_bits_of_the_kernel(rng, devices, options):

@@ -172,6 +172,7 @@ def test_a_part_manual_mesh_runs_the_kernel_on_every_jax_version(faulty):
     assert program.kernel_inputs == {SHARD}
 
 
+@pytest.mark.thorough
 @on("manual and automatic", "explicit and automatic")
 def test_xla_serves_a_partly_automatic_mesh(devices, faulty):
     rows = Program.run(devices.mapped(quantizations), devices.by_rows(faulty))
@@ -213,6 +214,7 @@ def unevenly(fn, *spec):
     return lambda x: fn(lax.with_sharding_constraint(x, NamedSharding(automatic.mesh, P(*spec))))
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(("width", "dtype"), [(61, "float32"), (5, "bfloat16"), (7, "float64")])
 def test_the_padding_of_uneven_shards_enters_no_result(width, dtype, faulty):
     x = faulty[:, :width].astype(dtype)
