@@ -3,7 +3,8 @@
 import json
 import math
 import re
-from pathlib import Path
+from collections.abc import Iterable
+from pathlib import Path, PureWindowsPath
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -56,18 +57,47 @@ def read_json(path: Path) -> dict[str, Any]:
     return content
 
 
-def find_tensors(folder: Path) -> dict[str, Tensor]:
-    """Every tensor of the model, once all its files are known to be there and whole."""
-    listed = _listed(folder)
+def module_of(name: str) -> str:
+    return name.rpartition(".")[0]
+
+
+def folder_of(path: Path) -> Path:
+    """The folder of a model that is given as that folder or as one of its files."""
+    if path.is_dir():
+        return path
+    if path.is_file() and path.suffix.lower() == ".safetensors":
+        return path.parent
+    _refuse_gguf([path])
+    raise ArgumentError(
+        f"{NAME}: {str(path)!r} is no folder or .safetensors file. For a model on the Hub, pass "
+        "the result of huggingface_hub.snapshot_download."
+    )
+
+
+def _refuse_gguf(paths: Iterable[Path]) -> None:
+    for path in paths:
+        if path.suffix.lower() == ".gguf" and path.is_file():
+            raise UnsupportedError(
+                f"{NAME}: {path} is in llama.cpp's format GGUF, but only safetensors can be read."
+            )
+
+
+def find_tensors(source: Path) -> dict[str, Tensor]:
+    """Every tensor of a folder or a file, once all their files are known to be there and whole."""
+    folder = folder_of(source)
+    listed = _listed(folder) if source == folder else _listed_with(source)
     if listed:
-        paths = [folder / name for name in sorted(set(listed.values()))]
+        paths = sorted(set(listed.values()))
+    elif source != folder:
+        paths = [source]
     else:
         paths = [folder / _SINGLE] if (folder / _SINGLE).exists() else _unlisted(folder)
-    if missing := [path.name for path in paths if not path.is_file()]:
+    if missing := [str(path.relative_to(folder)) for path in paths if not path.is_file()]:
         raise ArgumentError(f"{NAME}: {folder} lacks the shard {', '.join(missing)}.")
     tensors: dict[str, Tensor] = {}
     for tensor in (tensor for path in paths for tensor in _tensors_in(path)):
-        if listed.get(tensor.name, tensor.path.name) != tensor.path.name:
+        unlisted = tensor.path if source == folder else source
+        if listed.get(tensor.name, unlisted) != tensor.path:
             continue
         if (other := tensors.setdefault(tensor.name, tensor)) is not tensor:
             raise ArgumentError(f"{NAME}: {tensor.name} is in both {other.path} and {tensor.path}.")
@@ -78,24 +108,42 @@ def find_tensors(folder: Path) -> dict[str, Tensor]:
     return tensors
 
 
-def _listed(folder: Path) -> dict[str, str]:
+def _listed(folder: Path) -> dict[str, Path]:
     """The file of each tensor, if the folder has an index."""
     if not (folder / _INDEX).exists():
         return {}
     listed = read_json(folder / _INDEX).get("weight_map")
-    is_map = isinstance(listed, dict) and all(isinstance(name, str) for name in listed.values())
-    if not listed or not is_map or any(Path(name).name != name for name in listed.values()):
+    if not listed or not isinstance(listed, dict) or not all(map(_is_within, listed.values())):
         raise ArgumentError(
             f"{NAME}: the weight_map of {folder / _INDEX} must name a file of that folder for each "
             "tensor."
         )
-    return listed
+    # A Windows path takes either slash.
+    paths = {file: folder.joinpath(*PureWindowsPath(file).parts) for file in set(listed.values())}
+    return {name: paths[file] for name, file in listed.items()}
+
+
+def _is_within(file: Any) -> bool:
+    if not isinstance(file, str):
+        return False
+    path = PureWindowsPath(file)
+    return bool(path.parts) and not path.anchor and ".." not in path.parts
+
+
+def _listed_with(shard: Path) -> dict[str, Path]:
+    """A shard's part of the index, and the rest of its modules: scales may lie in the next one."""
+    listed = _listed(shard.parent)
+    modules = {name: module_of(name) for name in listed if not name.endswith("bias")}
+    own = {module for name, module in modules.items() if module and listed[name] == shard}
+    return {name: x for name, x in listed.items() if x == shard or modules.get(name) in own}
 
 
 def _unlisted(folder: Path) -> list[Path]:
     """Without an index, a name such as model-00001-of-00003 still says which shards there are."""
-    paths = set(folder.glob("*.safetensors"))
+    # macOS leaves a hidden file of the same suffix beside each that it copies.
+    paths = set(folder.glob("[!.]*.safetensors"))
     if not paths:
+        _refuse_gguf(sorted(folder.iterdir()))
         raise ArgumentError(f"{NAME}: {folder} holds no .safetensors file.")
     for path in list(paths):
         if match := re.fullmatch(r"(.*-)(\d+)-of-(\d{1,5})\.safetensors", path.name):

@@ -83,6 +83,38 @@ def test_a_model_that_is_not_quantised(tmp_path):
     assert_same(ops.load_quantized(tmp_path), tensors)
 
 
+@pytest.mark.parametrize("prefix", ["parts/", "./parts/", "parts\\"])
+def test_an_index_that_names_a_sub_folder(folder, prefix):
+    expected = ops.load_quantized(folder)
+    (folder / "parts").mkdir()
+    for shard in SHARDS:
+        (folder / shard).rename(folder / "parts" / shard)
+    places = json.loads((folder / INDEX).read_text())["weight_map"]
+    places = {name: prefix + shard for name, shard in places.items()}
+    (folder / INDEX).write_text(json.dumps({"weight_map": places}))
+    assert_same(ops.load_quantized(folder), expected)
+
+
+def test_the_path_of_one_file(folder):
+    whole = ops.load_quantized(folder)
+    # The shard has only the shape of its weight, and brings the rest along.
+    expected = {name: whole[name] for name in ("layer.0.weight", "norm.weight", "step")}
+    assert_same(ops.load_quantized(folder / SHARDS[1]), expected)
+    save_file(module("other"), folder / "blob")
+    (folder / "other.safetensors").symlink_to(folder / "blob")
+    loaded = ops.load_quantized(folder / "other.safetensors")
+    assert_same(loaded, {"other.weight": whole["layer.0.weight"]})
+    (folder / "model.gguf").write_bytes(b"GGUF")
+    with pytest.raises(ops.UnsupportedError, match="GGUF"):
+        ops.load_quantized(folder / "model.gguf")
+
+
+def test_the_hidden_files_of_macos_are_no_shards(folder):
+    (folder / INDEX).unlink()
+    (folder / f"._{SHARDS[0]}").write_bytes(bytes(4096))
+    assert len(ops.load_quantized(folder)) == 4
+
+
 def test_a_long_load_shows_progress(folder, monkeypatch, capsys):
     monkeypatch.setattr(load, "_SECONDS_WITHOUT_PROGRESS", 0)
     ops.load_quantized(folder)
@@ -117,11 +149,18 @@ DAMAGE = {
     "puts norm.bias in": edit(INDEX, lambda data: data.replace(b"norm.weight", b"norm.bias")),
     "a file of that folder": edit(INDEX, lambda data: data.replace(b"model-", b"../model-")),
     "no config.json with": remove("config.json"),
-    "not as compressed-tensors writes it": configured(config_groups=None),
+    "not as compressed-tensors writes it": configured(config_groups=["group_0"]),
     r"weight_scale is bfloat16 \[4, 2\].*needs .*\[4, 3\]": configured({"group_size": 64}),
     "weight_zero_point is missing": configured({"symmetric": False}),
     "m.weight_scale is missing": holding(weight_scale=None),
     "m.weight_zero_point is no part": holding(weight_zero_point=ONE),
+    "no target of config.json matches 'layer.0'": configured(
+        config_groups={"group_0": {"targets": ["lm_head", "re:.*proj"], "weights": WEIGHTS}}
+    ),
+    "'group' lacks positive sizes": configured({"group_size": None}),
+    "128.5 is no integer": configured({"group_size": 128.5}),
+    "'maybe' is neither true nor false": configured({"symmetric": "maybe"}),
+    "must name a file": edit(INDEX, lambda data: data.replace(b"model-", b"/model-")),
     r"weight_packed is int32 \[4, 24\]": holding(weight_shape=np.int64([4, 200])),
 }
 FOREIGN = {
@@ -134,6 +173,10 @@ FOREIGN = {
     "transforms": configured(transform_config={"config_groups": {"R1": {}}}),
     "format 'marlin-24'": configured(format="marlin-24"),
     "strategy 'attn_head'": configured({"strategy": "attn_head"}),
+    "scheme 'W3A16'": configured(config_groups={"W3A16": ["Linear"]}),
+    "it holds m.weight_offset": holding(weight_offset=np.ones((4, 2), f32)),
+    "ModelOpt": lambda folder: (folder / "config.json").rename(folder / "hf_quant_config.json"),
+    "GGUF": lambda folder: [remove(*SHARDS, INDEX)(folder), (folder / "model.gguf").touch()],
     "uncompressed weight": holding(weight=np.ones((4, 189), f32)),
 }
 

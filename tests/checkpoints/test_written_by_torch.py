@@ -100,3 +100,21 @@ def test_another_width_is_refused(tmp_path, preset):
     write(tmp_path, {preset: ["Linear"]}, {"up": (8, 128)})
     with pytest.raises(ops.UnsupportedError, match=r"uses [36]-bit"):
         ops.load_quantized(tmp_path)
+
+
+@pytest.mark.parametrize("preset", ["FP8", "FP8_DYNAMIC", "W4A16_ASYM", "MXFP4", "NVFP4"])
+def test_experts_that_the_library_has_stacked(tmp_path, preset):
+    from compressed_tensors.entrypoints.convert.converters.moe_expert_packer import MoEExpertPacker
+    from safetensors.torch import load_file, save_file
+
+    projections, path = ("gate_proj", "up_proj", "down_proj"), tmp_path / "model.safetensors"
+    names = [f"mlp/experts/{i}/{name}" for name in projections for i in range(3)]
+    weights = write(tmp_path, {preset: ["Linear"]}, dict.fromkeys(names, (16, 256)))
+    gate, up, down = np.stack(list(weights.values())).reshape(3, 3, 16, 256)
+    tensors = {name.replace("/", "."): x.clone() for name, x in load_file(path).items()}
+    save_file(tensors, path)
+    save_file(MoEExpertPacker.from_pretrained(tmp_path).process(tensors), path)
+    loaded = ops.load_quantized(tmp_path)
+    assert_same(loaded["mlp.experts.down_proj.weight"].dequantize(bfloat16), down)
+    joined = np.concatenate([gate, up], 1)
+    assert_same(loaded["mlp.experts.gate_up_proj.weight"].dequantize(bfloat16), joined)
