@@ -57,8 +57,8 @@ def result_types(name):
 
 def emulate(code, name, *arrays):
     results = [sample(np.random.default_rng(1), x.shape, x.dtype) for x in result_types(name)]
-    for block in range(code.launches[0]["blocks"]):
-        emulator.run(code, [block], *(arrays[i] for i in code.operands), *results)
+    blocks = range(code.launches[0]["blocks"])
+    emulator.run(code, blocks, *(arrays[i] for i in code.operands), *results)
     return results
 
 

@@ -69,10 +69,8 @@ class Launches:
 
         def launch(kernel, *buffers):
             code, results = batch[next(names)], _blank(kernel, *buffers)
-            for block in range(code.launches[0]["blocks"]):
-                emulator.run(
-                    code, [block], *(np.array(buffers[i]) for i in code.operands), *results
-                )
+            operands = [np.array(buffers[i]) for i in code.operands]
+            emulator.run(code, range(code.launches[0]["blocks"]), *operands, *results)
             return list(map(jnp.asarray, results))
 
         with _launched_by(launch):
