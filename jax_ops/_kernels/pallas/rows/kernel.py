@@ -97,9 +97,10 @@ def run(program: RowProgram, place: Place, *operands: Array) -> list[Array]:
         kernel_name="jax_ops_rows" if program.reduces else "jax_ops_map",
         compiler_params=plgpu.CompilerParams(
             lowering_semantics=plgpu.LoweringSemantics.Lane,
-            # A thread reads only the shared memory that it wrote, and reductions have their own
-            # barriers. But a spare thread must not read a sum that its twin has already added to.
-            unsafe_no_auto_barriers=not (plan.summed and has_spare_threads),
+            # A thread reads only the memory that it wrote, and reductions have their own barriers.
+            # But a spare thread must not read a sum, in shared memory or in the result, that its
+            # twin has already added to. Mosaic then puts a barrier on either side of each store.
+            unsafe_no_auto_barriers=not (plan.folds and has_spare_threads),
         ),
     )
     taken = (array for array in types if array not in made)
