@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jax_ops as ops
-from benchmarks import gpu_peers
+from benchmarks import gpu_codes, gpu_peers
 from benchmarks.suite import formulas
 from tests.support import arrays as support
 from tests.support import chains, oracle, pieces, rounding_chains
@@ -108,20 +108,7 @@ class Quantize(_OfOneArray):
         return functools.partial(library.quantize, code=self.code)
 
     def verify(self, results, x):
-        """A GPU's division is within 2 ULP, which can move a code that lies next to a tie."""
-        values, scale, offset, *divisor = oracle.dynamic_quantize(x, **self._options())
-        ulp = np.finfo(np.float32).eps
-        chains.assert_close(results[:2], [values, scale])
-        if scale.dtype == np.float32:
-            np.testing.assert_allclose(results[1], scale, rtol=2 * ulp)
-        if divisor:
-            np.testing.assert_allclose(results[2], divisor[0], rtol=2 * ulp)
-        if self.integer_offset:
-            chains.assert_close(results[2].astype(values.dtype), offset.astype(values.dtype))
-        elif self.asymmetric:
-            # The offset is top - hi * r, and takes on the error of the product.
-            top = oracle.CODE_RANGES[self.code][1]
-            np.testing.assert_allclose(top - results[2], top - offset, 4 * ulp, top * ulp)
+        gpu_codes.verify(results, x, **self._options())
 
 
 @dataclass(frozen=True)
