@@ -1,6 +1,5 @@
 """What gpu_check.py checks, times and compiles."""
 
-from benchmarks import gpu_peers
 from benchmarks.gpu_kinds import (
     Batched,
     Fuse,
@@ -15,7 +14,6 @@ from benchmarks.gpu_kinds import (
 )
 from tests.support import arrays as support
 from tests.support import chains, pieces, rounding_chains
-from tests.support.gpu import compiler
 
 _WIDTHS = (7, 100, 768, 1076, 4096, 11008, 50257)
 _PAST_2_TO_THE_31 = (2**19 + 8, 4096)
@@ -38,6 +36,7 @@ CHECKED = [
     *(Quantize((67, 2048), code=name) for name in ("float4_e2m1fn", "mxfp8", "mxfp4", "nvfp4")),
     Quantize((67, 576), code="uint4", group_size=128, asymmetric=True),
     Quantize((67, 2048), code="uint8", integer_offset=True),
+    Quantize((67, 576), code="uint4", group_size=128, integer_offset=True),
     Quantize((300, 768), 0),
     Quantize((300, 768), None),
     Quantize(_PAST_2_TO_THE_31),
@@ -71,9 +70,3 @@ TIMED = [
     *(Train(name, (16384, 4096)) for name in ("rms_norm", "layer_norm", "swiglu", "rope")),
     Train("cross_entropy", (2048, 32000)),
 ]
-
-COMPILED = {
-    f"{label} {case}": compiler.Case(function, case.specs())
-    for case in TIMED
-    for label, function in [("pallas", case.ours("pallas")), ("jnp", case.peer(gpu_peers.Jnp()))]
-}

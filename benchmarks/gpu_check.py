@@ -7,15 +7,12 @@ With --compiled, needs no GPU: compiles the timed cases and prints what the comp
 """
 
 import argparse
-import faulthandler
 import functools
-import multiprocessing
 import os
 import statistics
 import sys
+import tempfile
 import time
-from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
-from dataclasses import dataclass
 from pathlib import Path
 
 import jax
@@ -25,12 +22,13 @@ import numpy as np
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 from benchmarks import gpu_cases, gpu_peers
+from benchmarks.gpu_workers import Failure, isolated
 from jax_ops._kernels.dispatch import devices, routing
 from tests.support import arrays as support
 from tests.support.gpu import compiler
 
+PARTS = ("check", "time", "torch")
 ROUNDS, CALLS = 5, 40
-SECONDS_PER_TASK = 90
 ROWS_VERIFIED = 512
 
 
@@ -111,140 +109,138 @@ def measure_torch(case, device):
     return seconds_per_call(lambda: compiled(*tensors), lambda _: wait())
 
 
-@dataclass(frozen=True)
-class Failure:
-    reason: str
-
-
-def _within(seconds, task, case):
-    faulthandler.dump_traceback_later(seconds, exit=True)
-    try:
-        return task(case)
-    finally:
-        faulthandler.cancel_dump_traceback_later()
-
-
-def isolated(task, cases, deadline):
-    """Each case with the result of `task`, or a `Failure`.
-
-    A compiler can abort, a kernel can hang, and after a fault CUDA refuses all further work. So
-    tasks run in a child process, which is replaced after anything worse than a wrong result.
-    """
-    start = functools.partial(ProcessPoolExecutor, 1, multiprocessing.get_context("spawn"))
-    child = start()
-    for case in cases:
-        seconds = min(deadline - time.monotonic(), SECONDS_PER_TASK)
-        if seconds <= 0:
-            yield case, Failure("not run: out of time")
-            continue
-        future = child.submit(_within, seconds, task, case)
-        if (error := future.exception()) is None:
-            yield case, future.result()
-            continue
-        if isinstance(error, BrokenExecutor):
-            yield case, Failure(f"the process crashed, or was ended after {seconds:.0f} s")
-        else:
-            yield case, Failure(f"{type(error).__name__}: {' '.join(str(error).split())[:500]}")
-        if not isinstance(error, AssertionError):
-            child.shutdown()
-            child = start()
-    child.shutdown()
+def compile_both(case, architecture):
+    """The figures of `report_compiled` for the kernel, and for plain jnp."""
+    figures = []
+    for function in (case.ours("pallas"), case.peer(gpu_peers.Jnp())):
+        with tempfile.TemporaryDirectory() as dump:
+            c = compiler.compile_here(
+                compiler.Case(function, case.specs()), architecture, Path(dump)
+            )
+        kib = -(-c.temporary_bytes // 1024)
+        figures.append((c.kernels, c.passes, c.registers, c.spill_bytes, kib))
+    return figures
 
 
 def print_row(*cells):
     print("|", " | ".join(map(str, cells)), "|", flush=True)
 
 
-def print_head(*titles):
+def print_table(titles, results, cells):
+    """Print `cells(case, result)` for each result as it arrives. Gives those that did not fail."""
     print()
-    print_row(*titles)
-    print_row(*["---"] * len(titles))
-
-
-def run(checked, timed, seconds, implementation="pallas", torch_device=None):
-    """Print every result as it arrives. Gives the number of our cases that failed."""
-    deadline = time.monotonic() + seconds
-    failures, measured = 0, {}
-
-    print_head("Case", "Against NumPy")
-    task = functools.partial(check, implementation=implementation)
-    for case, result in isolated(task, checked, deadline):
-        failures += isinstance(result, Failure)
-        print_row(case, f"FAILED {result.reason}" if isinstance(result, Failure) else "ok")
-
-    print_head("Case", "Kernel µs", "GB/s", "Copy GB/s", "Default µs", "jnp µs", "jnp / kernel")
-    task = functools.partial(measure, implementation=implementation)
-    for case, result in isolated(task, timed, deadline):
+    print_row("Case", *titles)
+    print_row("---", *["---"] * len(titles))
+    passed = {}
+    for case, result in results:
         if isinstance(result, Failure):
-            failures += 1
             print_row(case, f"FAILED {result.reason}")
-            continue
+        else:
+            passed[case] = result
+            print_row(case, *cells(case, result))
+    return passed
+
+
+def report_checks(cases, deadline, implementation, jobs):
+    task = functools.partial(check, implementation=implementation)
+    return print_table(["Against NumPy"], isolated(task, cases, deadline, jobs), lambda *_: ["ok"])
+
+
+def report_times(cases, deadline, implementation):
+    def cells(_, result):
         micro = {name: 1e6 * taken for name, (_, taken) in result.items()}
         rates = [result[name][0] / micro[name] / 1e3 for name in ("kernel", "copy")]
         figures = [micro["kernel"], *rates, micro["default"], micro["jnp"]]
-        print_row(case, *(f"{x:.0f}" for x in figures), f"{micro['jnp'] / micro['kernel']:.2f}")
-        measured[case] = micro["kernel"]
+        return *(f"{x:.0f}" for x in figures), f"{micro['jnp'] / micro['kernel']:.2f}"
 
-    if torch_device:
-        report_torch(measured, torch_device, deadline)
-    total = len(checked) + len(timed)
-    print(f"\n{total - failures} of {total} cases passed.")
-    return failures
+    titles = "Kernel µs", "GB/s", "Copy GB/s", "Default µs", "jnp µs", "jnp / kernel"
+    task = functools.partial(measure, implementation=implementation)
+    return print_table(titles, isolated(task, cases, deadline), cells)
 
 
-def report_torch(measured, device, deadline):
-    """Print torch.compile's time beside the kernel's `measured` microseconds."""
+def report_torch(cases, deadline, device, measured):
+    """torch.compile's time, and its ratio to the kernel's for the cases that were `measured`."""
     [(_, problem)] = isolated(require_torch, [device], deadline)
     if problem:
-        print(f"\ntorch.compile is left out: {problem.reason}")
-        return
-    print_head("Case", "torch.compile µs", "torch / kernel")
-    task = functools.partial(measure_torch, device=device)
-    for case, result in isolated(task, measured, deadline):
-        if isinstance(result, Failure):
-            print_row(case, result.reason)
-        else:
-            print_row(case, f"{1e6 * result:.0f}", f"{1e6 * result / measured[case]:.2f}")
+        print(f"\ntorch.compile is left out: {problem.reason}", flush=True)
+        return {}
+
+    def cells(case, seconds):
+        ratio = f"{seconds / measured[case]['kernel'][1]:.2f}" if case in measured else "-"
+        return f"{1e6 * seconds:.0f}", ratio
+
+    results = isolated(functools.partial(measure_torch, device=device), cases, deadline)
+    return print_table(["torch.compile µs", "torch / kernel"], results, cells)
 
 
-def report_compiled(cases, architecture):
-    """Print the figures of the kernel beside those of plain jnp. Gives the number of failures."""
-    names = [f"{label} {case}" for case in cases for label in ("pallas", "jnp")]
-    batch = compiler.compile_cases("benchmarks.gpu_cases:COMPILED", architecture, names)
+def report_compiled(cases, deadline, architecture, jobs):
+    def cells(_, pair):
+        return [f"{ours} / {plain}" for ours, plain in zip(*pair, strict=True)]
+
     print(f"Compiled for {architecture} by jax {jax.__version__}. Each cell is pallas / jnp.")
-    print_head("Case", "Kernels", "Passes", "Registers", "Spilled bytes", "Temporary KiB")
-    failures = 0
-    for case in cases:
-        try:
-            pair = [batch[f"{label} {case}"] for label in ("pallas", "jnp")]
-        except compiler.CompileError as error:
-            failures += 1
-            print_row(case, f"FAILED {' '.join(str(error).split())[-300:]}")
-            continue
-        figures = [
-            (c.kernels, c.passes, c.registers, c.spill_bytes, -(-c.temporary_bytes // 1024))
-            for c in pair
-        ]
-        print_row(case, *(f"{ours} / {plain}" for ours, plain in zip(*figures, strict=True)))
-    return failures
+    titles = "Kernels", "Passes", "Registers", "Spilled bytes", "Temporary KiB"
+    task = functools.partial(compile_both, architecture=architecture)
+    return print_table(titles, isolated(task, cases, deadline, jobs), cells)
 
 
-def main(arguments=None):
+def run(checked, timed, deadline, parts=None, jobs=1, implementation="pallas", device="cuda"):
+    """Print the tables of `parts`, or of all. Gives the number of cases that failed.
+
+    Those of torch, which is optional, count only if `parts` names it.
+    """
+    passed = {part: {} for part in PARTS}
+    if "check" in (parts or PARTS):
+        passed["check"] = report_checks(checked, deadline, implementation, jobs)
+    if "time" in (parts or PARTS):
+        passed["time"] = report_times(timed, deadline, implementation)
+    if "torch" in (parts or PARTS):
+        passed["torch"] = report_torch(timed, deadline, device, passed["time"])
+    counted = set(parts or ("check", "time"))
+    total = sum(len(checked if part == "check" else timed) for part in counted)
+    right = sum(len(passed[part]) for part in counted)
+    print(f"\n{right} of {total} cases passed.", flush=True)
+    return total - right
+
+
+def shard(text):
+    """The slice of a table's cases that "K/N" stands for."""
+    k, n = map(int, text.split("/"))
+    if not 1 <= k <= n:
+        raise ValueError(text)
+    return slice(k - 1, None, n)
+
+
+def parse(arguments):
+    """The options, with the cases that they leave `checked` and `timed`."""
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("--compiled", nargs="?", const="sm_90a", choices=compiler.ARCHITECTURES)
-    parser.add_argument("--only", default="", metavar="TEXT", help="cases whose name holds TEXT")
-    parser.add_argument("--minutes", type=float, default=7.5, help="stop after this long")
+    add, add_mode = parser.add_argument, parser.add_mutually_exclusive_group().add_argument
+    add_mode("--compiled", nargs="?", const="sm_90a", choices=compiler.ARCHITECTURES)
+    add_mode("--parts", nargs="+", choices=PARTS, help="print only these tables")
+    add("--only", default="", metavar="TEXT", help="cases whose name holds TEXT")
+    add("--shard", type=shard, default="1/1", metavar="K/N", help="every Nth case, from the Kth")
+    add("--jobs", type=int, default=1, help="processes that check or compile; timings run alone")
+    add("--minutes", type=float, default=7.5, help="stop after this long")
     options = parser.parse_args(arguments)
-    checked, timed = (
-        [case for case in cases if options.only.lower() in str(case).lower()]
-        for cases in ([] if options.compiled else gpu_cases.CHECKED, gpu_cases.TIMED)
-    )
-    if not checked and not timed:
-        parser.error(f"no case has {options.only!r} in its name")
+    if options.jobs < 1:
+        parser.error("--jobs must be 1 or more")
+    parts = {"time"} if options.compiled else set(options.parts or PARTS)
 
-    # This process, its child and torch share the GPU.
+    def chosen(cases):
+        return [case for case in cases if options.only.lower() in str(case).lower()][options.shard]
+
+    options.checked = chosen(gpu_cases.CHECKED) if "check" in parts else []
+    options.timed = chosen(gpu_cases.TIMED) if parts - {"check"} else []
+    if not options.checked and not options.timed:
+        parser.error(f"no case of these parts and this shard has {options.only!r} in its name")
+    return options
+
+
+def main(arguments=None):
+    options = parse(arguments)
+    deadline = time.monotonic() + 60 * options.minutes
+    # This process, its children and torch share the GPU.
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
     if not options.compiled and (platform := devices.default_platform()) != "cuda":
         sys.exit(
@@ -254,10 +250,14 @@ def main(arguments=None):
     if reason := routing.unavailable("pallas", "cuda"):
         sys.exit(f"The Pallas back end is unavailable: {reason}.")
     if options.compiled:
-        sys.exit(compiler.missing() or bool(report_compiled(timed, options.compiled)))
+        if reason := compiler.missing():
+            sys.exit(reason)
+        os.environ.update(compiler.ENVIRONMENT)  # for the children
+        passed = report_compiled(options.timed, deadline, options.compiled, options.jobs)
+        sys.exit(len(passed) < len(options.timed))
 
-    print(f"{jax.devices()[0].device_kind}, jax {jax.__version__}")
-    sys.exit(bool(run(checked, timed, 60 * options.minutes, torch_device="cuda")))
+    print(f"{jax.devices()[0].device_kind}, jax {jax.__version__}", flush=True)
+    sys.exit(bool(run(options.checked, options.timed, deadline, options.parts, options.jobs)))
 
 
 if __name__ == "__main__":

@@ -1,7 +1,11 @@
 """benchmarks/gpu_check.py, as far as a CPU can take it."""
 
+import contextlib
 import dataclasses
+import math
 import os
+import re
+import shlex
 import subprocess
 import sys
 import time
@@ -10,7 +14,7 @@ import jax
 import numpy as np
 import pytest
 
-from benchmarks import gpu_cases, gpu_check, gpu_peers
+from benchmarks import gpu_cases, gpu_check, gpu_peers, gpu_workers
 from benchmarks.gpu_kinds import (
     Fuse,
     InPlace,
@@ -157,7 +161,8 @@ def test_the_torch_peer_computes_the_same(rng, case):
 @pytest.mark.slow
 def test_neither_a_wrong_result_nor_a_crash_stops_the_rest(capsys):
     checked = [Wrong((4, 8)), Crashing((4, 9)), Reduce((4, 10))]
-    assert gpu_check.run(checked, [Wrong((4, 11)), Quantize((4, 12))], 600, "xla") == 3
+    timed = [Wrong((4, 11)), Quantize((4, 12))]
+    assert gpu_check.run(checked, timed, math.inf, ["check", "time"], implementation="xla") == 3
     lines = capsys.readouterr().out.splitlines()
     wrong, crash, right, untimed, timed = (line.split(" | ") for line in lines if "[4, " in line)
     assert wrong[1].startswith("FAILED AssertionError")
@@ -169,17 +174,75 @@ def test_neither_a_wrong_result_nor_a_crash_stops_the_rest(capsys):
 
 
 @pytest.mark.slow
-def test_a_task_that_hangs_is_ended(monkeypatch):
-    monkeypatch.setattr(gpu_check, "SECONDS_PER_TASK", 0.1)
-    [(_, result)] = gpu_check.isolated(time.sleep, [600], float("inf"))
-    assert "was ended" in result.reason
+def test_a_task_that_hangs_is_ended_and_holds_up_no_other(monkeypatch):
+    monkeypatch.setattr(gpu_workers, "SECONDS_PER_TASK", 3)
+    *others, (_, hung) = gpu_workers.isolated(time.sleep, [600, 0, 0.01], math.inf, jobs=2)
+    assert others == [(0, None), (0.01, None)]
+    assert "was ended" in hung.reason
 
 
-def test_a_case_that_time_does_not_allow_fails(capsys):
-    assert gpu_check.run(SMALL[:1], SMALL[1:3], seconds=0, torch_device="cuda") == 3
+@pytest.mark.parametrize(
+    ("parts", "failures", "rows"),
+    [(None, 3, 3), (["check"], 1, 1), (["time"], 2, 2), (["torch"], 2, 0)],
+)
+def test_a_case_that_time_does_not_allow_fails(capsys, parts, failures, rows):
+    assert gpu_check.run(SMALL[:1], SMALL[1:3], -math.inf, parts) == failures
     printed = capsys.readouterr().out
-    assert printed.count("FAILED not run: out of time") == 3
-    assert "torch.compile is left out: not run" in printed
+    assert printed.count("FAILED not run: out of time") == rows
+    assert ("torch.compile is left out: not run" in printed) == (parts in (None, ["torch"]))
+
+
+@pytest.mark.parametrize(("parts", "ratio"), [(["torch"], "-"), (["time", "torch"], "1.50")])
+def test_a_row_is_written_before_the_next_case_starts(monkeypatch, tmp_path, parts, ratio):
+    def here(task, cases, *_):
+        for case in cases:
+            yield case, task(case)
+            assert case == "cuda" or str(case) in log.read_text().splitlines()[-1]
+
+    times = dict.fromkeys(["kernel", "default", "jnp", "copy"], (1, 2e-6))
+    monkeypatch.setattr(gpu_check, "isolated", here)
+    monkeypatch.setattr(gpu_check, "measure", lambda case, implementation: times)
+    monkeypatch.setattr(gpu_check, "require_torch", lambda device: None)
+    monkeypatch.setattr(gpu_check, "measure_torch", lambda case, device: 3e-6)
+    with (log := tmp_path / "log").open("w") as file, contextlib.redirect_stdout(file):
+        assert gpu_check.run([], SMALL[:2], math.inf, parts) == 0
+    assert f"| {SMALL[1]} | 3 | {ratio} |" in log.read_text()
+
+
+def test_the_documented_commands_give_each_row_of_each_table_once():
+    page = (compiler.ROOT / "docs/gpu.md").read_text(encoding="utf-8")
+    rows = {part: [] for part in gpu_check.PARTS}
+    for line in re.findall(r"^python benchmarks/gpu_check.py (--parts.*)", page, re.M):
+        options = gpu_check.parse(shlex.split(line))
+        for part in options.parts:
+            rows[part] += map(str, options.checked if part == "check" else options.timed)
+    for part, names in rows.items():
+        cases = gpu_cases.CHECKED if part == "check" else gpu_cases.TIMED
+        assert sorted(names) == sorted(map(str, cases))
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "--shard 0/2",
+        "--shard 3/2",
+        "--jobs 0",
+        "--compiled --parts time",
+        "--parts time --only vmap",
+    ],
+)
+def test_a_command_that_could_not_do_its_work_is_refused(line):
+    with pytest.raises(SystemExit, match="2"):
+        gpu_check.parse(line.split())
+
+
+def test_ptxas_is_sought_in_xlas_order(monkeypatch):
+    """jax names the folder "None" if NVIDIA's wheels lack ptxas, as those that torch brings do."""
+    monkeypatch.setattr(jax._src.lib, "cuda_path", "None")
+    monkeypatch.setenv("PATH", "/tools")
+    monkeypatch.setenv("CUDA_HOME", "/kit")
+    monkeypatch.setattr(compiler.shutil, "which", lambda name, path: path)
+    assert compiler._ptxas() == "None/bin:/tools:/kit/bin:/usr/local/cuda/bin:/opt/cuda/bin"
 
 
 @needs_mosaic_gpu

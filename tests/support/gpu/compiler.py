@@ -9,6 +9,7 @@ because a kernel that the compiler cannot handle aborts the process:
 """
 
 import dataclasses
+import functools
 import hashlib
 import importlib
 import importlib.util
@@ -35,6 +36,8 @@ ARCHITECTURES = {
     "sm_90a": ("major: 9 feature_extension: ACCELERATED_FEATURES", 232448),
     "sm_80": ("major: 8", 166912),
 }
+# What a process that compiles must start with. A kernel from the cache would leave no dump.
+ENVIRONMENT = {"JAX_PLATFORMS": "cpu", "JAX_ENABLE_COMPILATION_CACHE": "0"}
 _DEVICE = """
 platform_name: "CUDA"  device_description_str: "NVIDIA {name}"
 gpu_device_info {{
@@ -130,8 +133,11 @@ def mosaic_calls(stablehlo):
 
 
 def _ptxas():
-    """The ptxas of the toolkit that Mosaic uses: $CUDA_ROOT, NVIDIA's wheel, or the system's."""
-    return shutil.which("ptxas", path=f"{jax._src.lib.cuda_path or '/usr/local/cuda'}/bin")
+    """The ptxas that XLA takes. `cuda_path` is $CUDA_ROOT or NVIDIA's wheels, and may lack it."""
+    toolkits = [os.environ.get("CUDA_HOME"), "/usr/local/cuda", "/opt/cuda"]
+    first, *others = (root and f"{root}/bin" for root in (jax._src.lib.cuda_path, *toolkits))
+    folders = filter(None, [first, *os.get_exec_path(), *others])
+    return shutil.which("ptxas", path=os.pathsep.join(folders))
 
 
 def missing():
@@ -163,7 +169,7 @@ def compile_cases(table, architecture, names=None):
             child = subprocess.run(
                 [sys.executable, "-m", __name__, table, architecture, folder, *pending],
                 cwd=ROOT,
-                env={**os.environ, "JAX_PLATFORMS": "cpu", "JAX_ENABLE_COMPILATION_CACHE": "0"},
+                env={**os.environ, **ENVIRONMENT},
                 capture_output=True,
                 text=True,
             )
@@ -181,19 +187,31 @@ def _load(table):
     return getattr(importlib.import_module(module), attribute)
 
 
-def _compiled_afresh(name):
+def _compiled_afresh(salt):
     """Salt Mosaic's kernel hashes: for a kernel that an earlier case compiled, it dumps no PTX."""
-    salted = types.SimpleNamespace(sha256=lambda code: hashlib.sha256(name.encode() + code))
+    salted = types.SimpleNamespace(sha256=lambda code: hashlib.sha256(salt.encode() + code))
     return mock.patch("jax.experimental.mosaic.gpu.core.hashlib", salted)
 
 
-def _compile(case, name, architecture, device, dump):
+@functools.cache
+def _device(architecture):
+    from jax.experimental import topologies
+
+    capability, shared = ARCHITECTURES[architecture]
+    config = _DEVICE.format(name=architecture, capability=capability, shared=shared)
+    topology = topologies.get_topology_desc(platform="cuda", target_config=config, topology="1x1x1")
+    return topology.devices[0]
+
+
+def compile_here(case, architecture, dump):
+    """`Compiled`, by a process that may abort. `dump` is a new folder for the compilers' files."""
+    device = _device(architecture)
     os.environ["MOSAIC_GPU_DUMP_TO"] = str(dump / "mosaic")
     (dump / "mosaic").mkdir(parents=True)
     where = jax.NamedSharding(jax.sharding.Mesh([device], ("device",)), jax.P())
     specs = [jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=where) for x in case.specs]
     # Mosaic takes the architecture from the default device.
-    with case.mode(), jax.default_device(device), _compiled_afresh(name):
+    with case.mode(), jax.default_device(device), _compiled_afresh(str(dump)):
         lowered = jax.jit(lambda *arrays: case.fn(*arrays), keep_unused=True).lower(*specs)
         options = {"xla_dump_to": str(dump / "xla"), "xla_dump_emitter_re": "ptx"}
         executable = lowered.compile(options)
@@ -253,18 +271,11 @@ def _assemble(ptx, architecture):
 
 
 def _serve(table, architecture, folder, *names):
-    from jax.experimental import topologies
-
-    capability, shared = ARCHITECTURES[architecture]
-    config = _DEVICE.format(name=architecture, capability=capability, shared=shared)
-    topology = topologies.get_topology_desc(platform="cuda", target_config=config, topology="1x1x1")
     cases = _load(table)
     for number, name in enumerate(names):
         dump = pathlib.Path(folder, str(number))
         try:
-            result = dataclasses.asdict(
-                _compile(cases[name], name, architecture, topology.devices[0], dump)
-            )
+            result = dataclasses.asdict(compile_here(cases[name], architecture, dump))
         except Exception:
             result = traceback.format_exc()
         (dump / "result.json").write_text(json.dumps([name, result]))
