@@ -33,6 +33,11 @@ class Format:
         return jnp.issubdtype(self.codes, jnp.integer)
 
     @property
+    def reach(self) -> float:
+        """The largest magnitude of a finite code."""
+        return max(-self.low, self.high)
+
+    @property
     def has_two_levels(self) -> bool:
         return self.scale == E4M3
 

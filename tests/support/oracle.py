@@ -118,7 +118,10 @@ def dequantize(values, scale, offset=None, dtype=f32):
     value = np.asarray(values).astype(f32)
     if offset is not None:
         value = value - np.asarray(offset).astype(f32)
-    return np.asarray(value * np.asarray(scale).astype(f32)).astype(dtype)
+    scale = np.asarray(scale).astype(f32)
+    top = f32(min(float(ml_dtypes.finfo(dtype).max), float(np.finfo(f32).max)))
+    finite = np.isfinite(value) & np.isfinite(scale)
+    return np.where(finite, np.clip(value * scale, -top, top), value * scale).astype(dtype)
 
 
 def _blocks(shape, axis, group_size):
@@ -177,13 +180,16 @@ def dynamic_quantize(
         lo, hi = (_over_blocks(ufunc, x, blocks) for ufunc in (np.minimum, np.maximum))
         widened = [np.minimum(lo, f32(0)), np.maximum(hi, f32(0))]
         lo, hi = np.where((lo == hi) | integer_offset, widened, [lo, hi])
-        extent = hi - lo
-        r, scale = (top - bottom) / extent, extent / (top - bottom)
+        wide, half = np.isinf(hi - lo), (top - bottom - 1) / 2
+        extent = np.where(wide, np.maximum(hi, -lo), hi - lo)
+        steps = np.where(wide, half, top - bottom)
+        r, scale = steps / extent, extent / steps
         if integer_offset:
-            offset = bottom + np.rint(-lo / scale)
+            offset = np.where(wide, top - half, bottom + np.rint(-lo / scale))
             values = np.rint(x / each(scale)) + each(offset)
         else:
-            offset, values = top - hi * r, np.rint((x - each(hi)) * each(r)) + top
+            hi, top = np.where(wide, f32(0), hi), np.where(wide, top - half, top)
+            offset, values = top - hi * r, np.rint((x - each(hi)) * each(r)) + each(top)
     else:
         extent = _over_blocks(np.maximum, np.abs(x), blocks)
         if name in BLOCK_FORMATS:

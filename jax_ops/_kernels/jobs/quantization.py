@@ -198,7 +198,8 @@ class Quantization:
         if not self.round_trip:
             return [codes, scale, *offset]
         divisor = outer[1] if outer else None
-        return [xla.dequantize(codes, scale, offset[0] if offset else None, x.dtype, divisor)]
+        zero = offset[0] if offset else None
+        return [xla.dequantize(codes, scale, zero, x.dtype, divisor, may_be_infinite=False)]
 
     def result_types(self, *operands: ShapedArray) -> list[ShapedArray]:
         return traced_types(self.definition, *operands)

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jax_ops._kernels.formats import CODES, E4M3, E8M0, FLOAT32, Format
+from jax_ops._kernels.formats import CODES, E4M3, E5M2, E8M0, FLOAT32, Format
 from jax_ops._kernels.xla.bounded import bounded
 from jax_ops._kernels.xla.reduce import Kind
 from jax_ops._kernels.xla.rounding import add, convert, divide, multiply, rounded, subtract
@@ -56,9 +56,17 @@ def quantize(x: Array, scale: Array, offset: Array | None, dtype: np.dtype) -> A
 
 
 def dequantize(
-    values: Array, scale: Array, offset: Array | None, dtype: np.dtype, divisor: Array | None = None
+    values: Array,
+    scale: Array,
+    offset: Array | None,
+    dtype: np.dtype,
+    divisor: Array | None = None,
+    may_be_infinite: bool = True,
 ) -> Array:
-    """`(values - offset) * (scale / divisor)`."""
+    """`(values - offset) * (scale / divisor)`, which saturates unless one of them is infinite.
+
+    A code can stand for more than the value that it came from: -8 for float16 -65504 is -69871.
+    """
     centred = _f32(values) if offset is None else subtract(_f32(values), _f32(offset))
     if scale.dtype == E8M0 and divisor is None:
         # Byte 0 is a subnormal float32, which counts as zero, though 448 times it is a normal one.
@@ -66,7 +74,30 @@ def dequantize(
         first = jnp.where(byte == 0, np.float32(0.5), np.float32(1))
         centred = rounded(multiply(centred, jnp.where(byte == 255, np.nan, first)))
         scale = _power_of_two(jnp.maximum(byte, 1))
-    return convert(rounded(multiply(centred, whole_scale(scale, divisor))), dtype)
+    step = whole_scale(scale, divisor)
+    product = multiply(centred, step)
+    limit = top = jnp.float32(min(float(jnp.finfo(own).max) for own in (dtype, FLOAT32)))
+    if may_be_infinite:  # 0 times an infinity is NaN, and nothing exceeds that
+        is_finite = offset is None and values.dtype != E5M2
+        zero = jnp.float32(0) if is_finite else multiply(centred, jnp.float32(0))
+        limit = top + lax.stop_gradient(rounded(multiply(zero, step)))
+    result = _within(product, limit)
+    if all(p is None or p.shape[-1:] in ((), (1,)) for p in (step, offset)):
+        # One test for a whole run of codes, which a CPU kernel turns into a branch.
+        result = jnp.where(abs(step) * _reach(values.dtype, offset) > top / 2, result, product)
+    return convert(rounded(result), dtype)
+
+
+def _within(x: Array, limit: Array) -> Array:
+    """Two instructions on x86, where `jnp.clip` takes more to pass on a NaN in the limit."""
+    x = jnp.where(x > limit, limit, x)
+    return jnp.where(x < -limit, -limit, x)
+
+
+def _reach(dtype: np.dtype, offset: Array | None) -> Array:
+    """How far from the offset a finite code, or an integer of any width, can lie."""
+    reach = jnp.float32(CODES[dtype].reach if dtype in CODES else 2.0**64)
+    return reach if offset is None else reach + abs(_f32(offset))
 
 
 def whole_scale(scale: Array, divisor: Array | None) -> Array:
@@ -136,17 +167,30 @@ def _with_fractional_offset(x: Array, form: Format, lo: Array, hi: Array) -> tup
     constant = lo == hi
     lo = jnp.where(constant, jnp.minimum(lo, 0.0), lo)
     hi = jnp.where(constant, jnp.maximum(hi, 0.0), hi)
-    usable, multiplier, scale = _scaling(hi - lo, form.high - form.low)
-    value = nearest((x - hi) * multiplier) + form.high
-    return usable, value, scale, jnp.where(usable, form.high - rounded(hi * multiplier), 0.0)
+    wide, middle, (usable, multiplier, scale) = _spanning(form, lo, hi)
+    pivot, anchor = jnp.where(wide, 0.0, hi), jnp.where(wide, middle, np.float32(form.high))
+    value = nearest((x - pivot) * multiplier) + anchor
+    return usable, value, scale, jnp.where(usable, anchor - rounded(pivot * multiplier), 0.0)
 
 
 def _with_integer_offset(x: Array, form: Format, lo: Array, hi: Array) -> tuple[Array, ...]:
     lo, hi = jnp.minimum(lo, 0.0), jnp.maximum(hi, 0.0)
-    usable, _, scale = _scaling(hi - lo, form.high - form.low)
-    zero = form.low - nearest(divide(lo, scale))
+    wide, middle, (usable, _, scale) = _spanning(form, lo, hi)
+    zero = jnp.where(wide, middle, form.low - nearest(divide(lo, scale)))
     value = jnp.minimum(nearest(divide(x, scale)) + zero, form.high)
     return usable, value, scale, jnp.where(usable, zero, 0.0)
+
+
+def _spanning(form: Format, lo: Array, hi: Array) -> tuple[Array, np.float32, tuple[Array, ...]]:
+    """Whether a slice is wide, the middle code, and the `_scaling` from `lo` to `hi`.
+
+    The spread of a wide slice, as from -3e38 to 3e38, is no float32. It is coded symmetrically
+    about the middle code.
+    """
+    steps = np.float32(form.high - form.low)
+    wide, half = hi - lo == np.inf, steps // 2
+    spread = jnp.where(wide, jnp.maximum(hi, -lo), hi - lo)
+    return wide, np.float32(form.high - half), _scaling(spread, jnp.where(wide, half, steps))
 
 
 # By the kind of offset, and without one by the dtype of the scale.
@@ -159,7 +203,7 @@ _RULES: dict[object, Callable[..., tuple[Array, ...]]] = {
 }
 
 
-def _scaling(spread: Array, steps: float | None) -> tuple[Array, Array, Array]:
+def _scaling(spread: Array, steps: Array | float | None) -> tuple[Array, Array, Array]:
     """Whether a slice can be coded, its multiplier, and its scale."""
     finite = spread < np.inf
     usable = finite & (spread >= _SMALLEST_SPREAD)

@@ -80,9 +80,7 @@ template <bool kIsAsymmetric, int kTopCode>
 struct IntegerCoder {
   static constexpr bool kAsymmetric = kIsAsymmetric;
   static constexpr float kTop = kTopCode;
-  JAX_OPS_INLINE static Words Code(Floats scaled) {
-    return (Words)(scaled + 0x1.8p23f) + (kAsymmetric ? kTopCode : 0);
-  }
+  JAX_OPS_INLINE static Words Code(Floats scaled) { return (Words)(scaled + 0x1.8p23f); }
 };
 
 template <int kMantissaBits, int kBias, int kLargest>
@@ -106,8 +104,10 @@ struct Float8Coder {
 constexpr int64_t kBatchBytes = 8192, kBatchRows = 128, kLongRowBytes = 1024;
 
 // What coding needs for each row of a batch. A multiplier of 0 marks a row whose codes are all 0.
+// With an offset, the value `pivot` has the code `anchor`.
 struct Scaling {
-  float multiplier[kBatchRows], hi[kBatchRows], scale[kBatchRows], offset[kBatchRows];
+  float multiplier[kBatchRows], scale[kBatchRows];
+  float pivot[kBatchRows], anchor[kBatchRows], offset[kBatchRows];
 };
 
 template <class Input, class Coder>
@@ -121,24 +121,29 @@ void FindScaling(Type type, const char* in, int64_t rows, int64_t width, Scaling
   if (Coder::kAsymmetric) reduce(Kind::kMin, lows);
 
   const Floats zero{};
-  constexpr float kSteps = Coder::kAsymmetric ? 255 : Coder::kTop;
   for (int64_t row = 0; row < rows; row += kLanes) {
     const auto put = [row](float* to, Floats v) { Store(reinterpret_cast<char*>(to + row), v); };
     Floats hi = Input::Read(highs + row * Input::kBytes), spread = hi;
+    Floats steps = Splat(Coder::kTop), anchor = steps;
     if constexpr (Coder::kAsymmetric) {
       Floats lo = Input::Read(lows + row * Input::kBytes);
       const Mask constant = lo == hi;
       lo = constant ? Min(lo, zero) : lo;
       hi = constant ? Max(hi, zero) : hi;
-      spread = hi - lo;
+      const Mask wide = hi - lo == __builtin_inff();
+      spread = wide ? Max(hi, -lo) : hi - lo;
+      steps = wide ? Splat(127) : Splat(255);
+      anchor = wide ? anchor - steps : anchor;
+      hi = wide ? zero : hi;
     }
     const Mask finite = spread < __builtin_inff(), usable = finite & (spread >= 0x1p-100f);
-    const Floats multiplier = usable ? kSteps / spread : zero;
+    const Floats multiplier = usable ? steps / spread : zero;
     put(scaling.multiplier, multiplier);
-    put(scaling.scale, finite ? (usable ? spread / kSteps : zero) : Splat(__builtin_nanf("")));
+    put(scaling.scale, finite ? (usable ? spread / steps : zero) : Splat(__builtin_nanf("")));
     if constexpr (Coder::kAsymmetric) {
-      put(scaling.hi, hi);
-      put(scaling.offset, usable ? Coder::kTop - hi * multiplier : zero);
+      put(scaling.pivot, hi);
+      put(scaling.anchor, anchor);
+      put(scaling.offset, usable ? anchor - hi * multiplier : zero);
     }
   }
 }
@@ -175,11 +180,13 @@ JAX_OPS_INLINE void Cover(int64_t width, Visit visit) {
 template <class Input, class Coder>
 struct RowCoder {
   static constexpr int64_t kPerLine = kCacheLine / Input::kBytes;
-  float hi, multiplier;
+  float multiplier, pivot = 0;
+  uint32_t anchor = 0;
 
   JAX_OPS_INLINE void CodeVector(const char* from, char* to, bool streaming = false) const {
     const Floats x = Input::Read(from);
-    StoreLowBytes(to, Coder::Code((Coder::kAsymmetric ? x - hi : x) * multiplier), streaming);
+    const Words code = Coder::Code((Coder::kAsymmetric ? x - pivot : x) * multiplier);
+    StoreLowBytes(to, Coder::kAsymmetric ? code + anchor : code, streaming);
   }
 
   // Codes a short row, and fetches the one that lies `ahead` bytes on.
@@ -238,8 +245,10 @@ void Run(const Rows matrix) {
       Store(matrix.scales + row * sizeof(float), scaling.scale[i]);
       if (Coder::kAsymmetric) Store(matrix.offsets + row * sizeof(float), scaling.offset[i]);
       char* codes = matrix.codes + row * width;
-      const RowCoder<Input, Coder> coder{Coder::kAsymmetric ? scaling.hi[i] : 0,
-                                         scaling.multiplier[i]};
+      using Row = RowCoder<Input, Coder>;
+      const Row coder = Coder::kAsymmetric ? Row{scaling.multiplier[i], scaling.pivot[i],
+                                                 static_cast<uint32_t>(scaling.anchor[i])}
+                                           : Row{scaling.multiplier[i]};
       if (long_rows) {
         const char* next = row + batch < matrix.count ? in + batch * row_bytes : in;
         summaries[i] = coder.CodeLong(in, codes, width, next, streaming);
