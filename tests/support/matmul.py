@@ -23,7 +23,7 @@ def exactly(q):
     def spread(parameter, otherwise):
         if parameter is None:
             return otherwise
-        return oracle.spread(np.asarray(parameter).astype(f64), blocks, q.shape)
+        return oracle.spread(np.array(parameter, ndmin=q.ndim).astype(f64), blocks, q.shape)
 
     centred = np.asarray(q.values).astype(f64) - spread(q.offset, 0)
     return centred * spread(q.scale, 1) / spread(q.divisor, 1)

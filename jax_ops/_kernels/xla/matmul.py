@@ -76,8 +76,12 @@ def _of_codes(x: Coded, w: Coded, shards: int) -> Array:
 
 
 def dot(x: Array, w: Array, dtype: Any, sharding: Any = None) -> Array:
-    """[..., K] by [K, N], summed in `dtype`. A GPU must not shorten the floats or their sums."""
-    precision = None if jnp.issubdtype(dtype, jnp.integer) else lax.Precision.HIGHEST
+    """[..., K] by [K, N], summed in `dtype`. A GPU must not shorten the floats or their sums.
+
+    Without a precision, `jax.default_matmul_precision("F16_F16_F16")` would sum int8 in float16.
+    """
+    is_integer = jnp.issubdtype(dtype, jnp.integer)
+    precision = lax.Precision.DEFAULT if is_integer else lax.Precision.HIGHEST
     axes = ((x.ndim - 1,), (0,)), ((), ())
     return lax.dot_general(x, w, axes, precision, dtype, out_sharding=sharding)
 

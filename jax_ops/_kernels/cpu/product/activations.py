@@ -11,10 +11,15 @@ from jax_ops._kernels.cpu.product.sums import Chunk, Sums
 from jax_ops._kernels.cpu.product.tiling import Tiling, ceil_div
 
 _CHUNK_BYTES = 4 * len(Chunk._fields)
+_MANTISSA, _BIAS = 23, 127
+# A row of floats is shifted until its largest exponent is at least this.
+_LOWEST = -32
+# The bits of a code less its offset, which dynamic quantisation makes as large as 255 * 2^24.
+_CODE_BITS, _OFFSET_BITS = 16, 34
 
 
 class Activations:
-    """The workspace has terms as [matrix, tile, row, term], and then `Chunk`s for each row.
+    """The workspace has terms as [matrix, tile, row, term], then each row's `Chunk`s or its shift.
 
     The last band is filled with copies of the last row.
     """
@@ -26,7 +31,8 @@ class Activations:
         self.run = 4 * tiling.tile * tiling.terms
         self.chunks_start = problem.stack * tiling.tiles * self.rows * self.run
         chunks = problem.stack * self.rows * problem.chunks * problem.has_row_scales
-        self.size = self.chunks_start + chunks * _CHUNK_BYTES
+        shifts = problem.stack * self.rows * problem.shifts_rows
+        self.size = self.chunks_start + chunks * _CHUNK_BYTES + shifts * 4
 
     def terms(self, matrix: Vector, tile: Vector, row: Vector) -> str:
         index = (matrix * self.tiling.tiles + tile) * self.rows + row
@@ -61,12 +67,51 @@ class Activations:
     def copy_row(self, unit: Vector) -> None:
         matrix, row = unit // self.rows, unit % self.rows
         source = matrix * self.problem.rows + row.apply("min", self.problem.rows - 1)
-        copy = functools.partial(self._copy_chunk, matrix, row, source)
+        factor = self.code.constant(1, F32)
+        if self.problem.shifts_rows:
+            shift = self._shift(source)
+            factor = _power_of_two(shift)
+            self.code.store(self._undoing(matrix, row), _power_of_two(-shift))
+        copy = functools.partial(self._copy_chunk, matrix, row, source, factor)
         self.code.loop(0, self.problem.chunks, 1, copy)
 
-    def _copy_chunk(self, matrix: Vector, row: Vector, source: Vector, chunk: Vector) -> None:
+    def unshifted(self, total: Vector, matrix: Vector, row: Vector) -> Vector:
+        """The result of a row, from the total of its copy."""
+        if not self.problem.shifts_rows:
+            return total
+        return total * self.code.load(self._undoing(matrix, row), F32, 1).splat(total.count)
+
+    def _undoing(self, matrix: Vector, row: Vector) -> str:
+        start = (matrix * self.rows + row) * 4 + self.chunks_start
+        return self.code.address(self.buffers["workspace"], start)
+
+    def _shift(self, source: Vector) -> Vector:
+        """The exponent, 0 for any ordinary row, that keeps its sums with codes in range.
+
+        They are scaled only once they are made, and 2e36 times the code 448 is no float32.
+        """
+        code, problem, lanes = self.code, self.problem, self.tiling.lanes
+
+        def larger(length: int, index: Vector, largest: Vector) -> list[Vector]:
+            start = (source * problem.depth + index) * 4
+            bits = code.load(code.address(self.buffers["x"], start), WORD, length)
+            return [largest.apply("max", bits.resized(lanes) & 0x7FFFFFFF)]
+
+        rest = problem.depth % lanes
+        whole, found = problem.depth - rest, [code.constant(0, WORD, lanes)]
+        if whole:
+            found = code.loop(0, whole, lanes, functools.partial(larger, lanes), found)
+        if rest:
+            found = larger(rest, code.index(whole), *found)
+        exponent = (_across("max", *found) >> _MANTISSA) - _BIAS
+        code_bits = _CODE_BITS if problem.offset is None else _OFFSET_BITS
+        highest = _BIAS - 1 - code_bits - problem.chunk.bit_length()
+        return exponent.apply("max", _LOWEST).apply("min", highest) - exponent
+
+    def _copy_chunk(
+        self, matrix: Vector, row: Vector, source: Vector, scale: Vector, chunk: Vector
+    ) -> None:
         code, problem, tiling = self.code, self.problem, self.tiling
-        scale = code.constant(1, F32)
         if problem.has_row_scales:
             group = source * ceil_div(problem.depth, problem.x_group)
             group += chunk * problem.chunk // problem.x_group
@@ -96,10 +141,19 @@ class Activations:
             )
         if not problem.has_row_scales:
             return
-        (total,) = totals
-        while total.count > 1:
-            half = total.count // 2
-            total = total.shuffle(range(half)) + total.shuffle(range(half, total.count))
+        total = _across("add", *totals)
         fields = Chunk(scale, total, total * -self.sums.bias)
         for address, field in zip(self._fields(matrix, chunk, row), fields, strict=True):
             code.store(address, field)
+
+
+def _across(operation: str, x: Vector) -> Vector:
+    """All lanes combined into one."""
+    while x.count > 1:
+        half = x.count // 2
+        x = x.shuffle(range(half)).apply(operation, x.shuffle(range(half, x.count)))
+    return x
+
+
+def _power_of_two(exponent: Vector) -> Vector:
+    return ((exponent + _BIAS) << _MANTISSA).view(F32)

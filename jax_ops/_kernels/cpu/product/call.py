@@ -56,6 +56,7 @@ def run(x: Coded, w: Coded, transposed: bool) -> Array:
     shape[n] = max(columns, VECTORS * lanes)
     shape[2] += shape[2] * jax.dtypes.itemsize_bits(w.values.dtype) // 4 % 2
 
+    x = x if x.scale is None else x.with_whole_scale()
     if w.divisor is not None and w.divisor.shape[1:] != (1, 1):
         w = w.with_whole_scale()
     block = shape[n] if w.scale.shape[n] == 1 else w.block(n)

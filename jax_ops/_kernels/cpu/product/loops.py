@@ -125,6 +125,7 @@ class _Writer:
             total = code.load(
                 self.w.address("totals", panel * height + index, 0), F32, tiling.panel
             )
+            total = self.x.unshifted(total, matrix, row + index)
             code.store(code.address(self.buffers["result"], start * 4), total)
 
         def each_panel(work: Callable[[Vector, Vector], None]) -> Callable[[Vector], list[Vector]]:
@@ -147,16 +148,16 @@ class _Writer:
         with code.when(self._ends_chunk(tile.first + tile.words) | (not tiling.spans)):
             self.w.copy_parameters(tile, "scales")
 
-        def decoded(word: Vector) -> _Terms:
+        def decoded(word: Vector, way: sums.Sums = self.sums) -> _Terms:
             self.w.ahead.advance(tiling.line - tiling.prefetched_early)
             terms = []
             for vector in range(VECTORS):
                 codes = code.load(self.w.address("words", word, vector), WORD, tiling.lanes)
-                terms.append(self.sums.decode(codes, *self.w.parameters(tile, word, vector)))
+                terms.append(way.decode(codes, *self.w.parameters(tile, word, vector)))
             return zip(*terms, strict=True)
 
-        def keep(word: Vector) -> None:
-            for i, vectors in enumerate(decoded(word)):
+        def keep(way: sums.Sums, word: Vector) -> None:
+            for i, vectors in enumerate(decoded(word, way)):
                 for vector, x in enumerate(vectors):
                     code.store(self.w.address("terms", word * tiling.terms + i, vector), x)
 
@@ -164,8 +165,14 @@ class _Writer:
             addresses = (self.w.address("terms", term, vector) for vector in range(VECTORS))
             return [[code.load(address, self.sums.dtype, tiling.lanes) for address in addresses]]
 
-        if tiling.is_decoded_once:
-            code.loop(0, tile.words, 1, keep)
+        def keep_all(way: sums.Sums) -> Callable[[], list[Vector]]:
+            return lambda: code.loop(0, tile.words, 1, functools.partial(keep, way))
+
+        if problem.scales_first:
+            careful = sums.SaturatingSums(problem, code.target)
+            code.either(~self._may_overflow(tile, careful), keep_all(self.sums), keep_all(careful))
+        elif tiling.is_decoded_once:
+            keep_all(self.sums)()
         source = kept if tiling.is_decoded_once else decoded
 
         def band(number: Vector) -> None:
@@ -174,6 +181,15 @@ class _Writer:
             code.loop(0, tile.words, tiling.piece, piece)
 
         code.loop(0, bands, 1, band)
+
+    def _may_overflow(self, tile: Tile, way: sums.SaturatingSums) -> Vector:
+        def in_chunk(word: Vector, found: Vector) -> list[Vector]:
+            for vector in range(VECTORS):
+                found |= way.may_overflow(*self.w.parameters(tile, word, vector)).any()
+            return [found]
+
+        step = self.problem.chunk // self.problem.word
+        return self.code.loop(0, tile.words, step, in_chunk, [self.code.constant(0, bool)])[0]
 
     def _piece(
         self,

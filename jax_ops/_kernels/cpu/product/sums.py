@@ -1,5 +1,6 @@
 """The arithmetic of a product, in integers or in floats, as `xla/matmul.py` defines it."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -13,9 +14,10 @@ from jax_ops._kernels.cpu.compiler.targets import Target
 from jax_ops._kernels.cpu.compiler.vector import Vector
 from jax_ops._kernels.cpu.product import instructions
 from jax_ops._kernels.cpu.product.tiling import Problem
-from jax_ops._kernels.formats import E2M1, E4M3, E5M2
+from jax_ops._kernels.formats import CODES, E2M1, E4M3, E5M2
 
 _HALF = np.dtype(np.float16)
+_LARGEST = float(np.finfo(F32).max)
 
 
 class Chunk(NamedTuple):
@@ -128,7 +130,8 @@ class FloatSums(Sums):
         self.shrinks = 256.0 if self.through_halves and problem.codes == E4M3 else 1.0
 
     def arranged(self, x: Vector, scale: Vector) -> Vector:
-        return self._floats(x) * self.shrinks
+        factor = scale * self.shrinks if self.problem.shifts_rows else scale.like(self.shrinks)
+        return self._floats(x) * factor.splat(x.count)
 
     def _floats(self, x: Vector) -> Vector:
         return self.converter.convert(self.converter.from_bits(x, self.problem.x), F32)
@@ -186,15 +189,37 @@ class FloatSums(Sums):
 
 class DequantizedSums(FloatSums):
     def arranged(self, x: Vector, scale: Vector) -> Vector:
-        return self._floats(x) * scale.splat(x.count)
+        if not self.problem.has_row_scales:
+            return self._floats(x)
+        return _saturated(self._floats(x), scale.splat(x.count))
 
     def decode(self, word: Vector, scale: Vector, offset: Vector | None) -> Iterator[Vector]:
-        return (x * self.shrinks * scale for x in super().decode(word, scale, offset))
+        return (self._scaled(x * self.shrinks, scale) for x in super().decode(word, scale, offset))
+
+    def _scaled(self, x: Vector, scale: Vector) -> Vector:
+        return x * scale
 
     def finish(
         self, total: Vector, sums: Vector, row: Chunk, scale: Vector, offset: Vector | None
     ) -> Vector:
         return total + sums
+
+
+class SaturatingSums(DequantizedSums):
+    """For the rare tile in which a code times its scale may be no float32."""
+
+    def may_overflow(self, scale: Vector, offset: Vector | None) -> Vector:
+        reach = scale.like(CODES[self.problem.codes].reach * (1 + (self.problem.codes == E2M1)))
+        return abs(scale) * (reach if offset is None else reach + abs(offset)) > _LARGEST
+
+    def _scaled(self, x: Vector, scale: Vector) -> Vector:
+        return _saturated(x, scale)
+
+
+def _saturated(x: Vector, scale: Vector) -> Vector:
+    """Their product, which is finite if they are, as in `dequantize`."""
+    product, finite = x * scale, (abs(x) < math.inf) & (abs(scale) < math.inf)
+    return finite.select(product.at_most(_LARGEST).at_least(-_LARGEST), product)
 
 
 def _field(word: Vector, index: int, bits: int, signed: bool) -> Vector:

@@ -101,6 +101,11 @@ class Problem:
         """Whether the operands are dequantised, which spares many rows the rescaling of chunks."""
         return self.has_many_rows and not self.is_integer and self.chunks > 1
 
+    @property
+    def shifts_rows(self) -> bool:
+        """Whether floats meet unscaled codes, so that their range needs a power of two."""
+        return not (self.has_row_scales or self.scales_first)
+
 
 def lanes_of(target: Target) -> int:
     return target.register_bytes // 4
