@@ -1,14 +1,22 @@
 """The block sizes of a `QuantizedArray`: inferred from its shapes, or else stated in its pytree.
 
-A stated size is a key such as "128 in 192", in a dict without leaves. It names its axis by length
+A stated size is a key such as "128 in 192", in a dict of its own. It names its axis by length
 and not by position, so it holds when vmap or scan add and remove other axes. And it is a part of
 the tree's structure, so a checkpoint stores it beside the arrays.
+
+Two axes are *twins* if their lengths and their numbers of groups are equal, but not their sizes.
+No shape would show that `jax.tree.map(jnp.transpose, q)` has swapped them, so their key has a leaf,
+the *marker*. It has the shape of the scale, but is twice as long on the twin with the second
+smallest size, and so on. Version 0.2 stored none, and then twins have the order of the key.
 """
 
+import functools
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jax_ops._errors import ArgumentError, ShapeError
@@ -33,8 +41,10 @@ def _inferred(length: int, groups: int) -> int | None:
 
 def stated(values: Any, scale: Any, group_size: Any) -> Stated:
     """What must be stored of the constructor's `group_size`. None for blocks that are equal."""
-    if group_size is None or isinstance(group_size, Mapping):  # as a checkpoint gives it back
-        return group_size
+    if group_size is None:
+        return None
+    if isinstance(group_size, Mapping):  # as a checkpoint or a pickle gives it back
+        return _with_marker(values, scale, group_size)
     shape, counts = np.shape(values), np.shape(scale)
     if not shape and not hasattr(values, "shape"):
         raise ArgumentError(
@@ -54,21 +64,68 @@ def stated(values: Any, scale: Any, group_size: Any) -> Stated:
             f"{_NAME}: values have shape {shape}, the scale {counts} and group_size is "
             f"{group_size}, but each needs one length for each axis."
         )
-    grouped = []
-    for length, groups, size in zip(shape, counts, sizes, strict=True):
-        is_plain = size in (1, length) and _inferred(length, groups) == size
-        if size is None or is_plain or length == 0:
+    grouped = {}
+    for axis, (length, groups, given) in enumerate(zip(shape, counts, sizes, strict=True)):
+        if given is None and _is_grouped(length, groups):
+            given = _inferred(length, groups)
+        is_plain = given in (1, length) and _inferred(length, groups) == given
+        if given is None or is_plain or length == 0:
             continue
-        size = as_size(_NAME, size)
+        size = as_size(_NAME, given)
         if count(length, size) != groups:
             raise ShapeError(
                 f"{_NAME}: {length} values in groups of {size} need {count(length, size)} scales, "
                 f"but the scale has shape {counts} and the values {shape}."
             )
-        grouped += [(size, length)] * _is_grouped(length, groups)
-    short = {length for size, length in grouped if length % size}
-    text = ", ".join(f"{size} in {length}" for size, length in grouped if length in short)
-    return {text: None} if text else None
+        if _is_grouped(length, groups):
+            grouped[axis] = size, length
+    short = {length for size, length in grouped.values() if length % size}
+    text = ", ".join(f"{size} in {length}" for size, length in grouped.values() if length in short)
+    return {text: _marker(scale, grouped)} if text else None
+
+
+def _with_marker(values: Any, scale: Any, known: Mapping[str, Any]) -> Stated:
+    if jax.tree.leaves(known) or not (hasattr(values, "shape") and hasattr(scale, "shape")):
+        return known
+    try:
+        return stated(values, scale, resolve(_NAME, values.shape, scale.shape, known))
+    except ShapeError:  # a pytree may hold any arrays, until it is used
+        return known
+
+
+def _listed(known: Stated) -> list[tuple[int, int]]:
+    """Each size, and the length of its axis."""
+    return [(int(a), int(b)) for a, b in re.findall(r"(\d+) in (\d+)", " ".join(known or ()))]
+
+
+def _twins(listed: Iterable[tuple[int, int]], length: int, groups: int) -> list[int]:
+    """The distinct sizes that cut this length into so many groups, from the smallest."""
+    return sorted({size for size, own in listed if own == length and count(own, size) == groups})
+
+
+def _marker(scale: Any, grouped: Mapping[int, tuple[int, int]]) -> Any:
+    shape = list(np.shape(scale))
+    for axis, (size, length) in grouped.items():
+        shape[axis] *= 1 + _twins(grouped.values(), length, shape[axis]).index(size)
+    return None if tuple(shape) == np.shape(scale) else filled_like(scale, False, tuple(shape))
+
+
+def filled_like(scale: Any, value: Any, shape: Shape) -> Any:
+    """One `value` in a `shape` whose leading axes lie on an explicit mesh as the scale's do."""
+    if isinstance(scale, jax.ShapeDtypeStruct):
+        return scale.update(shape=shape, dtype=jnp.result_type(value))
+    if not isinstance(scale, jax.Array) and not isinstance(value, jax.Array):
+        return np.full(shape, value)
+    return _on_the_mesh_of(scale, value, shape)
+
+
+@functools.partial(jax.jit, static_argnums=2, keep_unused=True)
+def _on_the_mesh_of(scale: jax.Array, value: jax.Array, shape: Shape) -> jax.Array:
+    """Outside `jax.set_mesh`, only an operand tells JAX the devices."""
+    own = jax.typeof(scale).sharding
+    spec = jax.P(*(None if n == 1 else entry for entry, n in zip(own.spec, shape, strict=True)))
+    sharding = own.update(spec=spec) if own.mesh.explicit_axes else None
+    return jnp.broadcast_to(value, shape, out_sharding=sharding)
 
 
 def of_grouped_axes(shape: Shape, counts: Shape, sizes: Sequence[int]) -> list[int | None]:
@@ -79,14 +136,19 @@ def of_grouped_axes(shape: Shape, counts: Shape, sizes: Sequence[int]) -> list[i
 
 def resolve(operator: str, shape: Shape, counts: Shape, known: Stated) -> Shape:
     """The length of a block on each axis, for values and a scale of these shapes."""
-    pending = [(int(a), int(b)) for a, b in re.findall(r"(\d+) in (\d+)", " ".join(known or ()))]
-    lengths = {length for _, length in pending}
+    listed, pending = _listed(known), _listed(known)
+    marker = getattr(next(iter((known or {}).values()), None), "shape", ())
     sizes = []
-    for length, groups in zip(shape, counts, strict=False):
+    for axis, (length, groups) in enumerate(zip(shape, counts, strict=False)):
         size = _inferred(length, groups)
-        if _is_grouped(length, groups) and length in lengths:
-            size, own = pending.pop(0) if pending else (1, 0)
-            size = size if own == length and count(length, size) == groups else None
+        if _is_grouped(length, groups) and any(own == length for _, own in listed):
+            fitting = _twins(listed, length, groups)
+            if marker:
+                rank = marker[axis] // groups if len(marker) == len(counts) else 0
+                fitting = fitting[rank - 1 : rank]
+            size = next((n for n, own in pending if own == length and n in fitting), None)
+            if size:
+                pending.remove((size, length))
         sizes.append(size)
     if known and (pending or None in sizes):
         raise ShapeError(

@@ -49,12 +49,16 @@ class Grouping:
                 last = lax.slice_in_dim(x, n - 1, n, axis=axis)
                 shape = (*x.shape[:axis], filled - n, *x.shape[axis + 1 :])
                 x = lax.concatenate([x, jnp.broadcast_to(last, shape)], axis)
-        pairs = zip(self._filled, self.sizes, strict=True)
-        return x.reshape([m for n, size in pairs for m in ((n // size, size) if size else (n,))])
+        # On an explicit mesh, JAX splits and joins only one axis at a time.
+        for axis, size in reversed(list(enumerate(self.sizes))):
+            if size:
+                x = x.reshape(*x.shape[:axis], x.shape[axis] // size, size, *x.shape[axis + 1 :])
+        return x
 
     def join(self, x: Array) -> Array:
         """What was `split`, in its own shape again."""
-        x = x.reshape(self._filled)
+        for axis in reversed(self._new_axes):
+            x = lax.collapse(x, axis - 1, axis + 1)
         for axis, (n, filled) in enumerate(zip(self.shape, self._filled, strict=True)):
             x = x if filled == n else lax.slice_in_dim(x, 0, n, axis=axis)
         return x

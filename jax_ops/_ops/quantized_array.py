@@ -1,8 +1,9 @@
 """Codes with their scales, as a pytree that behaves like an array."""
 
 import dataclasses
+import math
 from collections.abc import Iterator
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NoReturn
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +12,7 @@ from jax import Array
 from jax.tree_util import GetAttrKey
 from jax.typing import DTypeLike
 
-from jax_ops._errors import ShapeError
+from jax_ops._errors import ArgumentError, DTypeError, ShapeError
 from jax_ops._kernels.formats import CODES, E4M3, E8M0, nbytes
 from jax_ops._kernels.xla import quantize as xla
 from jax_ops._ops import alone, arguments, block_sizes, indexing
@@ -31,7 +32,8 @@ class QuantizedArray:
     - `offset` has the shape of `scale`, or is None when the quantisation is symmetric.
     - `group_size` is the length of a block on each axis, of which the last may be short. Equal
       blocks follow from the shapes, and then it is None.
-    - `divisor` is None, or in NVFP4 one float32 for the whole array, also of the same rank.
+    - `divisor` is None, or in NVFP4 one float32 for the whole array, also of the same rank. It is
+      repeated for each matrix of a stack, so that vmap and scan can take the stack apart.
 
     It is a pytree. Indexing and `T` give the `QuantizedArray` of those elements.
     """
@@ -42,7 +44,7 @@ class QuantizedArray:
     group_size: Any = dataclasses.field(default=None, kw_only=True)
     divisor: Array | None = dataclasses.field(default=None, kw_only=True)
 
-    # Defaults on the class serve pickles that lack these attributes.
+    # An array holds this and `divisor` only if they are set.
     _stated: ClassVar[block_sizes.Stated] = None
 
     def __init__(
@@ -56,7 +58,7 @@ class QuantizedArray:
     ) -> None:
         vars(self).update(values=values, scale=scale, offset=offset)
         if divisor is not None:
-            vars(self)["divisor"] = divisor
+            vars(self)["divisor"] = _for_each_matrix(divisor, scale)
         if stated := block_sizes.stated(values, scale, group_size):
             vars(self)["_stated"] = stated
 
@@ -96,6 +98,24 @@ class QuantizedArray:
         # Python would go on indexing for ever, as JAX clamps an index that is too large.
         return (self[i] for i in range(self.shape[0]))
 
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        if copy is False:
+            raise ArgumentError("QuantizedArray: its floats must be computed, but copy is False.")
+        # Only `dequantize` keeps a finite value finite in 16 bits.
+        own = dtype if dtype in (np.float16, jnp.bfloat16) else None
+        return np.array(self.dequantize(own), dtype)
+
+    def __jax_array__(self) -> NoReturn:
+        # Without this, `jnp.asarray` would cast the floats of `__array__` to the codes' dtype.
+        raise DTypeError(
+            "A QuantizedArray holds codes and scales. Pass its .dequantize() for the floats."
+        )
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Through the constructor, which completes what an earlier version pickled."""
+        fields = dict(state)
+        QuantizedArray.__init__(self, group_size=fields.pop("_stated", None), **fields)
+
     def __repr__(self) -> str:
         shown = {name: x for name, x in vars(self).items() if x is not None and name != "_stated"}
         fields = [f"{name}={_short(x)}" for name, x in shown.items()]
@@ -111,6 +131,16 @@ class QuantizedArray:
         array = checked(operator, self)
         admit(operator, array.values, array.scale, array.offset, dtype=result)
         return _dequantize(*parts(array), blocks(array), result)
+
+
+def _for_each_matrix(divisor: Any, scale: Any) -> Any:
+    is_array = isinstance(divisor, Array | np.ndarray | np.generic)
+    if not is_array or not isinstance(scale, Array | np.ndarray):
+        return divisor  # axes, shardings and the like
+    stack = scale.shape[:-2]
+    if divisor.size != 1 or divisor.ndim > scale.ndim or math.prod(stack) == 1:
+        return divisor
+    return block_sizes.filled_like(scale, divisor, (*stack, 1, 1))
 
 
 def _group_size(array: QuantizedArray) -> tuple[int, ...] | None:

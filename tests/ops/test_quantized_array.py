@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import itertools
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +12,10 @@ from hypothesis import given, settings
 from hypothesis.extra import numpy as hnp
 
 import jax_ops as ops
+from jax_ops.ascend import Tensor
+from tests.support import oracle
 from tests.support.arrays import assert_same, sample
+from tests.support.meshes import explicit
 
 f32 = np.float32
 Q = ops.QuantizedArray
@@ -36,6 +40,30 @@ def test_each_element_has_the_scale_of_its_block(shape, block):
     assert_same(q.T.dequantize(), expected.T)
 
 
+@pytest.mark.parametrize(
+    ("shape", "block"),
+    [
+        ((192, 192), (128, 96)),
+        pytest.param((192, 192), (100, 128), marks=pytest.mark.thorough),
+        pytest.param((192, 192), (128, 64), marks=pytest.mark.thorough),
+        pytest.param((192, 320), (128, 96), marks=pytest.mark.thorough),
+    ],
+)
+def test_transposing_the_leaves_transposes_the_array(shape, block):
+    q, expected = blocked(*shape, block)
+    turned = jax.tree.map(np.transpose, q)
+    assert turned.group_size == block[::-1]
+    under_jit = jax.jit(lambda q: jax.tree.map(jnp.transpose, q).dequantize())(q)
+    assert_same([turned.dequantize(), under_jit], [expected.T] * 2)
+
+
+def test_any_order_of_three_axes_that_only_their_blocks_tell_apart(rng):
+    q = Q(np.ones((12, 12, 12), np.int8), rng.random((2, 2, 2), f32), group_size=(8, 6, 8))
+    for order in itertools.permutations(range(3)):
+        stack = jax.tree.map(lambda x, order=order: np.stack([x.transpose(order)] * 5), q)
+        assert stack.group_size == (1, *(q.group_size[axis] for axis in order))
+
+
 def test_equal_groups_are_inferred_and_keep_the_pytree_of_three_fields(rng):
     q = ops.dynamic_quantize(sample(rng, (3, 8), f32), group_size=4)
     assert q.group_size is None
@@ -56,6 +84,50 @@ def test_a_block_size_survives_vmap_and_scan():
     layers = jax.tree.map(lambda x: jnp.moveaxis(x, 1, 0), stacked)
     _, restored = jax.lax.scan(lambda _, q: (None, q.dequantize()), None, layers)
     assert_same(restored, np.stack([expected, 2 * expected]))
+
+
+@pytest.mark.parametrize("axis", [pytest.param(1, marks=pytest.mark.thorough), 2])
+def test_vmap_and_scan_take_an_nvfp4_stack_apart(rng, axis):
+    x = sample(rng, (3, 66, 96), f32)
+    q = ops.dynamic_quantize(x, axis, dtype="nvfp4")
+
+    @jax.jit
+    def apart(q):
+        return jax.vmap(Q.dequantize)(q), jax.lax.map(Q.dequantize, q), q.T.T.dequantize()
+
+    assert_same(apart(q), [oracle.round_trip(x, axis, dtype="nvfp4")] * 3)
+
+
+@pytest.mark.thorough
+def test_further_leaves_lie_on_an_explicit_mesh_as_the_stack_does(rng):
+    x = sample(rng, (4, 12, 12), f32)
+    for options in ({"dtype": "nvfp4"}, {"axis": (1, 2), "group_size": (8, 6)}):
+        q = ops.dynamic_quantize(explicit.by_rows(x), **options)
+        divisor = None if q.divisor is None else np.asarray(q.divisor)[0, 0, 0]
+        for same in (q, dataclasses.replace(q, divisor=divisor)):
+            restored = jax.jit(jax.vmap(Q.dequantize))(same)
+            assert_same([same.dequantize(), restored], [oracle.round_trip(x, **options)] * 2)
+
+
+def test_numpy_gets_the_floats_and_jax_an_error_that_names_the_way():
+    q, floats = Q(np.int8([[1, 3]]), f32([[0.5]])), f32([[0.5, 1.5]])
+    assert_same([np.asarray(q), np.array(q, float)], [floats, floats.astype(float)])
+    assert_same([np.concatenate([q, q])[1:], Tensor(q)], [floats] * 2)
+    with pytest.raises(ValueError, match="copy is False"):
+        np.asarray(q, copy=False)
+    for function in (
+        jnp.asarray,
+        jax.jit(jnp.array),
+        lambda q: jnp.array([q, q]),
+        lambda q: jnp.where(True, q, 0),
+        lambda q: jnp.ones((1, 1)) @ q,
+        lambda q: ops.add(floats, q),
+        ops.reduce_max,
+        ops.dynamic_quantize,
+        lambda q: ops.dequantize(q, 1.0),
+    ):
+        with pytest.raises(ops.DTypeError, match=r"dequantize\(\)"):
+            function(q)
 
 
 def test_attributes():
