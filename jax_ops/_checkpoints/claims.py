@@ -25,6 +25,7 @@ def claim(source: Path) -> dict[str, Tensor | Weight]:
     if weights and targets is None and (folder / "hf_quant_config.json").exists():
         refuse("the quantisation method of NVIDIA's ModelOpt (it has hf_quant_config.json)")
     foreign.refuse_codes(plain, tensors, weights)
+    foreign.refuse_codes_of_unread_scales(source, plain, tensors)
     if weights and targets is None:
         raise ArgumentError(
             f"{NAME}: {next(iter(weights))} is quantised, but {folder} has no config.json with a "

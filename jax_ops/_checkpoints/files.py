@@ -14,6 +14,7 @@ from jax_ops._errors import ArgumentError, UnsupportedError
 
 NAME = "load_quantized"
 _INDEX, _SINGLE = "model.safetensors.index.json", "model.safetensors"
+_SHARD = re.compile(r"(.*-)(\d+)-of-(\d{1,5})\.safetensors")
 _DTYPES = {
     **{f"{kind[0].upper()}{n}": f"{kind}{n}" for kind in ("int", "uint") for n in (8, 16, 32, 64)},
     **{"F16": "float16", "BF16": "bfloat16", "F32": "float32", "F64": "float64", "BOOL": "bool"},
@@ -146,13 +147,35 @@ def _unlisted(folder: Path) -> list[Path]:
         _refuse_gguf(sorted(folder.iterdir()))
         raise ArgumentError(f"{NAME}: {folder} holds no .safetensors file.")
     for path in list(paths):
-        if match := re.fullmatch(r"(.*-)(\d+)-of-(\d{1,5})\.safetensors", path.name):
+        if match := _SHARD.fullmatch(path.name):
             stem, number, total = match.groups()
             numbers = range(1, int(total) + 1)
             paths.update(
                 folder / f"{stem}{n:0{len(number)}}-of-{total}.safetensors" for n in numbers
             )
     return sorted(paths)
+
+
+def is_lone_shard(source: Path) -> bool:
+    """Whether this is one of several shards, with no index to find the rest of its modules by."""
+    match = _SHARD.fullmatch(source.name)
+    return bool(match and int(match[3]) > 1 and source.is_file() and not _listed_with(source))
+
+
+def unread(folder: Path, tensors: Iterable[Tensor]) -> list[str]:
+    """The files and headers of a folder that hold something besides these `tensors`."""
+    import safetensors
+
+    paths, config = {tensor.path for tensor in tensors}, folder / "config.json"
+    known = {folder / _INDEX, *paths, *(parent for path in paths for parent in path.parents)}
+    if config.is_file() and not re.search(b"(?i)quant|scale", config.read_bytes()):
+        known.add(config)
+    found = [path.name for path in sorted(folder.glob("[!.]*")) if path not in known]
+    for path in sorted(paths):
+        with safetensors.safe_open(path, "numpy") as file:
+            if (file.metadata() or {}).keys() - {"format"}:
+                found.append(f"the metadata of {path.name}")
+    return found
 
 
 def _tensors_in(path: Path) -> list[Tensor]:

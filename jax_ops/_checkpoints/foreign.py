@@ -1,10 +1,11 @@
 """Codes among the tensors that no rule has claimed, whichever tool wrote them."""
 
 from collections.abc import Collection, Mapping, Sequence
+from pathlib import Path
 
 import jax.numpy as jnp
 
-from jax_ops._checkpoints.files import Tensor, module_of
+from jax_ops._checkpoints.files import Tensor, folder_of, is_lone_shard, module_of, unread
 from jax_ops._checkpoints.schemes import refuse
 
 # These words only help an error to name its cause.
@@ -39,6 +40,22 @@ def refuse_codes(
                 beside = list(filter(_is_loose, plain.values()))
             if beside and not _is_buffer(tensor):
                 _refuse([tensor, *beside])
+
+
+def refuse_codes_of_unread_scales(
+    source: Path, plain: Mapping[str, Tensor], tensors: Mapping[str, Tensor]
+) -> None:
+    """Raise if a `plain` weight may be codes whose scale is not among the `tensors`.
+
+    Whole models are cast to fp8, so that is suspect only where a module may be cut in two.
+    """
+    narrow = [tensor for tensor in plain.values() if _is_weight(tensor) and _may_be_codes(tensor)]
+    if narrow and is_lone_shard(source):
+        _refuse(narrow, ", whose scales may lie in another shard")
+    integers = list(filter(_is_integer, narrow))
+    if integers and (places := unread(folder_of(source), tensors.values())):
+        shown = ", ".join([*places[:4], *["..."] * (len(places) > 4)])
+        _refuse(integers, f", whose scales may lie in {shown}")
 
 
 def _is_integer(tensor: Tensor) -> bool:
@@ -85,8 +102,8 @@ def _is_buffer(tensor: Tensor) -> bool:
     return low <= int(data.min(initial=0)) and int(data.max(initial=0)) <= high
 
 
-def _refuse(tensors: Sequence[Tensor]) -> None:
+def _refuse(tensors: Sequence[Tensor], remark: str = "") -> None:
     known = (_METHODS.get(tensor.name.rpartition(".")[2]) for tensor in tensors)
     method = next(filter(None, known), "a quantisation that no config.json describes")
     held = ", ".join(f"{x.name} in {x.dtype}" for x in tensors[:4])
-    refuse(f"{method} (it holds {held})")
+    refuse(f"{method} (it holds {held}{remark})")

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from safetensors.numpy import save_file
 
 import jax_ops as ops
 from tests.checkpoints.writing import INT4, config, f32, fp8, group, load, numbers, packed, weight
@@ -49,6 +50,26 @@ def test_codes_are_refused_beside_weights_that_can_be_read(tmp_path):
     tensors = weight("m.weight", "int4")[0] | FOREIGN["MLX"]
     with pytest.raises(ops.UnsupportedError, match=r"l\.weight in uint32"):
         load(tmp_path, tensors, config(group(["Linear"], INT4)))
+
+
+@pytest.mark.parametrize("place", ["scales.safetensors", "scales.npz", "config.json", "metadata"])
+def test_an_integer_weight_is_refused_if_its_scale_may_be_unread(tmp_path, place):
+    assert_same(load(tmp_path, {"l.weight": INT8}), {"l.weight": INT8})
+    if place == "metadata":
+        save_file({"l.weight": INT8}, tmp_path / "model.safetensors", {"l": "0.5"})
+    else:
+        (tmp_path / place).write_text('{"quantization": {"l": 0.5}}')
+    with pytest.raises(ops.UnsupportedError, match=rf"l\.weight in int8.* may lie in .*{place}"):
+        ops.load_quantized(tmp_path)
+
+
+def test_a_shard_without_an_index_may_lack_the_scales_of_its_fp8(tmp_path):
+    shard = tmp_path / "model-00001-of-00002.safetensors"
+    save_file({"l.weight": FP8}, shard)
+    with pytest.raises(ops.UnsupportedError, match="another shard"):
+        ops.load_quantized(shard)
+    save_file({"l.bias": BIAS}, tmp_path / "model-00002-of-00002.safetensors")
+    assert_same(ops.load_quantized(tmp_path), {"l.bias": BIAS, "l.weight": FP8})
 
 
 @pytest.mark.parametrize("model", ORDINARY)
