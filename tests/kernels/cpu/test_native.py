@@ -1,12 +1,16 @@
 """The C++ kernels through JAX: each instruction set, the threaded paths, and the FFI's checks."""
 
+import platform
 import re
+import subprocess
+import sys
 
 import jax
 import numpy as np
 import pytest
 
 import jax_ops as ops
+from jax_ops._kernels.cpu import library
 from tests.support import oracle
 from tests.support.arrays import DTYPES, FLOATS, SCHEMES, assert_same, mode_for, sample
 
@@ -89,6 +93,21 @@ def test_an_unknown_instruction_set_is_refused(monkeypatch):
     monkeypatch.setenv("JAX_OPS_ISA", "mmx")
     with pytest.raises(ops.ArgumentError, match=r"JAX_OPS_ISA is 'mmx'.*baseline"):
         reduced(np.ones(12345, np.int8))
+
+
+@pytest.mark.arm
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="It emulates this machine's Python.")
+@pytest.mark.parametrize("hidden", ["", "fma", "f16c", "bmi2", "movbe", "abm"])
+def test_a_processor_that_hides_a_part_of_avx2_gets_the_baseline(hidden):
+    program = f"""
+import ctypes
+name = ctypes.CDLL({library._load()._name!r}).jax_ops_instruction_set
+name.restype = ctypes.c_char_p
+print(name(0).decode())
+"""
+    command = ["qemu-x86_64", "-cpu", f"Haswell,-{hidden or 'hle'}", sys.executable, "-Sc", program]
+    found = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    assert found.strip() == ("baseline" if hidden else "avx2")
 
 
 def flat(dtype, length):

@@ -10,10 +10,26 @@ namespace jax_ops {
 namespace {
 
 #ifdef __x86_64__
+struct Cpuid {
+  unsigned a = 0, b = 0, c = 0, d = 0;
+  Cpuid(unsigned leaf, unsigned subleaf) { __get_cpuid_count(leaf, subleaf, &a, &b, &c, &d); }
+};
+
 // `__builtin_cpu_supports` knows this one only from GCC 11 and Clang 19.
-bool HasAvxVnni() {
-  unsigned a, b, c, d;
-  return __get_cpuid_count(7, 1, &a, &b, &c, &d) && a >> 4 & 1;
+bool HasAvxVnni() { return Cpuid(7, 1).a >> 4 & 1; }
+
+// Generated kernels may use all of a level, and a virtual machine may hide any part of it.
+bool HasLevel3() {
+  return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") &&
+         __builtin_cpu_supports("bmi") && __builtin_cpu_supports("bmi2") &&
+         Cpuid(1, 0).c & bit_F16C && Cpuid(1, 0).c & bit_MOVBE &&
+         Cpuid(0x80000001, 0).c & bit_LZCNT;
+}
+
+bool HasLevel4() {
+  return HasLevel3() && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512cd") &&
+         __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
+         __builtin_cpu_supports("avx512vl");
 }
 #endif
 
@@ -40,10 +56,7 @@ const InstructionSet* AvailableInstructionSets() {
        BaselineHasDot()},
       {}};
 #ifdef __x86_64__
-  const bool has_avx512 = __builtin_cpu_supports("avx512bw") &&
-                          __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
-  // Every processor with AVX2 also has F16C, FMA and the rest of x86-64-v3.
-  if (!has_avx512) return sets + (__builtin_cpu_supports("avx2") ? 1 : 2);
+  if (!HasLevel4()) return sets + (HasLevel3() ? 1 : 2);
 #endif
   return sets;
 }
