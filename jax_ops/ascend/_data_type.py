@@ -12,7 +12,7 @@ from jax_ops._ops import arguments
 
 
 class DataType(enum.IntEnum):
-    """The `aclDataType` numbers. Wherever one is taken, so is its number or an ordinary dtype."""
+    """The `aclDataType` numbers. Wherever one is taken, so is its name or number, or a dtype."""
 
     ACL_DT_UNDEFINED = -1
     ACL_FLOAT = 0
@@ -49,12 +49,21 @@ def _is_number(value: Any) -> bool:
     return isinstance(value, int | np.integer) and not isinstance(value, bool)
 
 
+def _named(value: Any) -> Any:
+    """The `DataType` that a name of the manual means. To NumPy "float" would be float64."""
+    if not isinstance(value, str):
+        return value
+    return DataType.__members__.get("ACL_" + value.upper().removeprefix("ACL_"), value)
+
+
 def is_undefined(value: Any) -> bool:
+    value = _named(value)
     return value is None or (_is_number(value) and value == DataType.ACL_DT_UNDEFINED)
 
 
 def as_dtype(subject: str, value: Any) -> np.dtype:
-    """The dtype that a `DataType`, its number or any spelling of a dtype stands for."""
+    """The dtype that a `DataType`, its number or name, or any spelling of a dtype stands for."""
+    value = _named(value)
     if not _is_number(value):
         with jax.enable_x64(True):
             return arguments.as_dtype(subject, value, _DTYPES.values())

@@ -39,6 +39,7 @@ def test_a_dtype_in_every_spelling(name):
         number,
         dtype,
         dtype.upper(),
+        *(spelling for own in (name, f"ACL_{name}") for spelling in (own, own.lower())),
         np.dtype(dtype),
         getattr(jnp, dtype),
     ]
