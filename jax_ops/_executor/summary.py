@@ -57,8 +57,11 @@ def _entries(
 
 def _chain(chain: Record, routes: Sequence[Route], around: str | None) -> Iterator[tuple[str, str]]:
     """What ran for a fused function, with its obstacles and its calls indented below."""
-    own = [route for route in routes if route.job in chain.jobs]
-    counted = Counter((route.ran, _role(route), route.obstacles or "") for route in own)
+    uses = Counter[Any](chain.jobs)
+    own = [route for route in routes if route.job in uses]
+    counted = Counter[tuple[str, str, str]]()
+    for route in own:
+        counted[route.ran, _role(route), route.obstacles or ""] += uses[route.job]
     outcomes = [
         (ran + role + f", {count} times" * (count > 1), tuple(obstacles.splitlines()))
         for (ran, role, obstacles), count in counted.items()

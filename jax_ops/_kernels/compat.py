@@ -1,11 +1,16 @@
 """Everything that differs between JAX versions, and the only imports from `jax._src`."""
 
+import functools
+import math
+from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import jax
-from jax._src import checkify, source_info_util
+from jax._src import checkify, config, source_info_util
 from jax._src.core import trace_ctx, trace_state_clean
 from jax._src.dispatch import prim_requires_devices_during_lowering
+from jax._src.interpreters import mlir
 from jax._src.interpreters.ad import jvp_jaxpr as jvp_jaxpr
 from jax._src.interpreters.batching import BatchTrace
 from jax._src.interpreters.batching import batch_jaxpr2 as batch_jaxpr2
@@ -20,6 +25,10 @@ from jax._src.lib import _jax
 from jax.extend.core import Primitive
 
 HAS_MOSAIC_GPU = jax.__version_info__ >= (0, 11, 2)
+# XLA segfaults on `(w[..., None, None, None, None] * t).sum(2)` with this many axes or more.
+RANK_OF_CRASHING_SUMS = 7 if jax.__version_info__ < (0, 11) else math.inf
+# The parameter that holds the body of the primitive `eval_jaxpr`.
+EVALUATED = "call_jaxpr" if jax.__version_info__ >= (0, 11) else "jaxpr"
 
 
 def show_devices_to_lowering(primitive: Primitive) -> None:
@@ -54,6 +63,28 @@ def lower_call(ctx: Any, operands: Any, jaxpr: Any) -> Any:
     return core_call_lowering(ctx, *operands, name="fuse", call_jaxpr=jaxpr)
 
 
+def wrap_lowering(primitive: Primitive, wrapper: Callable[..., Any]) -> None:
+    """Have one of JAX's primitives lowered by `wrapper`, which first takes JAX's own rule."""
+    for rules in (mlir._lowerings, *mlir._platform_specific_lowerings.values()):
+        if entry := rules.get(primitive):
+            rules[primitive] = replace(entry, rule=functools.partial(wrapper, entry.rule))
+
+
+def with_lowering(ctx: Any, primitive: Primitive, rule: Callable[..., Any]) -> Any:
+    """A context that has another rule for a primitive, and so shares no cached lowering."""
+    module = ctx.module_context
+    rules = (primitive, rule), *(module.lowering_parameters.override_lowering_rules or ())
+    parameters = replace(module.lowering_parameters, override_lowering_rules=rules)
+    caches: dict[str, Any] = {"lowering_cache": {}, "cached_primitive_lowerings": {}}
+    return ctx.replace(module_context=module.replace(lowering_parameters=parameters, **caches))
+
+
+def expanded(equation: Any) -> Any:
+    """The closed jaxpr that a `call_hi_primitive` stands for, as `jax_remat3` makes them."""
+    run = functools.partial(equation.primitive.to_lojax, **equation.params)
+    return jax.make_jaxpr(lambda *xs: run(*xs))(*(atom.aval for atom in equation.invars))
+
+
 def register_on_cpu(handlers: dict[str, Any], types: dict[str, Any]) -> None:
     """Register FFI handlers at once, or raise.
 
@@ -67,8 +98,16 @@ def register_on_cpu(handlers: dict[str, Any], types: dict[str, Any]) -> None:
 
 def runs_at_once() -> bool:
     """Whether a jitted function that is called now is compiled and run, under no transformation."""
-    flags = ("jax_disable_jit", "jax_debug_nans", "jax_debug_infs")  # these look at each primitive
-    return trace_state_clean() and not any(getattr(jax.config, flag) for flag in flags)
+    return trace_state_clean() and not (config.disable_jit.value or _debugs())
+
+
+def seeks_culprit() -> bool:
+    """Whether JAX may be running a function again step by step, to name what made a NaN."""
+    return trace_state_clean() and _debugs()
+
+
+def _debugs() -> bool:
+    return jax.debug_nans.value or jax.debug_infs.value
 
 
 def enclosing_vmaps() -> int:

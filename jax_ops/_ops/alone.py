@@ -9,7 +9,7 @@ import jax
 from jax import Array
 
 from jax_ops._kernels import compat
-from jax_ops._kernels.chains.compiler import FEWEST_ELEMENTS
+from jax_ops._kernels.chains.pieces import FEWEST_ELEMENTS
 from jax_ops._ops.fuse import fuse
 
 

@@ -60,7 +60,7 @@ def test_only_inputs_and_numbers_for_each_row_are_saved(rng, name):
 
 @pytest.mark.parametrize("named", ["native", "xla"])
 def test_a_named_implementation_holds_backward(named):
-    """By default a kernel for rows this short would be left to XLA."""
+    """By default XLA would run the forward pass, for its short rows, and a kernel the other."""
     fused = ops.fuse(lambda x, gain: jnp.tanh(x * gain), implementation=named)
     gradient = jax.value_and_grad(lambda *xs: fused(*xs).sum(), (0, 1))
     both = compiled(gradient, np.ones((5000, 3), f32), np.ones(3, f32))

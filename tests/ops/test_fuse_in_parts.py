@@ -8,7 +8,6 @@ import numpy as np
 import pytest
 
 import jax_ops as ops
-from jax_ops._kernels.dispatch import routing
 from tests.support import random_rows
 from tests.support.arrays import assert_same
 from tests.support.fusing import whole_numbers
@@ -79,36 +78,12 @@ def test_a_checkpoint_inside_still_holds_back_its_recomputation(rng):
     "seed", [*range(12), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(12, 80))]
 )
 def test_random_functions_and_their_gradients(seed, monkeypatch):
-    monkeypatch.setattr("jax_ops._kernels.chains.compiler.FEWEST_ELEMENTS", 1)
+    monkeypatch.setattr("jax_ops._kernels.chains.pieces.FEWEST_ELEMENTS", 1)
     function, arrays = random_rows.draw(seed)
     plain = functools.partial(function, jnp)
     results, gradients = jax.jit(random_rows.pulled_back(ops.fuse(plain)))(*arrays)
     assert_same(results, function(np, *arrays))
     assert_near(gradients, in_float64(random_rows.pulled_back(plain), *arrays)[1])
-
-
-THRESHOLDS = {
-    "top_k": lambda z: jax.lax.top_k(z, 2)[0][:, -1:],
-    "sort": lambda z: jnp.sort(z)[:, -2:-1],
-    "row maxima": lambda z: z.max(-1, keepdims=True),
-    "column maxima": lambda z: z.max(0, keepdims=True),
-}
-
-
-@pytest.mark.sampled
-@pytest.mark.parametrize("in_xla", [None, "forward", "backward"])
-@pytest.mark.parametrize("name", THRESHOLDS)
-def test_an_element_never_misses_its_own_threshold(rng, name, in_xla):
-    """XLA's `tanh` and the kernel's differ in the last place, and either may run either part."""
-
-    def gate(x):
-        z = jnp.tanh(x)
-        return jnp.where(z - THRESHOLDS[name](jnp.tanh(x) if name == "sort" else z) >= 0, z * 2, 0)
-
-    x = rng.standard_normal((64, 128), f32) / 3
-    with routing.watch(lambda route: "xla" if route.job.role == in_xla else None):
-        results = jax.jit(with_gradients(ops.fuse(gate), 1))(x, np.ones_like(x))
-    assert_near(results, in_float64(with_gradients(gate, 1), x, np.ones_like(x)))
 
 
 def test_a_function_applied_at_an_index_is_no_assignment(rng):

@@ -92,7 +92,12 @@ def _transpose(
     return [found.get(i) for i in range(len(operands))]
 
 
-fused_call_p.def_impl(lambda *operands, fast, **_: jaxpr_as_fun(fast)(*operands))
+@fused_call_p.def_impl
+def _run_eagerly(*operands: Array, plain: Any, fast: Any, **_: Any) -> list[Array]:
+    return jaxpr_as_fun(plain if compat.seeks_culprit() else fast)(*operands)
+
+
+fused_call_p.to_lojax = lambda *operands, fast, **_: jaxpr_as_fun(fast)(*operands)  # type: ignore
 fused_call_p.def_abstract_eval(lambda *_, plain, **__: plain.out_avals)
 batching.fancy_primitive_batchers[fused_call_p] = _batch
 ad.primitive_jvps[fused_call_p] = _jvp

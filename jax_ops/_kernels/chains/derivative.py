@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from jax_ops._kernels import compat, x64
-from jax_ops._kernels.chains import outline, repeats
+from jax_ops._kernels.chains import residuals as saving
+from jax_ops._kernels.chains.outline import Outline, merged
 from jax_ops._kernels.dispatch.job import Backend
-from jax_ops._kernels.rows import traced
-from jax_ops._kernels.rows.moves import MOVES
-from jax_ops._kernels.rows.traced import Step, Value, value_of
+from jax_ops._kernels.rows import inexact, traced
+from jax_ops._kernels.rows.traced import value_of
 
 
 class Split(NamedTuple):
@@ -34,14 +34,14 @@ def split(plain: Any, moving: Sequence[bool], implementation: Backend | None) ->
     is_tangent = [False] * len(moved) + [True] * sum(moved)
     known, unknown, is_linear, _ = compat.partial_eval_jaxpr_nounits(jvp, unknowns, is_tangent)
 
-    operands = list(map(value_of, plain.in_avals))
-    steps, outputs = repeats.merged(*outline.of(known, operands, implementation))
+    operands, outline = list(map(value_of, plain.in_avals)), Outline(implementation)
+    steps, outputs = merged(*outline.of(known, operands))
     count = len(is_linear) - sum(is_linear)
     results, residuals = outputs[:count], outputs[count:]
     tangents = list(map(value_of, unknown.in_avals[len(residuals) :]))
-    later, linear = outline.of(unknown, [*residuals, *tangents], implementation)
+    later, linear = outline.of(unknown, [*residuals, *tangents])
 
-    stored = _worth_saving(traced.live_steps(steps, residuals), implementation)
+    stored = saving.saved(outline, traced.live_steps(steps, residuals), later, linear)
     again = traced.live_steps([*steps, *later], linear, stored)
     needed = {*linear, *(x for step in again for x in step.operands)}
     extra = (stored & needed) - {*results}
@@ -63,31 +63,4 @@ def split(plain: Any, moving: Sequence[bool], implementation: Backend | None) ->
 def _arithmetic(jaxpr: Any) -> set[str]:
     """The kinds of step in a jaxpr, but for those with which a derivative counts ties."""
     steps, _ = traced.flatten(jaxpr, list(map(value_of, jaxpr.in_avals)))
-    return {step.name for step in steps if not (step.reduces or repeats.is_exact(step))}
-
-
-def _worth_saving(steps: Sequence[Step], implementation: Backend | None) -> set[Value]:
-    """The results of reductions, and of whatever no kernel could compute again the same."""
-    stored = _costly(steps, set(), implementation)
-    repeated: set[Value] = set()
-    masks: set[Value] = set()
-    for comparison, pickers in repeats.compared_with_themselves(steps, stored).items():
-        if all(map(repeats.is_extreme_of_rows, pickers)):
-            repeated.update(step.result for step in pickers)
-        else:
-            masks.add(comparison.result)
-    return masks | (_costly(steps, repeated, implementation) if repeated else stored)
-
-
-def _costly(steps: Sequence[Step], repeated: set[Value], backend: Backend | None) -> set[Value]:
-    """The results of foreign steps, and of reductions that do not depend on `repeated` values."""
-    repeated, stored = set(repeated), set[Value]()
-    for step in steps:
-        if not outline.fits_chain(step, backend):
-            stored.update(step.results)
-        elif not repeated.isdisjoint(step.values):
-            repeated.update(step.results)
-        elif step.name not in MOVES:
-            largest = max((x.size for x in step.operands), default=0)
-            stored.update(x for x in step.results if x.size < largest)
-    return stored
+    return {step.name for step in steps if not (step.reduces or inexact.is_exact(step))}

@@ -1,26 +1,69 @@
 """A function as steps that can be cut apart and run again, with its custom derivatives intact."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import jax
 
 from jax_ops._kernels import compat
 from jax_ops._kernels.dispatch.job import Backend
-from jax_ops._kernels.rows import reading, source, traced
-from jax_ops._kernels.rows.traced import CALLS, FUSED_CALL, Step, Value
+from jax_ops._kernels.rows import inexact, reading, source, traced
+from jax_ops._kernels.rows.traced import FUSED_CALL, Step, Value
 
 
-def of(
-    jaxpr: Any, arguments: Sequence[Value], implementation: Backend | None
-) -> tuple[list[Step], list[Value]]:
-    """The steps and outputs of a jaxpr. A call that means more than its steps stays one step."""
+class Outline:
+    """Reads jaxprs for one `implementation`. A call that means more than its steps stays one."""
 
-    def opens(step: Step) -> bool:
-        is_plain = step.name in ("jit", "closed_call", FUSED_CALL) and not _is_for_xla(step)
-        return is_plain and reading.joins(implementation)(step)
+    def __init__(self, implementation: Backend | None) -> None:
+        self.implementation, self._joins = implementation, reading.joins(implementation)
+        self._inside: dict[Step, list[Step]] = {}
+        self._fits: dict[Step, bool] = {}
 
-    return traced.flatten(jaxpr, arguments, None, opens)
+    def of(self, jaxpr: Any, arguments: Sequence[Value]) -> tuple[list[Step], list[Value]]:
+        """The steps and outputs of a jaxpr."""
+
+        def opens(step: Step) -> bool:
+            is_plain = step.name in ("jit", "closed_call", "eval_jaxpr", FUSED_CALL)
+            return is_plain and not _is_for_xla(step) and self._joins(step)
+
+        return traced.flatten(jaxpr, arguments, None, opens)
+
+    def inside(self, step: Step) -> list[Step]:
+        """The steps that one of an outline stands for, which end in its own results."""
+        if step not in self._inside:
+            self._inside[step] = traced.opened(step, self._joins)
+        return self._inside[step]
+
+    def fits_chain(self, step: Step) -> bool:
+        """Whether a step could be part of some chain."""
+        if step not in self._fits:
+            known = (reading.is_known(part, self.implementation) for part in self.inside(step))
+            self._fits[step] = not _is_for_xla(step) and all(known)
+        return self._fits[step]
+
+    def numbered(self, steps: Sequence[Step]) -> dict[Step, int]:
+        """The value numbers of the inexact steps inside. A checkpoint repeats on purpose."""
+        once = (step for step in steps if not step.params.get("differentiated"))
+        return inexact.numbered([part for step in once for part in self.inside(step)])
+
+
+def merged(steps: Sequence[Step], outputs: Sequence[Value]) -> tuple[list[Step], list[Value]]:
+    """The steps and outputs with work that is written twice done once, as XLA has it."""
+    first: dict[Hashable, Step] = {}
+    same: dict[Value, Value] = {}
+    for step in (step.reading(same) for step in steps):
+        # A constant's type may be weak, and its mesh axes may vary.
+        operands = ((x.identity, x.aval) for x in step.operands)
+        work = (step.operation, *operands) if _may_merge(step) else step
+        if (earlier := first.setdefault(work, step)) is not step:
+            same.update(zip(step.results, earlier.results, strict=True))
+    return list(first.values()), [same.get(x, x) for x in outputs]
+
+
+def _may_merge(step: Step) -> bool:
+    """A checkpoint and a barrier repeat on purpose, and `rng_uniform` has a hidden state."""
+    is_repeat = step.params.get("differentiated") or step.name == "optimization_barrier"
+    return not (is_repeat or step.name == "rng_uniform" or step.equation.effects)
 
 
 def _is_for_xla(step: Step) -> bool:
@@ -36,15 +79,3 @@ def _is_for_xla(step: Step) -> bool:
     return any(isinstance(s, jax.sharding.Sharding) for s in shardings) or (
         has_key and not source.is_users(file)
     )
-
-
-def inside(step: Step, implementation: Backend | None) -> list[Step]:
-    """The steps that one of an outline stands for, which end in its own results."""
-    return traced.opened(step, reading.joins(implementation))
-
-
-def fits_chain(step: Step, implementation: Backend | None) -> bool:
-    """Whether a step of an outline could be part of some chain."""
-    if step.name in CALLS and _is_for_xla(step):
-        return False
-    return all(reading.is_known(part, implementation) for part in inside(step, implementation))

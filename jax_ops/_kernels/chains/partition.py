@@ -4,8 +4,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
-from jax_ops._kernels.chains import repeats
-from jax_ops._kernels.rows import traced
+from jax_ops._kernels.rows import inexact, traced
 from jax_ops._kernels.rows.traced import Step, Value
 
 # A value is computed again, not stored, if what it comes from has under this many times its bytes.
@@ -18,6 +17,10 @@ class Region(NamedTuple):
     steps: list[Step]
     outputs: list[Value]
     is_chain: bool
+
+    @property
+    def inputs(self) -> list[Value]:
+        return [x for x in traced.inputs_of(self.steps) if x.constant is None]
 
 
 def regions(
@@ -61,11 +64,26 @@ def regions(
 
     for stage, found in sorted(placed.items()):
         chained = [step for step in reversed(found) if step not in foreign]
+        shared = _shared_scalars(chained)
+        yield Region(traced.live_steps(chained, shared), list(shared), False)
+        chained = [step for step in chained if step.results[0] not in shared]
         ends = [x for s in chained if homes[s] == stage for x in s.results if x in stored]
+        positions = {x: i for i, step in enumerate(chained) for x in step.results}
         for related in _related(chained, ends, origins):
-            yield Region(traced.live_steps(chained, related), related, True)
+            yield Region(traced.making(chained, positions, related), related, True)
         others = [step for step in reversed(found) if step in foreign]
         yield Region(others, [x for step in others for x in step.results], False)
+
+
+def _shared_scalars(steps: Sequence[Step]) -> dict[Value, None]:
+    """The inexact numbers that need no chain, such as a step size. XLA makes them for all."""
+    waiting, found = set[Value](), dict[Value, None]()
+    for step in steps:
+        if any(x.size != 1 or x in waiting for x in step.values):
+            waiting.update(step.results)
+        elif not inexact.is_exact(step):
+            found.update(dict.fromkeys(step.results))
+    return found
 
 
 def _bytes(values: Collection[Value]) -> int:
@@ -79,7 +97,7 @@ def _origins(steps: Sequence[Step]) -> dict[Value, set[Value]]:
         used = set().union(*(origins.get(x, {x}) for x in step.operands if not x.is_number))
         is_scalar = all(x.size == 1 for x in step.values)
         is_cheap = not step.reduces and _bytes(used) < _REREAD * _bytes(step.results)
-        if is_scalar or (is_cheap and repeats.is_exact(step)):
+        if (is_scalar or is_cheap) and inexact.is_exact(step):
             origins.update(dict.fromkeys(step.results, used))
     return origins
 
@@ -88,7 +106,7 @@ def _related(
     steps: Sequence[Step], ends: Sequence[Value], origins: dict[Value, set[Value]]
 ) -> list[list[Value]]:
     """`ends` in sets that share work or a large input. A gain or a learning rate relates none."""
-    made = {x for step in steps for x in step.results}
+    made, is_end = {x for step in steps for x in step.results}, set(ends).__contains__
     parents: dict[Value, Value] = {}
 
     def root(value: Value) -> Value:
@@ -100,7 +118,7 @@ def _related(
     for step in steps:
         first = step.results[0]
         used = set().union(*(origins.get(x, {x}) for x in step.operands))
-        if first in origins and not any(x in ends for x in step.results):
+        if first in origins and not any(map(is_end, step.results)):
             continue
         for value in (*step.results, *used):
             if value in made or 1 < value.size >= first.size:

@@ -10,7 +10,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from jax_ops._kernels import compat
-from jax_ops._kernels.dispatch import routing, sharding
+from jax_ops._kernels.dispatch import bodies, routing, sharding
 from jax_ops._kernels.dispatch.job import Backend, Job, Transformable
 
 kernel_p = Primitive("jax_ops_kernel")
@@ -59,6 +59,11 @@ def _jvp(
     return results, job.tangents(operands, tangents, results)
 
 
+def _lower_to_xla(ctx: Any, *values: Any, job: Job, implementation: Backend | None) -> Any:
+    return sharding.lower(None, ctx, *values, job=job, implementation="xla")
+
+
+bodies.lower_inside_as(kernel_p, _lower_to_xla)
 batching.primitive_batchers[kernel_p] = _batch
 ad.primitive_jvps[kernel_p] = _jvp
 mlir.register_lowering(kernel_p, functools.partial(sharding.lower, None))

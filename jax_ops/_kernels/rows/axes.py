@@ -25,6 +25,10 @@ def is_basic(step: Step) -> bool:
     return step.name in ELEMENTWISE or step.name in RESHAPES or step.name == "iota" or step.reduces
 
 
+def not_basic(step: Step) -> str:
+    return f"{step.name}, which is neither element-wise nor a reduction of rows"
+
+
 @dataclass(eq=False)
 class Axis:
     """An axis that is the `same` as some others, outermost first, or else stands for a class."""
@@ -99,7 +103,7 @@ class Axes:
         if isinstance(step, Move):
             return self._link_move(step)
         if not is_basic(step):
-            return f"{name}, which is neither element-wise nor a reduction of rows"
+            return not_basic(step)
         for x, result in itertools.product(step.operands, step.results):
             own = [i for i, length in enumerate(x.shape) if length != 1]
             targets = None

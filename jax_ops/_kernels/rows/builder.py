@@ -14,6 +14,7 @@ from jax_ops._kernels.rows.axes import Axis, classes, lengths
 from jax_ops._kernels.rows.frame import Frame
 from jax_ops._kernels.rows.moves import Move
 from jax_ops._kernels.rows.program import Result, RowProgram, View, part_slices
+from jax_ops._kernels.rows.reducers import REDUCERS
 from jax_ops._kernels.rows.replay import viewed
 from jax_ops._kernels.rows.storage import Storage
 from jax_ops._kernels.rows.traced import JobStep, Step, Value
@@ -173,6 +174,10 @@ class Builder:
         stored, fold = self.storage.of(value), self.folds.get(value)
         result = Result(value.dtype, self.frame.row in stored.own, stored.counts)
         if fold is None:
+            # The groups of a row may all have one number, of which any will do.
+            if alike := self.frame.leading - self.frame.of(value):
+                folded = sorted(map(self.storage.position, alike))
+                result = replace(result, reducer=REDUCERS["reduce_max"], folded=tuple(folded))
             return result, [self._part(value, at) for at in _each(stored.parts)]
         folded = sorted(map(self.storage.position, self.frame.reduced(fold) & self.frame.leading))
         parts = [self.parts[fold, *self._key(fold.result, at)] for at in _each(stored.parts)]

@@ -44,7 +44,8 @@ class Frame:
     """What one `order` of the axes makes of linked steps. `parts` are the axes of parts.
 
     XLA computes the `early` values before the kernel, and the `late` ones from its folds after it.
-    Only `separable` values can be early, as XLA runs the steps as they were traced.
+    Only `separable` values can be early, as XLA runs the steps as they were traced, and the `given`
+    ones must be. Those `over_groups` come from a reduction of all the `groups` of a longer row.
     """
 
     def __init__(
@@ -54,14 +55,16 @@ class Frame:
         parts: set[Axis],
         order: list[Axis],
         separable: Collection[Value],
+        given: Collection[Value],
     ) -> None:
         self.axes, self.parts, self.order = axes, parts, order
         self.row, self.leading = order[-1], set(order[:-1])
         # A broadcast gives a value axes along which it does not vary.
         self.varies: dict[Value, set[Axis]] = defaultdict(set)
-        self.early: set[Value] = set()
+        self.early = set(given)
         self.late: set[Value] = set()
         self.groups: set[Axis] = set()
+        self.over_groups: set[Value] = set()
         self.obstacles: list[Obstacle] = []
         self._follow(steps, separable)
         self._place_reductions(steps)
@@ -108,8 +111,11 @@ class Frame:
                 continue
             if any(across & (self.varies[x] | later[x]) for x in step.results):
                 self._place_over_groups(step, across)
+                self.over_groups.update(step.results)
             elif across or not self.late.isdisjoint(step.operands):
                 self.late.update(step.results)
+            elif not self.over_groups.isdisjoint(step.operands):
+                self.over_groups.update(step.results)
 
     def _place_over_groups(self, step: Step, across: set[Axis]) -> None:
         longer_row = self.order[-1 - len(across) :]
@@ -129,7 +135,10 @@ class Frame:
 
 
 def find_frame(
-    steps: Sequence[Step], odd: Mapping[Step | None, Obstacle], separable: Collection[Value]
+    steps: Sequence[Step],
+    odd: Mapping[Step | None, Obstacle],
+    separable: Collection[Value],
+    given: Collection[Value],
 ) -> Frame:
     """The frame of rewritten steps, or raise `Inexpressible`. The `odd` ones are obstacles."""
     axes = Axes([step for step in steps if step not in odd])
@@ -163,7 +172,9 @@ def find_frame(
     refuse(Obstacle(why, users[x]) for x in values if (why := misfit(x)))
     # The order of the inputs comes first, as any other makes XLA transpose them.
     orders = dict.fromkeys(tuple(whole(x)) for x in values if len(whole(x)) == len(spanned))
-    frames = [Frame(steps, axes, parts, list(order) or [Axis(1)], separable) for order in orders]
+    frames = [
+        Frame(steps, axes, parts, list(order) or [Axis(1)], separable, given) for order in orders
+    ]
     best = next((frame for frame in frames if not frame.obstacles), frames[0])
     refuse(best.obstacles)
     return best

@@ -34,10 +34,17 @@ class Move(Step):
         return [x.shape[self.axis] for x in self.values if x.shape]
 
     @property
+    def skips(self) -> bool:
+        """Whether a run has a step, as too many elements that are taken one by one do."""
+        return any(run.step != 1 for _, run in self.runs)
+
+    @property
     def unit(self) -> int:
         """The length of the largest equal parts that no run cuts through."""
         if self.stride > 1:
             return min(self.lengths)
+        if self.skips:
+            return 1
         return math.gcd(*self.lengths, *(n for _, run in self.runs for n in (run.start, run.stop)))
 
     def fits(self, unit: int) -> bool:
@@ -79,12 +86,17 @@ class _Mover:
         self.steps.append(Step(primitive, params, (x,), (result,), self.step.source))
         return result
 
+    def one_by_one(self, x: Value, axis: int, positions: range) -> Value:
+        if len(positions) > MOST_PARTS:
+            return self.move([x], axis, (0, positions))
+        return self.move([x], axis, *((0, range(i, i + 1)) for i in positions))
+
     def take(self, x: Value, axis: int, positions: range) -> Value:
         stride = positions.step if len(positions) > 1 else 1
         first, length = positions.start - positions.start % stride, len(positions) * stride
         first = max(0, min(first, x.shape[axis] - length))
         if length > x.shape[axis]:
-            return self.move([x], axis, *((0, range(i, i + 1)) for i in positions))
+            return self.one_by_one(x, axis, positions)
         x = self.move([x], axis, (0, range(first, first + length)))
         phase = positions.start - first
         return (
@@ -134,7 +146,7 @@ class _Mover:
 
     def rev(self, x: Value) -> list[Value]:
         for axis in self.step.params["dimensions"]:
-            x = self.move([x], axis, *((0, range(i, i + 1)) for i in range(x.shape[axis])[::-1]))
+            x = self.one_by_one(x, axis, range(x.shape[axis])[::-1])
         return [x]
 
     def tile(self, x: Value) -> list[Value]:

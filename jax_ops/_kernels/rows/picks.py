@@ -1,13 +1,14 @@
 """Steps that pick or place one element of each row, as comparisons with its position."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jax_ops._kernels.rows.counting import counted_axis
 from jax_ops._kernels.rows.traced import Step, Value
 from jax_ops._kernels.xla.rounding import working_dtype
 
@@ -37,12 +38,8 @@ class Pick(NamedTuple):
     of_picked: list[int | None]
 
 
-def find_pick(step: Step, counted: Callable[[Value, int], int | None]) -> Pick | None:
-    """How a gather or a scatter reaches one element of each row, if it does.
-
-    `counted(indices, component)` is the axis along which a component is known to be 0, 1, 2 and so
-    on, as the first one in `x[arange(n), labels]`.
-    """
+def find_pick(step: Step, makers: Mapping[Value, Step]) -> Pick | None:
+    """How a gather or a scatter reaches one element of each row, if it does."""
     if step.name == "scatter" and step.params["update_jaxpr"] is not None:
         return None  # `.at[...].apply(f)`
     x, indices, *updates = step.operands
@@ -51,7 +48,7 @@ def find_pick(step: Step, counted: Callable[[Value, int], int | None]) -> Pick |
     runs_with: dict[int, int] = dict(zip(index_batch, batch, strict=True))
     chosen = []
     for component, axis in enumerate(indexed):
-        along = counted(indices, component) if len(indexed) > 1 else None
+        along = counted_axis(indices, component, makers) if len(indexed) > 1 else None
         if along is None or along in runs_with or indices.shape[along] != x.shape[axis]:
             chosen.append((axis, component))
         else:

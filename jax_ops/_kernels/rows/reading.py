@@ -8,8 +8,8 @@ import jax
 from jax import Array, lax
 
 from jax_ops._kernels.dispatch.job import Backend
-from jax_ops._kernels.rows import traced
-from jax_ops._kernels.rows.axes import is_basic
+from jax_ops._kernels.rows import inexact, traced
+from jax_ops._kernels.rows.axes import is_basic, not_basic
 from jax_ops._kernels.rows.builder import Builder, Operand
 from jax_ops._kernels.rows.frame import Frame, Inexpressible, Obstacle, find_frame, refuse
 from jax_ops._kernels.rows.program import RowProgram
@@ -17,7 +17,9 @@ from jax_ops._kernels.rows.rewrite import REWRITTEN, Rewriting, odd_type
 from jax_ops._kernels.rows.storage import Stored
 from jax_ops._kernels.rows.traced import FUSED_CALL, JobStep, Step, Value
 
-SHARDED_APART = Obstacle("arrays that are sharded in different ways")
+
+class Mistyped(Exception):
+    """On a mesh a job's results all vary as all its operands do. Those in `args` should not."""
 
 
 @dataclass(frozen=True)
@@ -40,10 +42,8 @@ class Reading:
             value: _typed_like(value.aval, stored.from_common(x, value.shape))
             for (value, stored), x in zip(self.stored.items(), results, strict=True)
         }
-        # On a mesh, a job's results all vary over the axes of all its operands.
-        made = {value: x for value, x in made.items() if jax.typeof(x) == value.aval}
-        if not made:
-            raise Inexpressible(SHARDED_APART)
+        if mistyped := [value for value, x in made.items() if jax.typeof(x) != value.aval]:
+            raise Mistyped(*mistyped)
         return traced.run(self.steps, arrays | made, self.outputs)
 
     @property
@@ -79,6 +79,13 @@ def is_known(step: Step, implementation: Backend | None) -> bool:
     return is_basic(step) or step.name in REWRITTEN
 
 
+def foreign_steps(steps: Sequence[Step], implementation: Backend | None) -> Iterator[Obstacle]:
+    """The obstacles that show without any reading."""
+    for step in steps:
+        if not is_known(step, implementation):
+            yield next(_odd_steps([step], implementation), Obstacle(not_basic(step), step))
+
+
 def _odd_steps(steps: Sequence[Step], implementation: Backend | None) -> Iterator[Obstacle]:
     for step in steps:
         if own := insists_on(step, implementation):
@@ -93,13 +100,18 @@ def _odd_steps(steps: Sequence[Step], implementation: Backend | None) -> Iterato
 
 
 def _frame_of(
-    steps: Sequence[Step], outputs: Sequence[Value], opened: Collection[Step], own: Backend | None
+    steps: Sequence[Step],
+    outputs: Sequence[Value],
+    given: Collection[Value],
+    opened: Collection[Step],
+    own: Backend | None,
+    has_room: Callable[[int], bool],
 ) -> tuple[Rewriting, Frame]:
-    rewriting = Rewriting(steps, opened)
+    rewriting = Rewriting(steps, given, opened, has_room)
     rewritten = rewriting.steps = traced.live_steps(rewriting.steps, outputs)
     odd = {obstacle.step: obstacle for obstacle in _odd_steps(rewritten, own)}
     try:
-        frame = find_frame(rewritten, odd, {x for step in steps for x in step.results})
+        frame = find_frame(rewritten, odd, {x for step in steps for x in step.results}, given)
     except Inexpressible as error:
         # A row program may hold complex numbers, but no kernel does, so they would come next.
         found = ((s, x.dtype) for s in steps for x in s.results if "complex" in str(x.dtype))
@@ -110,21 +122,51 @@ def _frame_of(
 
 
 def read(
-    steps: Sequence[Step], outputs: Sequence[Value], implementation: Backend | None
+    steps: Sequence[Step],
+    outputs: Sequence[Value],
+    implementation: Backend | None,
+    given: Collection[Value] = (),
+    has_room: Callable[[int], bool] = lambda _: True,
 ) -> Reading:
-    """Read the steps that make `outputs` as a row program, or raise `Inexpressible`."""
+    """Read the steps that make `outputs` as a row program, or raise `Inexpressible`.
+
+    XLA computes the `given` values. It also gives the program any inexact one that both need.
+    """
     steps = traced.live_steps(steps, outputs)
     refuse([] if steps else [Obstacle("a function that computes nothing")])
-    rewriting, frame = _frame_of(steps, outputs, (), implementation)
+    rewriting, frame = _frame_of(steps, outputs, given, (), implementation, has_room)
     jobs = (step for step in rewriting.steps if isinstance(step, JobStep))
-    if opened := [step for step in jobs if not frame.keeps_job(step)]:
-        rewriting, frame = _frame_of(steps, outputs, opened, implementation)
+    if opened := {step for step in jobs if not frame.keeps_job(step)}:
+        rewriting, frame = _frame_of(steps, outputs, given, opened, implementation, has_room)
     folds = _folds(frame, rewriting.steps)
     made = _made_by_kernel(frame, steps, rewriting.steps, outputs, folds)
     refuse([] if made else [Obstacle("results that only copy or repeat values")])
+    if twice := _computed_twice(steps, outputs, rewriting, frame, made):
+        return read(steps, outputs, implementation, {*given, *twice}, has_room)
     builder = Builder(frame, rewriting.steps, rewriting.slicer.windows, made, folds)
     stored = {value: builder.storage.of(value) for value in made}
     return Reading(steps, outputs, builder.program, builder.operands, stored)
+
+
+def _computed_twice(
+    steps: Sequence[Step],
+    outputs: Sequence[Value],
+    rewriting: Rewriting,
+    frame: Frame,
+    made: Sequence[Value],
+) -> list[Value]:
+    """The inexact values of the program that XLA would compute too, before it or after it."""
+    program, slicer = traced.live_steps(rewriting.steps, made, frame.early), rewriting.slicer
+    taken = (
+        slicer.windows[x].array if x in slicer.windows else x for x in traced.inputs_of(program)
+    )
+    in_xla = [*traced.live_steps(steps, taken), *traced.live_steps(steps, outputs, set(made))]
+    if all(map(inexact.is_exact, in_xla)):
+        return []
+    computed = {slicer.wholes.get(x, x) for step in program for x in step.results}
+    in_kernel = [step for step in steps if not computed.isdisjoint(step.results)]
+    twice = inexact.in_two_places(inexact.numbered(steps), [in_kernel, in_xla])
+    return [x for step in in_kernel if step in twice for x in step.results]
 
 
 def _folds(frame: Frame, steps: Sequence[Step]) -> dict[Value, Step]:
@@ -135,7 +177,8 @@ def _folds(frame: Frame, steps: Sequence[Step]) -> dict[Value, Step]:
         if step.rearranges and x in folds and frame.axes.of(step.result) == frame.axes.of(x):
             folds[step.result] = folds[x]
         elif x and frame.reduced(step) & frame.leading and frame.varies[x] == {*frame.order}:
-            folds |= {} if x in frame.late else {step.result: step}
+            is_last = x not in frame.late and step.results[0] in frame.late
+            folds |= {step.result: step} if is_last else {}
     return folds
 
 
@@ -153,7 +196,8 @@ def _made_by_kernel(
             computed.update(set(step.results) - frame.early)
 
     def fills_frame(x: Value) -> bool:
-        return x not in frame.late and frame.leading <= frame.varies[x] == frame.of(x)
+        rows = frame.leading - frame.groups if x in frame.over_groups else frame.leading
+        return x not in frame.late and rows <= frame.varies[x] == frame.of(x)
 
     needed, made = set(outputs), set()
     for step in reversed(original):

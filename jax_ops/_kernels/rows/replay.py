@@ -6,13 +6,14 @@ from dataclasses import replace
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jax_ops._kernels import x64
+from jax_ops._kernels import compat, x64
 from jax_ops._kernels.dispatch import primitive, routing
 from jax_ops._kernels.dispatch.job import Place
 from jax_ops._kernels.rows.program import Result, RowProgram, Shape, View, positions
 from jax_ops._kernels.rows.reducers import Reducer
 from jax_ops._kernels.rows.shapes import Geometry
 from jax_ops._kernels.rows.traced import JobStep, Step, Value
+from jax_ops._kernels.xla.rounding import rounded
 
 
 def viewed(view: View, operands: Sequence[Array]) -> Array:
@@ -89,6 +90,9 @@ def _reduce(step: Step, place: Place, x: Array, axes: tuple[int, ...]) -> list[A
 def _over(reducer: Reducer, x: Array, axes: tuple[int, ...], seek_nan: bool) -> Array:
     if seek_nan and reducer.keeping_nan:
         return reducer.keeping_nan(x, axes)
+    is_float_sum = reducer.combine is lax.add_p and jnp.issubdtype(x.dtype, jnp.floating)
+    if is_float_sum and x.ndim >= compat.RANK_OF_CRASHING_SUMS:
+        x = rounded(x)  # so XLA sees no product
     return lax.expand_dims(reducer.finish(x, axes), axes)
 
 

@@ -35,14 +35,24 @@ REWRITTEN = (*moves.MOVES, *picks.PICKS, *picks.ARG_EXTREMES, *_FORMULAS)
 class Rewriting:
     """`steps` with the results of the original ones, in which the jobs in `opened` are spelt out.
 
-    `origins` has the original step that each comes from.
+    `origins` has the original step that each comes from. No slice reaches behind a `given` value.
+    Uneven cuts are spelt out while `has_room` says so of the number of steps.
     """
 
-    def __init__(self, original: Sequence[Step], opened: Collection[Step] = ()) -> None:
+    def __init__(
+        self,
+        original: Sequence[Step],
+        given: Collection[Value],
+        opened: Collection[Step],
+        has_room: Callable[[int], bool],
+    ) -> None:
         self.steps: list[Step] = []
-        self.slicer = Slicer(self.steps, self._add)
+        self._positions: dict[Value, int] = {}
+        self.slicer = Slicer(self.steps, self._positions, self._add)
         self.origins: dict[Step, Step] = {}
-        self._original, self._opened = original, opened
+        self._makers = {x: step for step in original for x in step.results}
+        self._given, self._opened, self._has_room = given, opened, has_room
+        self._most = _MOST_GROWTH * (len(original) + 16)
         for step in original:
             done = len(self.steps)
             self._add(step)
@@ -53,6 +63,9 @@ class Rewriting:
             for part in traced.instead_of(step, *instead):
                 self._add(part)
         else:
+            self._positions.update(
+                (x, len(self.steps)) for x in step.results if x not in self._given
+            )
             self.steps.append(step)
 
     def _instead(self, step: Step) -> tuple[list[Step], list[Value]] | None:
@@ -60,8 +73,8 @@ class Rewriting:
             return None
         if isinstance(step, Move):
             # Each slice of a slice repeats all the steps before it.
-            has_room = len(self.steps) < _MOST_GROWTH * (len(self._original) + 16)
-            return self.slicer.instead_of(step) if has_room and not step.fits(step.unit) else None
+            may_grow = len(self.steps) < self._most and self._has_room(len(self.steps))
+            return self.slicer.instead_of(step) if may_grow and not step.fits(step.unit) else None
         if step.name in moves.MOVES:
             return moves.as_moves(step)
         if isinstance(step, JobStep) and (
@@ -77,23 +90,9 @@ class Rewriting:
             formula = functools.partial(picks.arg_extreme, step)
             return traced.trace(formula, step.operands, step.source)
         is_pick = step.name in picks.PICKS and step.operands[0].dtype.kind != "c"
-        if is_pick and (pick := picks.find_pick(step, self._counted)):
+        if is_pick and (pick := picks.find_pick(step, self._makers)):
             return traced.trace(picks.formula(step, pick), step.operands, step.source)
         return None
-
-    def _counted(self, indices: Value, component: int) -> int | None:
-        """The axis along which a component of joined indices is `arange`, if there is one."""
-        joined = next((step for step in self._original if indices in step.results), None)
-        if not joined or joined.name != "concatenate" or len(joined.operands) != indices.shape[-1]:
-            return None
-        column = joined.operands[component]
-        steps = traced.live_steps(self._original, [column])
-        if not all(isinstance(x.constant, np.ndarray) for x in traced.inputs_of(steps, [column])):
-            return None
-        with jax.ensure_compile_time_eval(), jax.transfer_guard("allow"):
-            numbers = np.asarray(traced.run(steps, {}, [column])[0])[..., 0]
-        counts = np.indices(numbers.shape, sparse=True)
-        return next((i for i in range(numbers.ndim) if np.all(numbers == counts[i])), None)
 
 
 def odd_type(step: Step) -> str | None:

@@ -16,12 +16,13 @@ from jax_ops._kernels.dispatch.primitive import kernel_p
 from jax_ops._kernels.rows import source
 from jax_ops._kernels.rows.reducers import OF_BOOL, REDUCERS, Reducer
 
-FUSED_CALL = "jax_ops_fused_call"
+FUSED_CALL, HI_CALL = "jax_ops_fused_call", "call_hi_primitive"
 # Primitives that mean nothing but a call once gradients are out of the picture, and the parameter
 # that holds the jaxpr.
 CALLS = {
     **dict.fromkeys(("jit", "remat2", "checkpoint"), "jaxpr"),
     **dict.fromkeys(("closed_call", "custom_jvp_call", "custom_vjp_call"), "call_jaxpr"),
+    "eval_jaxpr": compat.EVALUATED,
     FUSED_CALL: "plain",
 }
 # Primitives that only rearrange or retype. A row program has no need of them.
@@ -93,6 +94,16 @@ class Step:
         return *self.operands, *self.results
 
     @property
+    def operation(self) -> tuple[Hashable, ...]:
+        """The primitive and its parameters. JAX lets some be lists, as those of `custom_lin`."""
+        operation = self.primitive, *self.params.items()
+        try:
+            hash(operation)
+        except TypeError:
+            return (self,)
+        return operation
+
+    @property
     def reduces(self) -> bool:
         return self.name in REDUCERS
 
@@ -143,6 +154,18 @@ def value_of(aval: Any, constant: Any = None) -> Value:
     return Value(getattr(aval, "dtype", None), getattr(aval, "shape", ()), constant, aval)  # type: ignore[arg-type]
 
 
+def _is_call(step: Step) -> bool:
+    if step.name == HI_CALL:  # its values may be of types that only it can take apart
+        return all(isinstance(x.aval, jax.core.ShapedArray) for x in step.values)
+    return step.name in CALLS
+
+
+def body_of(call: Any) -> Any:
+    """The jaxpr that the equation of a call runs."""
+    name = call.primitive.name
+    return compat.expanded(call) if name == HI_CALL else call.params[CALLS[name]]
+
+
 def flatten(
     jaxpr: Any,
     arguments: Sequence[Value],
@@ -174,8 +197,8 @@ def flatten(
             step: Step = JobStep(*fields, **params, equation=equation)
         else:
             step = Step(*fields, equation=equation)
-        if step.name in CALLS and opens(step):
-            inner, results = flatten(params[CALLS[step.name]], operands, stack, opens)
+        if _is_call(step) and opens(step):
+            inner, results = flatten(body_of(equation), operands, stack, opens)
             steps += inner
         else:
             steps.append(step)
@@ -201,10 +224,9 @@ def instead_of(step: Step, steps: Sequence[Step], outputs: Sequence[Value]) -> l
 
 def opened(step: Step, opens: Callable[[Step], bool]) -> list[Step]:
     """The steps inside a call that it `opens`, or else the step alone."""
-    if step.name not in CALLS or not opens(step):
+    if not (_is_call(step) and opens(step)):
         return [step]
-    jaxpr = step.params[CALLS[step.name]]
-    return instead_of(step, *flatten(jaxpr, step.operands, step.source, opens))
+    return instead_of(step, *flatten(body_of(step.equation), step.operands, step.source, opens))
 
 
 def live_steps(
@@ -217,6 +239,22 @@ def live_steps(
             needed.update(step.operands)
             live.append(step)
     return live[::-1]
+
+
+def making(
+    steps: Sequence[Step],
+    positions: Mapping[Value, int],
+    outputs: Iterable[Value],
+    given: Collection[Value] = (),
+) -> list[Step]:
+    """The `live_steps`, in time for those alone. `positions` has the step that makes each value."""
+    found, pending = set(), list(outputs)
+    while pending:
+        value = pending.pop()
+        if value in positions and value not in given and positions[value] not in found:
+            found.add(positions[value])
+            pending += steps[positions[value]].operands
+    return [steps[position] for position in sorted(found)]
 
 
 def inputs_of(steps: Sequence[Step], outputs: Iterable[Value] = ()) -> list[Value]:

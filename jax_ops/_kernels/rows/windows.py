@@ -6,8 +6,7 @@ operands, which then reach past their ends. What lies there is computed and neve
 
 import functools
 import math
-from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -33,16 +32,23 @@ _Cut = tuple[int, range]
 
 
 class Slicer:
-    """Slices the values of `steps` by handing further steps to `add`. `windows` are new inputs."""
+    """Slices the values of `steps` by handing further steps to `add`.
 
-    def __init__(self, steps: Sequence[Step], add: Callable[[Step], None]) -> None:
-        self.steps, self.add = steps, add
+    `positions` has the step that makes each value, unless it is to be read as an input. `windows`
+    are new inputs, and `wholes` has the value of which each other new one is a slice.
+    """
+
+    def __init__(
+        self, steps: Sequence[Step], positions: Mapping[Value, int], add: Callable[[Step], None]
+    ) -> None:
+        self.steps, self.positions, self.add = steps, positions, add
         self.windows: dict[Value, Window] = {}
+        self.wholes: dict[Value, Value] = {}
         self._slices: dict[tuple[Value, _Cut | None], Value] = {}
 
     def instead_of(self, move: Move) -> tuple[list[Step], list[Value]] | None:
         """The steps and the output that stand for a move, if its operands can be sliced."""
-        if move.stride > 1 or len(move.runs) > MOST_PARTS:
+        if move.stride > 1 or move.skips or len(move.runs) > MOST_PARTS:
             return None
         length, done, starts, pieces = move.result.shape[move.axis], 0, [], []
         for number, run in move.runs:
@@ -57,27 +63,25 @@ class Slicer:
         return traced.trace(functools.partial(_choose, move, starts), pieces, move.source)
 
     def _slice(self, value: Value, cut: _Cut) -> Value | None:
-        wanted: dict[Value, dict[_Cut, None]] = defaultdict(dict)
-        wanted[value][cut] = None
-        todo = []
-        for step in reversed(self.steps):
-            for result in wanted.keys() & step.results:
-                for own in wanted.pop(result):
-                    if (result, own) in self._slices:
-                        continue
-                    if len(step.results) > 1 or (cuts := _of_operands(step, *own)) is None:
-                        return None
-                    todo.append((step, own, cuts))
-                    for x, inner in zip(step.operands, cuts, strict=True):
-                        wanted[x].update({inner: None} if inner else {})
-        for x, of_input in wanted.items():
-            for own in of_input:
-                self._slices.setdefault((x, own), self._window(x, *own))
-        for step, own, cuts in reversed(todo):
-            operands = (
-                self._slices.get(key, key[0]) for key in zip(step.operands, cuts, strict=True)
-            )
-            self._slices[step.result, own] = self._again(step, tuple(operands), *own)
+        todo: dict[tuple[Value, _Cut], list[_Cut | None]] = {}
+        pending = [(value, cut)]
+        while pending:
+            x, own = wanted = pending.pop()
+            if wanted in self._slices or wanted in todo:
+                continue
+            if x not in self.positions:
+                self._slices[wanted] = self._window(x, *own)
+                continue
+            step = self.steps[self.positions[x]]
+            if len(step.results) > 1 or (cuts := _of_operands(step, *own)) is None:
+                return None
+            todo[wanted] = cuts
+            pending += ((y, inner) for y, inner in zip(step.operands, cuts, strict=True) if inner)
+        for x, own in sorted(todo, key=lambda wanted: self.positions[wanted[0]]):
+            step = self.steps[self.positions[x]]
+            keys = zip(step.operands, todo[x, own], strict=True)
+            operands = tuple(self._slices.get(key, key[0]) for key in keys)
+            self._slices[x, own] = self._again(step, operands, *own)
         return self._slices[value, cut]
 
     def _window(self, x: Value, axis: int, positions: range) -> Value:
@@ -94,6 +98,7 @@ class Slicer:
         if isinstance(step, Move) and step.axis == axis:
             return operands[0]
         result = _resized(step.result, axis, len(positions))
+        self.wholes[result] = self.wholes.get(step.result, step.result)
         if step.name != "iota" or step.params["dimension"] != axis:
             self.add(replace(step, operands=operands, results=(result,)))
             return result
@@ -127,7 +132,7 @@ def _resized(x: Value, axis: int, length: int) -> Value:
 def _of_operands(step: Step, axis: int, positions: range) -> list[_Cut | None] | None:
     """The cut of each operand that gives this one of the result, if there are such."""
     if isinstance(step, Move) and step.axis == axis:
-        is_slice = len(step.runs) == step.stride == 1
+        is_slice = len(step.runs) == step.stride == 1 and not step.skips
         return [(axis, _shifted(positions, step.runs[0][1].start))] if is_slice else None
     if not isinstance(step, Move) and not is_basic(step):
         return None

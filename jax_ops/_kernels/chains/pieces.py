@@ -1,0 +1,133 @@
+"""Deciding which regions of a function get a kernel."""
+
+from collections import defaultdict
+from collections.abc import Collection, Hashable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+from jax_ops._kernels.chains import kernel, partition
+from jax_ops._kernels.chains.allowance import TOO_LONG, Allowance, TooLong
+from jax_ops._kernels.chains.kernel import Kernel
+from jax_ops._kernels.chains.outline import Outline
+from jax_ops._kernels.chains.partition import Region
+from jax_ops._kernels.dispatch.job import Backend
+from jax_ops._kernels.jobs.fusion import Role
+from jax_ops._kernels.rows import inexact, traced
+from jax_ops._kernels.rows.frame import Inexpressible, Obstacle
+from jax_ops._kernels.rows.traced import Step, Value
+
+# With fewer elements a call takes as long either way.
+FEWEST_ELEMENTS = 2**12
+
+
+class Compiled(NamedTuple):
+    """A region's kernel, and the same function as it was written."""
+
+    kernel: Kernel
+    plain: Any
+
+
+class Piece(NamedTuple):
+    """A region. XLA runs it unless it is `compiled`, which regions of one form share."""
+
+    region: Region
+    compiled: Compiled | None = None
+
+
+class Cutter:
+    """Cuts live steps into pieces. `obstacles` are those that no single step shows."""
+
+    def __init__(self, outline: Outline, role: Role | None, allowance: Allowance) -> None:
+        self.outline, self.role, self.allowance = outline, role, allowance
+        self.obstacles: dict[Obstacle, None] = {}
+        # For each form its kernel, or the positions of the steps that stand in the way.
+        self._verdicts: dict[Hashable, Compiled | list[int]] = {}
+
+    def cut(self, steps: Sequence[Step], outputs: Sequence[Value]) -> list[Piece]:
+        """Pieces in an order that can be run, among which no inexact value is computed twice."""
+        inside, numbers = self.outline.inside, self.outline.numbered(steps)
+        foreign = {step for step in steps if not self.outline.fits_chain(step)}
+        while True:
+            pieces = list(self._pieces(steps, outputs, foreign, set()))
+            places = [piece.region.steps for piece in pieces if piece.compiled]
+            places.append([s for piece in pieces if not piece.compiled for s in piece.region.steps])
+            parts = ((part for step in place for part in inside(step)) for place in places)
+            if not (twice := inexact.in_two_places(numbers, parts)):
+                return pieces
+            culprits = [step for step in steps if not twice.isdisjoint(inside(step))]
+            foreign.update(culprits)
+            texts = (Obstacle(f"{s.name}, which two parts would round apart", s) for s in culprits)
+            self.obstacles.update(dict.fromkeys(texts))
+
+    def _pieces(
+        self, steps: Sequence[Step], outputs: Sequence[Value], foreign: set[Step], final: set[Step]
+    ) -> Iterator[Piece]:
+        regions = list(partition.regions(steps, outputs, foreign, final))
+        forms = [_form(region) if region.is_chain else None for region in regions]
+        self._judge(regions, forms)
+        for region, form in zip(regions, forms, strict=True):
+            verdict = self._verdicts.get(form)
+            if isinstance(verdict, Compiled) or not verdict:
+                yield Piece(region, verdict if isinstance(verdict, Compiled) else None)
+                continue
+            # A reduction may do as the end of one kernel, with its users in the next.
+            culprits = {region.steps[position] for position in verdict}
+            ending = {step for step in culprits - final if self._reduces(step)}
+            barred = set() if ending else culprits
+            yield from self._pieces(region.steps, region.outputs, barred, final | ending)
+
+    def _judge(self, regions: Sequence[Region], forms: Sequence[Hashable]) -> None:
+        """The forms with the most work are first to draw on the allowance."""
+        new: dict[Hashable, list[Region]] = defaultdict(list)
+        for region, form in zip(regions, forms, strict=True):
+            if form and form not in self._verdicts:
+                new[form].append(region)
+        for form, alike in sorted(new.items(), key=lambda item: -len(item[1]) * _work(item[1][0])):
+            self._verdicts[form] = self._verdict(alike[0])
+
+    def _reduces(self, step: Step) -> bool:
+        return any(part.reduces for part in self.outline.inside(step))
+
+    def _verdict(self, region: Region) -> Compiled | list[int]:
+        backend, inside = self.outline.implementation, self.outline.inside
+        owners = {part: i for i, step in enumerate(region.steps) for part in inside(step)}
+        parts, inputs = traced.live_steps(list(owners), region.outputs), region.inputs
+        if not _is_worth_a_kernel(parts, backend) or kernel.no_gain(parts, backend):
+            return []
+        try:
+            made = kernel.build(parts, inputs, region.outputs, backend, self.role, self.allowance)
+        except TooLong:
+            used = {x for step in region.steps for x in step.operands}
+            inner = (i for i, step in enumerate(region.steps) if used.intersection(step.results))
+            if not self.allowance.is_spent and (
+                cuts := [i for i in inner if self._reduces(region.steps[i])]
+            ):
+                return cuts
+            self.obstacles[TOO_LONG] = None
+            return []
+        except Inexpressible as error:
+            return [owners[obstacle.step] for obstacle in error.args if obstacle.step in owners]
+        return Compiled(made, traced.as_jaxpr(region.steps, inputs, region.outputs))
+
+
+def _work(region: Region) -> int:
+    return sum(x.size for step in region.steps if not step.rearranges for x in step.results)
+
+
+def _is_worth_a_kernel(steps: Collection[Step], implementation: Backend | None) -> bool:
+    """XLA merges a single element-wise step into its neighbours, and a kernel cannot."""
+    work = [step for step in steps if not step.rearranges]
+    large = [step for step in work if max(x.size for x in step.values) >= FEWEST_ELEMENTS]
+    return bool(implementation and work) or len(large) > 1 or any(step.reduces for step in large)
+
+
+def _form(region: Region) -> Hashable:
+    """What regions share if they do the same with other inputs, as for the leaves of a tree."""
+    names: dict[Value, int] = {}
+
+    def name(x: Value) -> Hashable:
+        if x.constant is not None:
+            return x.identity if x.is_number else id(x.constant), x.aval
+        return names.setdefault(x, len(names)), x.aval
+
+    steps = ((s.operation, s.equation.ctx, *map(name, s.values)) for s in region.steps)
+    return *steps, *map(name, region.outputs)

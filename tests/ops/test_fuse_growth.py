@@ -1,0 +1,103 @@
+"""What `fuse` decides so that tracing and compiling grow no faster than under `jax.jit`."""
+
+import functools
+import tracemalloc
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+import jax_ops as ops
+from jax_ops._kernels.cpu.compiler import image
+from jax_ops._kernels.dispatch import routing
+from tests.support.pieces import assert_near, in_float64
+from tests.support.programs import generated_kernels
+
+pytestmark = pytest.mark.usefixtures("native")
+
+f32 = np.float32
+# Each takes an array with a long axis, and as many labels.
+ALONG_ONE_AXIS = {
+    "flip": lambda x, labels: jnp.flip(x) * 2 + 1,
+    "roll": lambda x, labels: jnp.roll(x, 3, 0) * 2 + 1,
+    "stride": lambda x, labels: x[1::3] * 2 + 1,
+    "pad": lambda x, labels: jnp.pad(x * 2, len(x)) + 1,
+    "repeat": lambda x, labels: jnp.repeat(x, 2, 0) * 2 + 1,
+    "pick": lambda x, labels: (x * 2)[jnp.arange(len(x)), labels] + 1,
+    "assign": lambda x, labels: (x * 2).at[jnp.arange(len(x)), labels].set(0) + 1,
+}
+
+
+@pytest.mark.parametrize("name", ALONG_ONE_AXIS)
+def test_tracing_does_not_depend_on_the_size(name):
+    """Anything for each element, in Python or on the device, would take gigabytes."""
+    specs = jax.ShapeDtypeStruct((2**29, 8), f32), jax.ShapeDtypeStruct((2**29,), np.int32)
+    tracemalloc.start()
+    try:
+        jax.eval_shape(ops.fuse(ALONG_ONE_AXIS[name]), *specs)
+        assert tracemalloc.get_traced_memory()[1] < 2**24
+    finally:
+        tracemalloc.stop()
+
+
+def kernel_steps(function, *specs):
+    """The length of each distinct kernel in the program."""
+    with routing.watch() as routes:
+        jax.jit(function).lower(*specs)
+    programs = {route.job.program for route in routes if route.backend == "native"}
+    return [len(program.steps) for program in programs]
+
+
+def tanh_chain(length):
+    return lambda x, c: functools.reduce(lambda x, _: jnp.tanh(x) + c, range(length), x)
+
+
+def shifted_sum(length):
+    return lambda x, c: sum(x[:, i : i + 512] for i in range(length))
+
+
+@pytest.mark.parametrize("make", [tanh_chain, shifted_sum])
+def test_a_chain_that_is_too_long_is_left_to_xla(make):
+    specs = jax.ShapeDtypeStruct((64, 1024), f32), jax.ShapeDtypeStruct((1024,), f32)
+    assert len(kernel_steps(ops.fuse(make(8)), *specs)) == 1
+    assert kernel_steps(ops.fuse(make(300)), *specs) == []
+
+
+def test_a_plan_says_that_a_chain_was_too_long():
+    plan = ops.plan(ops.fuse(tanh_chain(125)), np.ones((64, 64), f32), np.ones(64, f32))
+    assert "would take too long to compile" in str(plan)
+
+
+@pytest.mark.thorough
+def test_a_named_implementation_takes_any_length():
+    specs = jax.ShapeDtypeStruct((64, 64), f32), jax.ShapeDtypeStruct((64,), f32)
+    assert kernel_steps(ops.fuse(tanh_chain(125), implementation="native"), *specs)[0] >= 250
+
+
+def test_a_long_chain_is_cut_at_its_reductions_into_kernels_that_it_reuses(rng):
+    def layers(x):
+        for _ in range(50):
+            x = jnp.tanh(x - x.max(-1, keepdims=True)) * 0.5 + x * 0.5
+        return x
+
+    x, fused = rng.standard_normal((64, 64), f32), ops.fuse(layers)
+    assert 0 < sum(kernel_steps(fused, x)) < 30
+    assert_near(fused(x), in_float64(layers, x))
+
+
+def test_leaves_of_one_shape_share_a_kernel(rng, monkeypatch):
+    optimiser = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(1e-2))
+
+    def step(weights, gradients, state):
+        updates, state = optimiser.update(gradients, state, weights)
+        return optax.apply_updates(weights, updates), state
+
+    built, build = [], image.build
+    monkeypatch.setattr(image, "build", lambda *args: built.append(args) or build(*args))
+    trees = [[rng.standard_normal((64, 64), f32) for _ in range(30)] for _ in range(2)]
+    trees.append(optimiser.init(trees[0]))
+    program = jax.jit(ops.fuse(step)).lower(*trees).compile()
+    assert generated_kernels(program) >= 30 > 3 >= len(built)
+    assert_near(program(*trees), in_float64(step, *trees))
