@@ -13,10 +13,9 @@ from jax_ops._kernels import compat
 from jax_ops._kernels.chains.compiler import Compiler
 from jax_ops._kernels.dispatch.job import Backend
 from jax_ops._kernels.rows.frame import Inexpressible
-from jax_ops._kernels.rows.source import call_for_user
 from jax_ops._ops import arguments, modules
 from jax_ops._ops.static import Static
-from jax_ops._products import target
+from jax_ops._products import survey, target
 from jax_ops._products.call import describe
 from jax_ops._products.record import Record
 
@@ -90,11 +89,17 @@ def _fused(
     def fused(*args: Any, **kwargs: Any) -> Any:
         args, kwargs = static.map_others(_as_traced, args, kwargs)
         arrays = [x for x in jax.tree.leaves((args, kwargs)) if isinstance(x, Array)]
+
+        def run() -> Any:
+            # Flax lets only the trace that made a module change it.
+            own, named = static.map_others(lambda leaf: leaf, args, kwargs)
+            return modules.call_keeping_state(fn, *own, **named)
+
         with target.chain(f"fuse({describe(arrays)}) of {name}") as record:
-            if backend != "xla" and not record.for_report:
-                return _trace(lambda: call_for_user(fn, *args, **kwargs), backend, record)
+            if backend != "xla" and not (record.for_report or compat.seeks_culprit()):
+                return _trace(run, backend, record)
             record.obstacles.append("implementation is 'xla'")
-            return call_for_user(fn, *args, **kwargs)
+            return run()
 
     def call(*args: Any, **kwargs: Any) -> Any:
         args, kwargs = static.map_others(_as_argument, args, kwargs)
@@ -131,8 +136,8 @@ def _trace(call: Callable[[], Any], backend: Backend | None, record: Record) -> 
     except Inexpressible as error:
         _note_or_refuse(plain, list(dict.fromkeys(map(str, error.args))), backend, record)
         outputs = compiler.in_parts(plain, *captured)
-        if target.current() and not plain.effects:
-            _evaluate(jaxpr, *captured)  # the parts have lost the marks that a vmap must check
+    if target.current() and not plain.effects:  # kernels hold no marks
+        survey.repeat_marks(plain, *jax.lax.stop_gradient(list(captured)))
     return jax.tree.unflatten(jax.tree.structure(results), outputs)
 
 

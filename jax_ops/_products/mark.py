@@ -8,7 +8,7 @@ from typing import Any
 
 import jax
 from jax.extend.core import Primitive
-from jax.interpreters import ad, batching, mlir
+from jax.interpreters import ad, batching, mlir, partial_eval
 
 from jax_ops._kernels import compat
 from jax_ops._products import check
@@ -42,9 +42,24 @@ def _batch(operands: Sequence[Any], axes: Sequence[int | None], call: Call, **pa
     return mark_p.bind(*operands, call=call, **params), []
 
 
+def _keep_if_refused(_: Any, equation: Any) -> tuple[list[bool], Any]:
+    """A call that was let through for a vmap's sake may be reused from JAX's cache without one."""
+    call, product = equation.params["call"], equation.params["product"]
+    is_refused = product is not None and check.refusal(call, product) is not None
+    kept = equation.replace(invars=[], params=equation.params | {"places": ()})
+    return [False] * len(equation.invars), kept if is_refused else None
+
+
+def _lower(_ctx: Any, *_: Any, call: Call, product: Product | None, **__: Any) -> list[Any]:
+    if product is not None:
+        check.require(call, product)
+    return []
+
+
 mark_p.def_impl(_run)
 mark_p.def_abstract_eval(lambda *_, **__: [])
 batching.primitive_batchers[mark_p] = _batch
 ad.primitive_jvps[mark_p] = lambda operands, _, **params: (mark_p.bind(*operands, **params), [])
 ad.primitive_transposes[mark_p] = lambda _, *operands, **__: [None] * len(operands)
-mlir.register_lowering(mark_p, lambda *_, **__: [])
+partial_eval.dce_rules[mark_p] = _keep_if_refused
+mlir.register_lowering(mark_p, _lower)

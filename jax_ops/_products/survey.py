@@ -4,17 +4,18 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from jax.extend.core import Literal
+
 from jax_ops._kernels import compat
 from jax_ops._kernels.rows import source
-from jax_ops._kernels.rows.traced import CALLS
+from jax_ops._kernels.rows.traced import CALLS, HI_CALL, body_of
 from jax_ops._products.call import Call, Operand
 from jax_ops._products.mark import mark_p
 from jax_ops._products.product import Product
 from jax_ops._products.record import Record
 
-# The primitives that only run other code, and their parameters that hold it.
+# The primitives other than calls that only run other code, and their parameters that hold it.
 _BODIES = {
-    **{name: (key,) for name, key in CALLS.items()},
     **dict.fromkeys(("scan", "shard_map"), ("jaxpr",)),
     "while": ("cond_jaxpr", "body_jaxpr"),
     "cond": ("branches",),
@@ -45,11 +46,13 @@ def _equations(jaxpr: Any, caller: Any = None) -> Iterator[tuple[Any, Any]]:
     """
     for equation in compat.open_jaxpr(jaxpr)[0].eqns:
         made_by, name = caller or equation.source_info, equation.primitive.name
-        if name not in _BODIES:
+        is_call = name in (*CALLS, HI_CALL)
+        if not is_call and name not in _BODIES:
             yield equation, made_by
-        for held in map(equation.params.__getitem__, _BODIES.get(name, ())):
+        keys = _BODIES.get(name, ())
+        for held in [body_of(equation)] if is_call else map(equation.params.__getitem__, keys):
             for body in held if isinstance(held, tuple) else [held]:
-                is_shared = name in CALLS and source.is_jax(_file_of(body))
+                is_shared = is_call and source.is_jax(_file_of(body))
                 is_backward = _is_backward(made_by)
                 yield from _equations(body, made_by if caller or is_shared or is_backward else None)
 
@@ -65,6 +68,24 @@ def _is_backward(made_by: Any) -> bool:
 def marks(jaxpr: Any) -> list[Marked]:
     found = (e.params for e, _ in _equations(jaxpr) if e.primitive is mark_p)
     return [Marked(*map(params.get, Marked._fields)) for params in found]
+
+
+def repeat_marks(jaxpr: Any, *operands: Any) -> list[Any]:
+    """Bind a jaxpr for its marks alone. Calls are opened, as JAX drops an unused one whole."""
+    jaxpr, constants = compat.open_jaxpr(jaxpr)
+    values = dict(zip((*jaxpr.constvars, *jaxpr.invars), (*constants, *operands), strict=True))
+
+    def read(atoms: Any) -> list[Any]:
+        return [atom.val if isinstance(atom, Literal) else values[atom] for atom in atoms]
+
+    for equation in jaxpr.eqns:
+        if equation.primitive.name in CALLS:
+            results = repeat_marks(body_of(equation), *read(equation.invars))
+        else:
+            stack = equation.source_info.traceback
+            results = compat.bind_again(equation, read(equation.invars), stack)
+        values.update(zip(equation.outvars, results, strict=True))
+    return read(jaxpr.outvars)
 
 
 def calls(record: Record, jaxpr: Any) -> list[Call]:

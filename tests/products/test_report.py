@@ -177,6 +177,27 @@ def test_one_jitted_function_with_and_without_vmap_is_two_calls():
         ops.plan(model, F16, product="A2")
 
 
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        jax.jit,
+        ops.fuse,
+        lambda f: ops.fuse(jax.jit(f)),
+        lambda f: ops.fuse(lambda x: jax.checkpoint(f)(jnp.cumsum(x))),
+    ],
+    ids=["jit", "fuse", "jit in fuse", "in parts"],
+)
+def test_a_trace_that_was_made_under_vmap_excuses_no_low_rank(wrap):
+    quantize, x = wrap(lambda x: ops.dynamic_quantize(x + x).values), jnp.ones((4, 32), "float16")
+    assert ops.portability(quantize, x[0]).supported == ()
+    with ops.target("A2"):
+        assert jax.vmap(quantize)(x).max() == 127
+        with pytest.raises(ops.UnsupportedError, match="rank 2 to 8"):
+            quantize(x[0])
+        with pytest.raises(ops.UnsupportedError, match="rank 2 to 8"):
+            jax.vmap(lambda row: row * quantize(x[0]))(x)
+
+
 def graph_of(operation):
     return atb.create_operation(atb.GraphParam("g", 1, 1, 0, [atb.Node(operation, [0], [1])]))
 

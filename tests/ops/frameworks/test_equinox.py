@@ -66,3 +66,19 @@ def test_a_fused_equinox_module_has_gradients(x):
     norm = eqx.nn.LayerNorm(16)
     fused, plain = (eqx.filter_grad(norm_total)(m, x[0]) for m in (ops.fuse(norm), norm))
     np.testing.assert_allclose(jax.tree.leaves(fused), jax.tree.leaves(plain), rtol=1e-5)
+
+
+class Scaling(eqx.Module):
+    counts: jax.Array
+    factor: float
+
+    def __call__(self):
+        return self.counts * self.factor
+
+
+def test_python_fields_that_are_equal_need_not_be_the_same():
+    fused = ops.fuse(Scaling(jnp.arange(1, 5), 1))
+    for factor in (1, 1.0, True, np.float16(1), 0.0, -0.0):
+        other = jax.tree.map(lambda x, new=factor: x if eqx.is_array(x) else new, fused)
+        result, expected = other(), Scaling(jnp.arange(1, 5), factor)()
+        assert (result.dtype, result.tobytes()) == (expected.dtype, expected.tobytes())

@@ -113,3 +113,38 @@ def test_a_module_that_changes_its_state_is_refused(x):
         ops.fuse(norm)(x)
     norm.eval()
     np.testing.assert_allclose(ops.fuse(norm)(x), norm(x), rtol=1e-6)
+
+
+class Sowing(nnx.Module):
+    def __init__(self):
+        self.gain = nnx.Param(jnp.ones(16))
+
+    def __call__(self, x):
+        self.sow(nnx.Intermediate, "seen", x)
+        return x * self.gain
+
+
+class DecoratedSowing(Sowing):
+    @ops.fuse
+    def __call__(self, x):
+        return super().__call__(x)
+
+
+@pytest.mark.filterwarnings("ignore:.*sow.* is deprecated")
+@pytest.mark.parametrize("make", [lambda: ops.fuse(Sowing()), DecoratedSowing])
+def test_a_module_that_gains_state_is_refused(x, make):
+    with pytest.raises(ops.UnsupportedError, match="changes its own state"):
+        make()(x)
+
+
+def test_a_method_that_returns_its_module_may_change_it(x):
+    class Counting(nnx.Module):
+        def __init__(self):
+            self.total = nnx.Variable(jnp.zeros(16))
+
+        @ops.fuse
+        def counted(self, x):
+            self.total[...] += (x > 0).sum(0)
+            return self
+
+    assert_same(Counting().counted(x).total[...], (x > 0).sum(0).astype(f32))
