@@ -90,43 +90,75 @@ def transformed(f, names):
     return f
 
 
-def compare(x, names, implementation):
-    """Gives the number of functions for which `jax.jit` works."""
-    count = 0
-    for label, function in FUNCTIONS.items():
-        try:
-            expected = transformed(jax.jit(function), names)(x)
-        except Exception:  # such as forward mode through a custom_vjp
-            continue
-        count += 1
-        result = transformed(ops.fuse(function, implementation=implementation), names)(x)
+# JAX itself cannot do these, outer one first.
+IMPOSSIBLE = {
+    *((outer, "export") for outer in ("vmap", "vmap of the last axis", "jacrev")),
+    *((outer, "export") for outer in ("jvp", "linearize", "linear_transpose")),
+    *((outer, "while") for outer in ("grad", "jacrev", "linear_transpose")),
+    *(("linear_transpose", inner) for inner in ("cond", "checkify")),
+    *((outer, "ref") for outer in ("vmap of the last axis", "vmap of nothing", "shard_map")),
+    *((outer, "shard_map") for outer in ("checkify", "shard_map", "ref", "export")),
+}
+
+
+def functions_for(names):
+    """The labels of the functions that JAX can transform so."""
+    forward, reverse = {"jvp", "linearize"}, {"grad", "jacrev"}
+    if tuple(names) in IMPOSSIBLE:
+        return []
+    if "linear_transpose" in names:
+        return ["linear"]
+    if names[-1] == "checkify" and names[0] in forward | reverse:
+        return [label for label in FUNCTIONS if not label.startswith("custom")]
+    needs_jvp = forward.intersection(names) and names[-1] not in reverse
+    return [label for label in FUNCTIONS if label != "custom_vjp" or not needs_jvp]
+
+
+def compare(rng, names, implementation, labels):
+    x = jnp.asarray(whole_numbers(rng, 2, 4))
+    for label in labels:
+        wraps = ops.fuse(implementation=implementation), jax.jit
+        result, expected = (transformed(wrap(FUNCTIONS[label]), names)(x) for wrap in wraps)
         np.testing.assert_array_equal(result, expected, f"{names} of {label}", strict=True)
-    return count
 
 
-@as_one_job
-@pytest.mark.parametrize("name", TRANSFORMATIONS)
-@pytest.mark.sampled
+COMMON = ("vmap", "jvp", "grad", "remat", "shard_map")
+
+
+@pytest.mark.parametrize(
+    ("name", "implementation"),
+    [
+        pytest.param(name, own, marks=() if name in COMMON and not own else pytest.mark.sampled)
+        for name in TRANSFORMATIONS
+        for own in (None, "native")
+    ],
+    indirect=["implementation"],
+)
 def test_each_transformation(rng, name, implementation):
-    works_for = {"linear_transpose": 1, "jvp": 4, "linearize": 4}.get(name, len(FUNCTIONS))
-    assert compare(jnp.asarray(whole_numbers(rng, 2, 4)), [name], implementation) >= works_for
+    compare(rng, [name], implementation, functions_for([name]))
 
 
 @pytest.mark.sampled
 @as_one_job
 @pytest.mark.parametrize("names", ["grad of vmap", "grad of grad", "vmap of linear_transpose"])
 def test_pairs_that_a_custom_rule_gets_wrong(rng, names, implementation):
-    assert compare(jnp.asarray(whole_numbers(rng, 2, 4)), names.split(" of "), implementation)
+    compare(rng, names.split(" of "), implementation, functions_for(names.split(" of ")))
 
 
-@pytest.mark.slow
+@pytest.mark.parametrize(
+    "turns",
+    [
+        pytest.param(range(1), marks=pytest.mark.thorough, id="one function"),
+        pytest.param(range(1, len(FUNCTIONS)), marks=pytest.mark.slow, id="the others"),
+    ],
+)
 @pytest.mark.parametrize("outer", TRANSFORMATIONS)
-def test_each_pair_of_transformations(rng, outer, native):
-    """The default and the named back end share the rules, so they take turns."""
-    x, turn = jnp.asarray(whole_numbers(rng, 2, 4)), list(TRANSFORMATIONS).index(outer)
-    pairs = enumerate(TRANSFORMATIONS, turn)
-    counts = [compare(x, [outer, inner], "native" if i % 2 else None) for i, inner in pairs]
-    assert np.count_nonzero(counts) > len(counts) / 2
+def test_each_pair_of_transformations(rng, outer, turns, native):
+    """The functions take turns, as do the default and the named back end, which share the rules."""
+    for i, inner in enumerate(TRANSFORMATIONS, list(TRANSFORMATIONS).index(outer)):
+        labels = functions_for([outer, inner])
+        own = [labels[(i + turn) % len(labels)] for turn in turns if turn < len(labels)]
+        compare(rng, [outer, inner], "native" if i % 2 else None, own)
 
 
 @as_one_job
