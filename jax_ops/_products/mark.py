@@ -42,8 +42,9 @@ def _batch(operands: Sequence[Any], axes: Sequence[int | None], call: Call, **pa
     return mark_p.bind(*operands, call=call, **params), []
 
 
-def _keep_if_refused(_: Any, equation: Any) -> tuple[list[bool], Any]:
+def _keep_if_refused(*arguments: Any) -> tuple[list[bool], Any]:
     """A call that was let through for a vmap's sake may be reused from JAX's cache without one."""
+    equation = arguments[-1]  # versions of JAX differ in what comes before it
     call, product = equation.params["call"], equation.params["product"]
     is_refused = product is not None and check.refusal(call, product) is not None
     kept = equation.replace(invars=[], params=equation.params | {"places": ()})
