@@ -8,18 +8,12 @@ from jax.extend.core import Literal
 
 from jax_ops._kernels import compat
 from jax_ops._kernels.rows import source
-from jax_ops._kernels.rows.traced import CALLS, HI_CALL, body_of
+from jax_ops._kernels.rows.traced import BODIES, CALLS, HI_CALL, bodies_of, body_of
 from jax_ops._products.call import Call, Operand
 from jax_ops._products.mark import mark_p
 from jax_ops._products.product import Product
 from jax_ops._products.record import Record
 
-# The primitives other than calls that only run other code, and their parameters that hold it.
-_BODIES = {
-    **dict.fromkeys(("scan", "shard_map"), ("jaxpr",)),
-    "while": ("cond_jaxpr", "body_jaxpr"),
-    "cond": ("branches",),
-}
 # The operators that would serve each primitive, for floats, integers and bool.
 _FOR_NUMBERS = {
     **{name: (name,) for name in ("reduce_max", "add", "sub", "mul", "neg")},
@@ -47,14 +41,12 @@ def _equations(jaxpr: Any, caller: Any = None) -> Iterator[tuple[Any, Any]]:
     for equation in compat.open_jaxpr(jaxpr)[0].eqns:
         made_by, name = caller or equation.source_info, equation.primitive.name
         is_call = name in (*CALLS, HI_CALL)
-        if not is_call and name not in _BODIES:
+        if not is_call and name not in BODIES:
             yield equation, made_by
-        keys = _BODIES.get(name, ())
-        for held in [body_of(equation)] if is_call else map(equation.params.__getitem__, keys):
-            for body in held if isinstance(held, tuple) else [held]:
-                is_shared = is_call and source.is_jax(_file_of(body))
-                is_backward = _is_backward(made_by)
-                yield from _equations(body, made_by if caller or is_shared or is_backward else None)
+        for body in [body_of(equation)] if is_call else bodies_of(name, equation.params):
+            is_shared = is_call and source.is_jax(_file_of(body))
+            is_backward = _is_backward(made_by)
+            yield from _equations(body, made_by if caller or is_shared or is_backward else None)
 
 
 def _file_of(jaxpr: Any) -> str | None:

@@ -1,6 +1,7 @@
 """What `fuse` decides so that tracing and compiling grow no faster than under `jax.jit`."""
 
 import functools
+import itertools
 import tracemalloc
 
 import jax
@@ -101,3 +102,20 @@ def test_leaves_of_one_shape_share_a_kernel(rng, monkeypatch):
     program = jax.jit(ops.fuse(step)).lower(*trees).compile()
     assert generated_kernels(program) >= 30 > 3 >= len(built)
     assert_near(program(*trees), in_float64(step, *trees))
+
+
+@pytest.mark.parametrize("growth", [0, 8], ids=["one width", "many widths"])
+def test_every_layer_of_a_model_gets_a_kernel(growth):
+    """`relu` has a custom derivative, which makes each call of it a new one."""
+
+    def model(x, weights):
+        for w in weights:
+            x = jax.nn.relu(x * jax.lax.rsqrt((x * x).mean(-1, keepdims=True))) @ w
+        return x
+
+    widths = [128 + growth * i for i in range(21)]
+    x, *weights = (jax.ShapeDtypeStruct(s, f32) for s in itertools.pairwise([64, *widths]))
+    with routing.watch() as routes:
+        text = jax.jit(ops.fuse(model)).lower(x, weights).as_text()
+    assert len({route.job for route in routes}) == (20 if growth else 1)
+    assert "stablehlo.rsqrt" not in text

@@ -100,3 +100,31 @@ def test_reading_indices_needs_no_transfer_that_a_guard_would_refuse(rng):
     with jax.transfer_guard("disallow"):
         picked = fused(x, labels)
     assert_same(picked, (x + 1)[jnp.arange(8), labels])
+
+
+def test_rows_of_indices_that_are_joined_do_not_count(rng):
+    def function(x, more):
+        indices = jnp.concatenate([jax.lax.broadcasted_iota(np.int32, (32, 2), 0), more])
+        numbers = jax.lax.GatherDimensionNumbers((), (0, 1), (0, 1))
+        return jax.lax.gather(x * 2, indices, numbers, (1, 1)) + 1
+
+    arrays = whole_numbers(rng, 64, 128), rng.integers(64, size=(32, 2), dtype=np.int32)
+    assert_same(ops.fuse(function)(*arrays), function(*arrays))
+
+
+def test_a_step_under_two_settings_is_two_steps():
+    def keys(key):
+        with jax.threefry_partitionable(False):
+            first = jax.random.split(key)
+        with jax.threefry_partitionable(True):
+            return jax.random.key_data(first), jax.random.key_data(jax.random.split(key))
+
+    assert_same(ops.fuse(keys)(jax.random.key(0)), jax.jit(keys)(jax.random.key(0)))
+
+
+def test_the_gradient_beside_an_empty_range():
+    def function(x):
+        return (x * jnp.concatenate([jnp.arange(0), jnp.arange(128)]) + x).sum()
+
+    gradient = jax.grad(ops.fuse(function))(np.ones((64, 128), f32))
+    assert_same(gradient, np.tile(np.arange(1, 129, dtype=f32), (64, 1)))

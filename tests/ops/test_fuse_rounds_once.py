@@ -93,6 +93,68 @@ def test_xla_and_the_kernel_never_both_compute_a_value(rng, name, kernels_at_any
     assert "native" in [route.backend for route in routes]
 
 
+def at_the_top_of_a_column(d, x):
+    return jnp.where(peak(d, 0), x * x + 1, 0)
+
+
+def in_a_loop(x):
+    return jnp.where(x / 7 >= lax.map(lambda row: (row / 7).max(), x)[:, None], x * x + 1, 0)
+
+
+def in_a_branch(x):
+    top = lax.cond(x[0, 0] > 9, lambda: x[:, :1], lambda: (x / 7).max(1, keepdims=True))
+    return jnp.where(x / 7 >= top, x * x + 1, 0)
+
+
+def widened(x):
+    return (x.astype(jnp.bfloat16) / 7).astype(f32)
+
+
+def ranked(x):
+    z = (x.astype(jnp.bfloat16) @ x[:64].astype(jnp.bfloat16)).astype(f32)
+    return jnp.where(z >= lax.top_k(z, 1)[0], x * x + 1, 0)
+
+
+def weighted(x):
+    s = widened(x[:, 0])
+    return jnp.where(peak(s)[:, None], x * x + 1, 0)
+
+
+# Each is nonzero somewhere along the axis. Rows of 3 put some parts in XLA and some in kernels.
+PARTS = {
+    "centred": (lambda x: at_the_top_of_a_column(x * 1.1 - x.max(0) / 3, x), 0, 3),
+    "widened": (lambda x: at_the_top_of_a_column(widened(x), x), 0, 3),
+    "widened and ranked": (ranked, 1, 64),
+    "widened weights": (weighted, None, 64),
+    "in a loop": (in_a_loop, 1, 64),
+    "in a branch": (in_a_branch, 1, 64),
+}
+
+
+@pytest.mark.parametrize("name", PARTS)
+def test_no_two_parts_round_a_value_apart(rng, name):
+    """XLA merges a product into a sum, and skips a rounding to bfloat16 that is widened again."""
+    function, axis, width = PARTS[name]
+    fused = ops.fuse(function)
+    for _ in range(8):
+        assert np.asarray(fused(rng.standard_normal((1500, width), f32))).any(axis).all()
+
+
+def test_a_value_that_xla_needs_too_passes_before_it_is_broadcast():
+    def loss(scale, x):
+        return jax.scipy.stats.norm.logpdf(x, 0, jnp.exp(scale)).mean()
+
+    specs = (jax.ShapeDtypeStruct(shape, f32) for shape in [(1024,), (4096, 1024)])
+    program = jax.jit(ops.fuse(jax.value_and_grad(loss))).lower(*specs).compile()
+    assert program.memory_analysis().temp_size_in_bytes < 2**20
+
+
+def test_kernels_centre_a_value_again_and_do_not_store_it():
+    fused = ops.fuse(lambda x: (x - x.mean(0)) * lax.rsqrt(x.var(0) + 1e-5))
+    program = jax.jit(fused).lower(jax.ShapeDtypeStruct((4096, 1024), f32)).compile()
+    assert program.memory_analysis().temp_size_in_bytes < 2**20
+
+
 @pytest.mark.parametrize("mesh", ["explicit", "manual"])
 def test_a_value_that_is_not_sharded_beside_rows_that_are(rng, mesh):
     def select(x, c):

@@ -15,6 +15,8 @@ from jax_ops._kernels.rows.traced import RESHAPES, JobStep, Step
 TOO_LONG = Obstacle("a chain whose kernel would take too long to compile")
 # For any function, and more for each of its steps, of which XLA takes at least half a millisecond.
 _BASE, _PER_STEP = 600.0, 0.25
+# And for each distinct kernel, in place of the loops that XLA would compile.
+_PER_LOOP, _PER_REDUCING_LOOP = 20.0, 50.0
 # Beyond this LLVM's register allocator takes time with the square of the length.
 _MOST_FOR_ONE = 600.0
 _KERNEL, _BUFFER, _STEP, _REARRANGING, _READING = 15.0, 5.0, 0.9, 0.1, 0.15
@@ -71,7 +73,7 @@ class Allowance:
         cost = _estimate(program.steps, len(program.inputs) + len(program.outputs))
         self.has_room(len(program.steps))
         self._require(cost)
-        self._left -= cost
+        self._left -= cost - (_PER_REDUCING_LOOP if program.reduces else _PER_LOOP)
 
     def _require(self, cost: float) -> None:
         if cost > min(self._left, self._most):

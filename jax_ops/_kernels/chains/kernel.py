@@ -53,7 +53,7 @@ def build(
             return Kernel(fast, job, found.leaves_steps)
         except reading.Mistyped as error:
             refuse([_SHARDED_APART] if len(error.args) == len(found.stored) else [])
-            given.update(error.args)
+            steps, given = found.steps, {*given, *error.args}
 
 
 def _run(

@@ -1,6 +1,6 @@
 """A function as steps that can be cut apart and run again, with its custom derivatives intact."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -17,6 +17,7 @@ class Outline:
     def __init__(self, implementation: Backend | None) -> None:
         self.implementation, self._joins = implementation, reading.joins(implementation)
         self._inside: dict[Step, list[Step]] = {}
+        self._with_bodies: dict[Step, list[Step]] = {}
         self._fits: dict[Step, bool] = {}
 
     def of(self, jaxpr: Any, arguments: Sequence[Value]) -> tuple[list[Step], list[Value]]:
@@ -34,6 +35,12 @@ class Outline:
             self._inside[step] = traced.opened(step, self._joins)
         return self._inside[step]
 
+    def with_bodies(self, step: Step) -> list[Step]:
+        """The steps `inside`, and those that a loop or a branch among them does on its operands."""
+        if step not in self._with_bodies:
+            self._with_bodies[step] = list(_with_bodies(self.inside(step)))
+        return self._with_bodies[step]
+
     def fits_chain(self, step: Step) -> bool:
         """Whether a step could be part of some chain."""
         if step not in self._fits:
@@ -44,7 +51,15 @@ class Outline:
     def numbered(self, steps: Sequence[Step]) -> dict[Step, int]:
         """The value numbers of the inexact steps inside. A checkpoint repeats on purpose."""
         once = (step for step in steps if not step.params.get("differentiated"))
-        return inexact.numbered([part for step in once for part in self.inside(step)])
+        return inexact.numbered([part for step in once for part in self.with_bodies(step)])
+
+
+def _with_bodies(steps: Sequence[Step]) -> Iterator[Step]:
+    for step in steps:
+        yield step
+        for body in traced.bodies_of(step.name, step.params):
+            operands = step.operands[::-1][: len(compat.open_jaxpr(body)[0].invars)][::-1]
+            yield from _with_bodies(traced.flatten(body, operands, step.source)[0])
 
 
 def merged(steps: Sequence[Step], outputs: Sequence[Value]) -> tuple[list[Step], list[Value]]:
@@ -54,7 +69,7 @@ def merged(steps: Sequence[Step], outputs: Sequence[Value]) -> tuple[list[Step],
     for step in (step.reading(same) for step in steps):
         # A constant's type may be weak, and its mesh axes may vary.
         operands = ((x.identity, x.aval) for x in step.operands)
-        work = (step.operation, *operands) if _may_merge(step) else step
+        work = (step.operation, step.equation.ctx, *operands) if _may_merge(step) else step
         if (earlier := first.setdefault(work, step)) is not step:
             same.update(zip(step.results, earlier.results, strict=True))
     return list(first.values()), [same.get(x, x) for x in outputs]

@@ -42,9 +42,9 @@ def regions(
         ready.update(
             dict.fromkeys(step.results, earliest[step] + (step in foreign or step in final))
         )
-    origins = _origins([step for step in steps if step not in foreign and step not in final])
-
     stored = {*outputs, *(x for step in steps if step in foreign for x in step.operands)}
+    origins = _origins([s for s in steps if s not in foreign and s not in final], stored)
+
     wanted: dict[Value, set[int]] = defaultdict(set)
     placed: dict[int, list[Step]] = defaultdict(list)
     homes: dict[Step, int] = {}
@@ -90,14 +90,15 @@ def _bytes(values: Collection[Value]) -> int:
     return sum(x.size * x.dtype.itemsize for x in values)
 
 
-def _origins(steps: Sequence[Step]) -> dict[Value, set[Value]]:
+def _origins(steps: Sequence[Step], stored: set[Value]) -> dict[Value, set[Value]]:
     """For each value that is as cheap and as safe to compute as to read, what it comes from."""
     origins: dict[Value, set[Value]] = {}
     for step in steps:
         used = set().union(*(origins.get(x, {x}) for x in step.operands if not x.is_number))
         is_scalar = all(x.size == 1 for x in step.values)
         is_cheap = not step.reduces and _bytes(used) < _REREAD * _bytes(step.results)
-        if (is_scalar or is_cheap) and inexact.is_exact(step):
+        centres = is_cheap and not is_scalar and inexact.adds(step) and step.result not in stored
+        if centres or ((is_scalar or is_cheap) and inexact.is_exact(step)):
             origins.update(dict.fromkeys(step.results, used))
     return origins
 

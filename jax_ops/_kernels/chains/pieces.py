@@ -41,19 +41,21 @@ class Cutter:
         self.obstacles: dict[Obstacle, None] = {}
         # For each form its kernel, or the positions of the steps that stand in the way.
         self._verdicts: dict[Hashable, Compiled | list[int]] = {}
+        # Calls with custom derivatives never have one form, but the steps inside them may.
+        self._kernels: dict[Hashable, Kernel] = {}
 
     def cut(self, steps: Sequence[Step], outputs: Sequence[Value]) -> list[Piece]:
         """Pieces in an order that can be run, among which no inexact value is computed twice."""
-        inside, numbers = self.outline.inside, self.outline.numbered(steps)
+        parts, numbers = self.outline.with_bodies, self.outline.numbered(steps)
         foreign = {step for step in steps if not self.outline.fits_chain(step)}
         while True:
             pieces = list(self._pieces(steps, outputs, foreign, set()))
-            places = [piece.region.steps for piece in pieces if piece.compiled]
-            places.append([s for piece in pieces if not piece.compiled for s in piece.region.steps])
-            parts = ((part for step in place for part in inside(step)) for place in places)
-            if not (twice := inexact.in_two_places(numbers, parts)):
+            places = [[part for s in piece.region.steps for part in parts(s)] for piece in pieces]
+            kernels = [place for place, piece in zip(places, pieces, strict=True) if piece.compiled]
+            xla = (s for own, p in zip(places, pieces, strict=True) if not p.compiled for s in own)
+            if not (twice := inexact.in_two_places(numbers, kernels, xla)):
                 return pieces
-            culprits = [step for step in steps if not twice.isdisjoint(inside(step))]
+            culprits = [s for s in steps if s not in foreign and not twice.isdisjoint(parts(s))]
             foreign.update(culprits)
             texts = (Obstacle(f"{s.name}, which two parts would round apart", s) for s in culprits)
             self.obstacles.update(dict.fromkeys(texts))
@@ -62,7 +64,7 @@ class Cutter:
         self, steps: Sequence[Step], outputs: Sequence[Value], foreign: set[Step], final: set[Step]
     ) -> Iterator[Piece]:
         regions = list(partition.regions(steps, outputs, foreign, final))
-        forms = [_form(region) if region.is_chain else None for region in regions]
+        forms = [_form(region.steps, region) if region.is_chain else None for region in regions]
         self._judge(regions, forms)
         for region, form in zip(regions, forms, strict=True):
             verdict = self._verdicts.get(form)
@@ -93,8 +95,9 @@ class Cutter:
         parts, inputs = traced.live_steps(list(owners), region.outputs), region.inputs
         if not _is_worth_a_kernel(parts, backend) or kernel.no_gain(parts, backend):
             return []
+        form, options = _form(parts, region), (backend, self.role, self.allowance)
         try:
-            made = kernel.build(parts, inputs, region.outputs, backend, self.role, self.allowance)
+            made = self._kernels.get(form) or kernel.build(parts, inputs, region.outputs, *options)
         except TooLong:
             used = {x for step in region.steps for x in step.operands}
             inner = (i for i, step in enumerate(region.steps) if used.intersection(step.results))
@@ -106,6 +109,7 @@ class Cutter:
             return []
         except Inexpressible as error:
             return [owners[obstacle.step] for obstacle in error.args if obstacle.step in owners]
+        self._kernels[form] = made
         return Compiled(made, traced.as_jaxpr(region.steps, inputs, region.outputs))
 
 
@@ -120,7 +124,7 @@ def _is_worth_a_kernel(steps: Collection[Step], implementation: Backend | None) 
     return bool(implementation and work) or len(large) > 1 or any(step.reduces for step in large)
 
 
-def _form(region: Region) -> Hashable:
+def _form(steps: Sequence[Step], region: Region) -> Hashable:
     """What regions share if they do the same with other inputs, as for the leaves of a tree."""
     names: dict[Value, int] = {}
 
@@ -129,5 +133,6 @@ def _form(region: Region) -> Hashable:
             return x.identity if x.is_number else id(x.constant), x.aval
         return names.setdefault(x, len(names)), x.aval
 
-    steps = ((s.operation, s.equation.ctx, *map(name, s.values)) for s in region.steps)
-    return *steps, *map(name, region.outputs)
+    inputs = tuple(map(name, region.inputs))
+    work = tuple((s.operation, s.equation and s.equation.ctx, *map(name, s.values)) for s in steps)
+    return inputs, work, *map(name, region.outputs)

@@ -28,11 +28,12 @@ def saved(
         step: _union(1 << numbers[part] for part in outline.inside(step) if part in numbers)
         for step in forward
     }
+    casts = _union(1 << number for part, number in numbers.items() if inexact.widens(part))
     repeated, kept = set[Value](), set[Value]()
     while True:
         stored = kept | _costly(outline, forward, repeated)
         backward = traced.live_steps([*forward, *linear], outputs, stored)
-        meetings = list(_Copies(work, stored).meetings(backward))
+        meetings = list(_Copies(work, stored).meetings(backward, casts))
         if not meetings:
             return stored
         for step, operands, pickers in meetings:
@@ -83,10 +84,13 @@ class _Copies:
         self.makers = {x: step for step in work for x in step.results}
         self.fresh, self.picked, self.blended = (defaultdict[Value, int](int) for _ in range(3))
 
-    def meetings(self, backward: Sequence[Step]) -> Iterator[tuple[Step, list[Value], set[Step]]]:
+    def meetings(
+        self, backward: Sequence[Step], casts: int
+    ) -> Iterator[tuple[Step, list[Value], set[Step]]]:
         """Each step that has both copies, its fresh operands, and the steps that saved the other.
 
         A blend is no nearer to the elements than their rounding, so only a comparison can tell.
+        That goes for widening `casts` too, whose copies differ only between XLA and a kernel.
         """
         again = set(backward)
         # A custom rule or a loop may do anything with its residuals. Other steps scale a tangent.
@@ -96,8 +100,8 @@ class _Copies:
                 _union(of[x] for x in step.operands)
                 for of in (self.fresh, self.picked, self.blended)
             )
-            compares = step.name in inexact.COMPARISONS
-            if step in again and (both := fresh & (picked | blended * compares)):
+            held = picked | blended if step.name in inexact.COMPARISONS else picked & ~casts
+            if step in again and (both := fresh & held):
                 operands = [x for x in step.operands if self.fresh[x] & both]
                 yield step, operands, self._savers(step, both)
                 picked &= ~both
@@ -105,13 +109,14 @@ class _Copies:
                 self._follow(step, fresh, picked, blended)
 
     def _follow(self, step: Step, fresh: int, picked: int, blended: int) -> None:
+        dtypes = [x.dtype for x in step.operands[:1]]
         for value in step.results:
             if value not in self.stored:
                 self.fresh[value] = fresh | self.work[step]
                 self.picked[value], self.blended[value] = picked, blended & ~fresh
             elif step.name in _BLENDS or (step.name in ELEMENTWISE and self.work[step]):
                 self.picked[value], self.blended[value] = self._masked(step), fresh
-            elif inexact.is_float(value) or value.dtype == step.operands[0].dtype:  # no index
+            elif inexact.is_float(value) or value.dtype in dtypes:  # no index
                 self.picked[value] = fresh | picked | self.work[step]
 
     def _masked(self, step: Step) -> int:

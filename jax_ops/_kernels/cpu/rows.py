@@ -43,7 +43,7 @@ def drawback(program: RowProgram, *operands: Any) -> str | None:
     """Why XLA measures faster for an elementary program on such operands, or None."""
     geometry = Geometry(program, [x.shape for x in operands])
     (*leading, width), reasons = geometry.shape, []
-    reduces = program.reduces or any(result.folded for result in program.results)
+    reduces = program.reduces or all(result.folded for result in program.results)
     if not reduces and width < NARROWEST and math.prod(leading) > 1:
         reasons.append(f"a broadcast over rows of {width}, which leave a vector mostly empty")
     for step in program.steps:

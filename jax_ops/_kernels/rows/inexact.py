@@ -30,12 +30,27 @@ def is_exact(step: Step) -> bool:
     return step.name in _EXACT or step.rearranges or not any(map(is_float, step.results))
 
 
+def widens(step: Step) -> bool:
+    """Kernels agree on such a cast. XLA may skip the rounding to 16 bits that came before it."""
+    is_cast = step.name == "convert_element_type" and all(map(is_float, step.values))
+    return is_cast and step.operands[0].dtype.itemsize < min(4, step.result.dtype.itemsize)
+
+
+def adds(step: Step) -> bool:
+    """Kernels agree on this too, as on `x - mean`. XLA may merge it with a product."""
+    return step.name in ("add", "sub") and is_float(step.result) and step.result.dtype.itemsize >= 4
+
+
+def may_differ(step: Step) -> bool:
+    return widens(step) or not is_exact(step)
+
+
 def _only_retypes(step: Step) -> bool:
     return step.name == "convert_element_type" and step.operands[0].dtype == step.result.dtype
 
 
 def numbered(steps: Sequence[Step]) -> dict[Step, int]:
-    """The value number of each inexact step.
+    """The value number of each step that `may_differ`.
 
     Steps share one if they do the same work on the same elements, however those are arranged. XLA
     would compute `w[:, None] / 7` and `w / 7` alike, so a program may count on that.
@@ -51,13 +66,17 @@ def numbered(steps: Sequence[Step]) -> dict[Step, int]:
         shapes = () if step.name in ELEMENTWISE else (x.shape for x in step.values)
         number = numbers.setdefault((step.operation, *shapes, *operands), len(numbers))
         known.update((x, (number, i)) for i, x in enumerate(step.results))
-        if not is_exact(step):
+        if may_differ(step):
             found[step] = number
     return found
 
 
-def in_two_places(numbers: Mapping[Step, int], places: Iterable[Iterable[Step]]) -> set[Step]:
-    """The steps that break the invariant, if each of `places` is compiled on its own."""
-    inexact = [[step for step in place if step in numbers] for place in places]
-    counts = Counter(number for steps in inexact for number in {numbers[step] for step in steps})
-    return {step for steps in inexact for step in steps if counts[numbers[step]] > 1}
+def in_two_places(
+    numbers: Mapping[Step, int], kernels: Iterable[Iterable[Step]], xla: Iterable[Step]
+) -> set[Step]:
+    """The steps that break the invariant."""
+    places = [[step for step in place if step in numbers] for place in (xla, *kernels)]
+    in_xla = {numbers[step] for step in places[0]}
+    counts = Counter(number for steps in places for number in {numbers[step] for step in steps})
+    twice = (step for steps in places for step in steps if counts[numbers[step]] > 1)
+    return {step for step in twice if numbers[step] in in_xla or not (widens(step) or adds(step))}

@@ -12,6 +12,7 @@ from jax_ops._kernels.rows import inexact, traced
 from jax_ops._kernels.rows.axes import is_basic, not_basic
 from jax_ops._kernels.rows.builder import Builder, Operand
 from jax_ops._kernels.rows.frame import Frame, Inexpressible, Obstacle, find_frame, refuse
+from jax_ops._kernels.rows.narrowing import narrowed
 from jax_ops._kernels.rows.program import RowProgram
 from jax_ops._kernels.rows.rewrite import REWRITTEN, Rewriting, odd_type
 from jax_ops._kernels.rows.storage import Stored
@@ -142,6 +143,8 @@ def read(
     made = _made_by_kernel(frame, steps, rewriting.steps, outputs, folds)
     refuse([] if made else [Obstacle("results that only copy or repeat values")])
     if twice := _computed_twice(steps, outputs, rewriting, frame, made):
+        if narrow := narrowed(steps):
+            return read(narrow, outputs, implementation, given, has_room)
         return read(steps, outputs, implementation, {*given, *twice}, has_room)
     builder = Builder(frame, rewriting.steps, rewriting.slicer.windows, made, folds)
     stored = {value: builder.storage.of(value) for value in made}
@@ -161,11 +164,11 @@ def _computed_twice(
         slicer.windows[x].array if x in slicer.windows else x for x in traced.inputs_of(program)
     )
     in_xla = [*traced.live_steps(steps, taken), *traced.live_steps(steps, outputs, set(made))]
-    if all(map(inexact.is_exact, in_xla)):
+    if not any(map(inexact.may_differ, in_xla)):
         return []
     computed = {slicer.wholes.get(x, x) for step in program for x in step.results}
     in_kernel = [step for step in steps if not computed.isdisjoint(step.results)]
-    twice = inexact.in_two_places(inexact.numbered(steps), [in_kernel, in_xla])
+    twice = inexact.in_two_places(inexact.numbered(steps), [in_kernel], in_xla)
     return [x for step in in_kernel if step in twice for x in step.results]
 
 

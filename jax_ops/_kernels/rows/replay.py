@@ -9,6 +9,7 @@ from jax import Array, lax
 from jax_ops._kernels import compat, x64
 from jax_ops._kernels.dispatch import primitive, routing
 from jax_ops._kernels.dispatch.job import Place
+from jax_ops._kernels.rows import inexact
 from jax_ops._kernels.rows.program import Result, RowProgram, Shape, View, positions
 from jax_ops._kernels.rows.reducers import Reducer
 from jax_ops._kernels.rows.shapes import Geometry
@@ -32,6 +33,8 @@ def replay(program: RowProgram, place: Place, *operands: Array) -> list[Array]:
     frame = program.frame([x.shape for x in operands])
     arrays = {x: viewed(v, operands) for x, v in zip(program.inputs, program.views, strict=True)}
 
+    beside_kernels = place.platform in ("cpu", None) and not place.exported
+
     def read(value: Value, along: Sequence[int] = ()) -> Array:
         """A value, repeated if need be so that it has the frame's length `along` some axes."""
         x = arrays[value] if value in arrays else jnp.asarray(value.constant, value.dtype)
@@ -45,7 +48,8 @@ def replay(program: RowProgram, place: Place, *operands: Array) -> list[Array]:
                 axes = program.groups if step.over_groups else (len(frame) - 1,)
                 results = _reduce(step, place, read(step.operands[0], axes), axes)
             else:
-                results = _map(step, [read(value) for value in step.operands])
+                run = _as_in_a_kernel if beside_kernels else mapped
+                results = run(step, [read(value) for value in step.operands])
             arrays.update(zip(step.results, results, strict=True))
         parts: list[list[Array]] = [[] for _ in program.results]
         for value, (number, _) in zip(program.outputs, program.places, strict=True):
@@ -66,11 +70,21 @@ def joined(result: Result, parts: list[Array]) -> Array:
     return parts[0]
 
 
-def _map(step: Step, operands: list[Array]) -> list[Array]:
+def mapped(step: Step, operands: Sequence[Array]) -> list[Array]:
+    """An element-wise step on operands of any shapes that broadcast."""
     shape = jnp.broadcast_shapes(*(x.shape for x in operands))
     # These parameters describe the types of the whole arrays, not of a shard or a block.
     params = {key: None if "sharding" in key else value for key, value in step.params.items()}
     return [step.primitive.bind(*(jnp.broadcast_to(x, shape) for x in operands), **params)]
+
+
+def _as_in_a_kernel(step: Step, operands: Sequence[Array]) -> list[Array]:
+    """Another part of the function may repeat an addition or a widening, in a kernel."""
+    if inexact.adds(step):
+        return mapped(step, list(map(rounded, operands)))
+    (result,) = mapped(step, operands)
+    is_brain_float = inexact.widens(step) and step.operands[0].dtype == jnp.bfloat16
+    return [lax.reduce_precision(result, 8, 7) if is_brain_float else result]
 
 
 def _reduce(step: Step, place: Place, x: Array, axes: tuple[int, ...]) -> list[Array]:

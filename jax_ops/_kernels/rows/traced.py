@@ -25,6 +25,12 @@ CALLS = {
     "eval_jaxpr": compat.EVALUATED,
     FUSED_CALL: "plain",
 }
+# The other primitives that only run other code, and their parameters that hold it.
+BODIES = {
+    **dict.fromkeys(("scan", "shard_map"), ("jaxpr",)),
+    "while": ("cond_jaxpr", "body_jaxpr"),
+    "cond": ("branches",),
+}
 # Primitives that only rearrange or retype. A row program has no need of them.
 RESHAPES = {
     *("broadcast_in_dim", "reshape", "squeeze", "transpose", "copy", "stop_gradient", "name"),
@@ -164,6 +170,12 @@ def body_of(call: Any) -> Any:
     """The jaxpr that the equation of a call runs."""
     name = call.primitive.name
     return compat.expanded(call) if name == HI_CALL else call.params[CALLS[name]]
+
+
+def bodies_of(name: str, params: Mapping[str, Any]) -> list[Any]:
+    """The jaxprs that control flow runs."""
+    held = (params[key] for key in BODIES.get(name, ()))
+    return [body for own in held for body in (own if isinstance(own, tuple) else [own])]
 
 
 def flatten(
