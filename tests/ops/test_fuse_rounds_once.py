@@ -155,6 +155,16 @@ def test_kernels_centre_a_value_again_and_do_not_store_it():
     assert program.memory_analysis().temp_size_in_bytes < 2**20
 
 
+def test_a_sum_in_two_shapes_is_one_value_backward_too(rng):
+    def select(x, w):
+        column = w[:, None]
+        return jnp.where(column + column.mean(0) / 3 == (w + w.mean() / 3).max(), x * x, x)
+
+    trials = [[rng.uniform(0.5, 2, s).astype(f32) for s in [(5, 32), 5]] for _ in range(24)]
+    gradients = (jax.grad(lambda *xs, f=f: f(*xs).sum()) for f in (ops.fuse(select), select))
+    assert_right_for_each(*map(jax.jit, gradients), trials)
+
+
 @pytest.mark.parametrize("mesh", ["explicit", "manual"])
 def test_a_value_that_is_not_sharded_beside_rows_that_are(rng, mesh):
     def select(x, c):

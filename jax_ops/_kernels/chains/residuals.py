@@ -6,7 +6,7 @@ meet, as they would in `z == top` or `exp(z - top)` with a new `z` and its saved
 
 import functools
 import operator
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 
 from jax_ops._kernels.chains.outline import Outline
@@ -29,7 +29,10 @@ def saved(
         for step in forward
     }
     casts = _union(1 << number for part, number in numbers.items() if inexact.widens(part))
-    repeated, kept = set[Value](), set[Value]()
+    # Saved apart, `w.sum()` and `w[:, None].sum(0)` would no longer be known to be one value.
+    counts = Counter(work[step] for step in forward if step.reduces)
+    twins = (step for step in forward if step.reduces and work[step] and counts[work[step]] > 1)
+    repeated, kept = {x for step in twins for x in step.results}, set[Value]()
     while True:
         stored = kept | _costly(outline, forward, repeated)
         backward = traced.live_steps([*forward, *linear], outputs, stored)

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 
 from jax_ops._kernels.rows.axes import ELEMENTWISE
 from jax_ops._kernels.rows.moves import MOVES
+from jax_ops._kernels.rows.reducers import REDUCERS
 from jax_ops._kernels.rows.traced import Step, Value
 
 COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
@@ -63,12 +64,20 @@ def numbered(steps: Sequence[Step]) -> dict[Step, int]:
         if step.rearranges or _only_retypes(step):
             known[step.result] = operands[0]
             continue
-        shapes = () if step.name in ELEMENTWISE else (x.shape for x in step.values)
-        number = numbers.setdefault((step.operation, *shapes, *operands), len(numbers))
+        number = numbers.setdefault((*_kind(step), *operands), len(numbers))
         known.update((x, (number, i)) for i, x in enumerate(step.results))
         if may_differ(step):
             found[step] = number
     return found
+
+
+def _kind(step: Step) -> tuple[Hashable, ...]:
+    if step.name in ELEMENTWISE:
+        return step.operation
+    if step.name in REDUCERS:
+        lengths = enumerate(step.operands[0].shape)
+        return step.name, tuple((n, axis in step.axes) for axis, n in lengths if n != 1)
+    return step.operation, *(x.shape for x in step.values)
 
 
 def in_two_places(
