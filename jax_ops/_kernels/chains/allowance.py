@@ -26,6 +26,8 @@ _FUNCTIONS = {
     *("exp", "exp2", "expm1", "log", "log2", "log1p", "logistic", "pow", "erf", "erfc"),
     *("sin", "cos", "tanh", "sinh", "cosh"),
 }
+# Reading makes a cut one more input, and a join a choice by position among several.
+_MOVES = {"slice": _BUFFER, "pad": 3 * _BUFFER, "concatenate": 3 * _BUFFER}
 
 
 def _cost(step: Step) -> float:
@@ -33,7 +35,7 @@ def _cost(step: Step) -> float:
         return _REARRANGING
     if step.reduces:
         return _JOB if isinstance(step, JobStep) else _REDUCTION
-    return _FUNCTION if step.name in _FUNCTIONS else _STEP
+    return _FUNCTION if step.name in _FUNCTIONS else _MOVES.get(step.name, _STEP)
 
 
 def _estimate(steps: Collection[Step], buffers: int) -> float:
