@@ -99,6 +99,8 @@ class Session:
         stored = helper.make_model(whole, opset_imports=opsets, ir_version=10).SerializeToString()
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads, options.log_severity_level = THREADS, 3
+        # Without VNNI its default product of bytes saturates, and the logits are 19% off.
+        options.add_session_config_entry("session.x64quantprecision", "1")
         self.session, self.nbytes = onnxruntime.InferenceSession(stored, options), graph.nbytes
         self.binding = self.session.io_binding()
         self.binding.bind_output("logits")
