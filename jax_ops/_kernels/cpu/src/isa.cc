@@ -56,9 +56,12 @@ const InstructionSet* AvailableInstructionSets() {
        BaselineHasDot()},
       {}};
 #ifdef __x86_64__
-  if (!HasLevel4()) return sets + (HasLevel3() ? 1 : 2);
-#endif
+  // Every call of a kernel comes here, and in a virtual machine `cpuid` traps.
+  static const int lacking = HasLevel4() ? 0 : HasLevel3() ? 1 : 2;
+  return sets + lacking;
+#else
   return sets;
+#endif
 }
 
 const InstructionSet* FindInstructionSet(std::string_view name) {
