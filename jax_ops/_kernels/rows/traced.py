@@ -254,16 +254,13 @@ def live_steps(
 
 
 def making(
-    steps: Sequence[Step],
-    positions: Mapping[Value, int],
-    outputs: Iterable[Value],
-    given: Collection[Value] = (),
+    steps: Sequence[Step], positions: Mapping[Value, int], outputs: Iterable[Value]
 ) -> list[Step]:
     """The `live_steps`, in time for those alone. `positions` has the step that makes each value."""
     found, pending = set(), list(outputs)
     while pending:
         value = pending.pop()
-        if value in positions and value not in given and positions[value] not in found:
+        if value in positions and positions[value] not in found:
             found.add(positions[value])
             pending += steps[positions[value]].operands
     return [steps[position] for position in sorted(found)]
