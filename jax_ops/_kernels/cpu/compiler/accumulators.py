@@ -55,9 +55,7 @@ class Accumulator:
             half = len(partials) // 2
             partials = list(map(self.combine, partials[:half], partials[half:]))
         (x,) = partials
-        while (half := x.count // 2) >= lanes:
-            x = self.combine(x.shuffle(range(half)), x.shuffle(range(half, 2 * half)))
-        return x
+        return x.halved(self.combine, lanes)
 
     def finish_together(self, rows: Sequence[Vector]) -> Vector:
         """A lane for each row, given as many lanes from each. It combines what `finish` would.

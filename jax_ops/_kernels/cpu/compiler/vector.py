@@ -1,6 +1,6 @@
 """LLVM values of several lanes, whose operators append instructions to their function."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, Self
 
@@ -181,6 +181,13 @@ class Vector(Lanes):
     def resized(self, count: int, filling: Any = 0) -> Self:
         """The first `count` lanes, with `filling` in any new ones."""
         return self.shuffle([min(lane, self.count) for lane in range(count)], filling)
+
+    def halved(self, combine: Callable[[Self, Self], Self], lanes: int = 1) -> Self:
+        """So many lanes, from combining the lower half with the upper one again and again."""
+        x = self
+        while (half := x.count // 2) >= lanes:
+            x = combine(x.shuffle(range(half)), x.shuffle(range(half, 2 * half)))
+        return x
 
     def counting(self, count: int) -> Self:
         """This one integer, and those that follow it."""

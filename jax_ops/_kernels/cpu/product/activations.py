@@ -1,6 +1,7 @@
 """The rows of `x`, copied once into the order in which every panel reads them."""
 
 import functools
+import operator
 
 import numpy as np
 
@@ -103,7 +104,7 @@ class Activations:
             found = code.loop(0, whole, lanes, functools.partial(larger, lanes), found)
         if rest:
             found = larger(rest, code.index(whole), *found)
-        exponent = (_across("max", *found) >> _MANTISSA) - _BIAS
+        exponent = (found[0].halved(lambda a, b: a.apply("max", b)) >> _MANTISSA) - _BIAS
         code_bits = _CODE_BITS if problem.offset is None else _OFFSET_BITS
         highest = _BIAS - 1 - code_bits - problem.chunk.bit_length()
         return exponent.apply("max", _LOWEST).apply("min", highest) - exponent
@@ -141,18 +142,10 @@ class Activations:
             )
         if not problem.has_row_scales:
             return
-        total = _across("add", *totals)
+        total = totals[0].halved(operator.add)
         fields = Chunk(scale, total, total * -self.sums.bias)
         for address, field in zip(self._fields(matrix, chunk, row), fields, strict=True):
             code.store(address, field)
-
-
-def _across(operation: str, x: Vector) -> Vector:
-    """All lanes combined into one."""
-    while x.count > 1:
-        half = x.count // 2
-        x = x.shuffle(range(half)).apply(operation, x.shuffle(range(half, x.count)))
-    return x
 
 
 def _power_of_two(exponent: Vector) -> Vector:
