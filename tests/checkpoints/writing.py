@@ -7,6 +7,8 @@ import numpy as np
 from safetensors.numpy import save_file
 
 import jax_ops as ops
+from tests.support.matmul import exactly
+from tests.support.oracle import spread
 
 f32, fp8 = np.float32, np.dtype(jnp.float8_e4m3fn)
 INT4 = {"num_bits": 4, "type": "int", "strategy": "group", "group_size": 128}
@@ -40,14 +42,11 @@ def packed(codes):
     return words.astype(np.uint32).view(np.int32)
 
 
-def spread(x, block, shape):
-    return x.repeat(block[0], -2).repeat(block[1], -1)[..., : shape[-2], : shape[-1]]
-
-
 def weight(name, dtype, shape=(4, 192), block=(1, 128), offset=None):
     """The tensors of a weight, and its floats. `offset` gives what is stored of the zero points."""
     codes = numbers(shape)
-    counts = (*shape[:-2], -(-shape[-2] // block[0]), -(-shape[-1] // block[1]))
+    block = (1,) * (len(shape) - 2) + block
+    counts = tuple(-(-n // size) for n, size in zip(shape, block, strict=True))
     scale, zero = f32(numbers(counts, 1, 99)), numbers(counts) * (offset is not None)
     parts = {"_packed": packed(codes), "_shape": np.int64(shape)}
     parts = (parts if dtype == "int4" else {"": f32(codes).astype(dtype)}) | {"_scale": scale}
@@ -63,12 +62,4 @@ def packed_rows(zero):
 
 def assert_stands_for(q, floats):
     """In NumPy, as a compilation for each case would take most of its time."""
-    block = q.group_size or [n // m for n, m in zip(q.shape, q.scale.shape, strict=True)]
-
-    def each(x, absent):
-        x = np.broadcast_to(absent if x is None else np.asarray(x).astype(f32), q.scale.shape)
-        return spread(x, block[-2:], q.shape)
-
-    codes = np.asarray(q.values).astype(f32)
-    own = (codes - each(q.offset, 0)) * (each(q.scale, 1) / each(q.divisor, 1))
-    np.testing.assert_array_equal(f32(own), floats, strict=True)
+    np.testing.assert_array_equal(exactly(q), floats.astype(np.float64), strict=True)
