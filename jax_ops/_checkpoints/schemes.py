@@ -75,11 +75,8 @@ def of_weights(stated: Mapping[str, Any], layout: str | None) -> list[Storage]:
     kind, bits = weights["type"], _integer(weights["num_bits"])
     if (kind, bits) not in _FORMATS or layout not in _KNOWN:
         refuse(f"{bits}-bit {kind} weights in the format {layout!r}")
-    forms, block, has_offset = (
-        _FORMATS[kind, bits],
-        _block(weights),
-        not _flag(weights["symmetric"]),
-    )
+    forms = _FORMATS[kind, bits]
+    block, has_offset = _block(weights), not _flag(weights["symmetric"])
     return [
         Storage(FORMATS[form], "pack-" in name, block, has_offset)
         for name, form in forms.items()

@@ -136,7 +136,8 @@ def of_grouped_axes(shape: Shape, counts: Shape, sizes: Sequence[int]) -> list[i
 
 def resolve(operator: str, shape: Shape, counts: Shape, known: Stated) -> Shape:
     """The length of a block on each axis, for values and a scale of these shapes."""
-    listed, pending = _listed(known), _listed(known)
+    listed = _listed(known)
+    pending = list(listed)
     marker = getattr(next(iter((known or {}).values()), None), "shape", ())
     sizes = []
     for axis, (length, groups) in enumerate(zip(shape, counts, strict=False)):
