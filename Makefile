@@ -44,7 +44,7 @@ bench: $(VENV)/has-$(PEERS)
 performance: $(VENV)/has-peers $(VENV)/has-llama
 	$(RUN) benchmarks.suite --rounds 9
 	$(RUN) benchmarks.suite --default-allocator --peers jnp
-	$(RUN) benchmarks.product --rounds 5
+	$(RUN) benchmarks.matmul --rounds 5
 	$(RUN) benchmarks.llama
 	$(RUN) benchmarks.page
 

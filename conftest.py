@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from hypothesis import HealthCheck, settings
 
-from jax_ops._kernels.cpu import rows
+from jax_ops._kernels.cpu.llvm import host
 from jax_ops._kernels.dispatch import routing
 from tests.support.interpreter import interpreted
 
@@ -46,7 +46,7 @@ def x64():
 @pytest.fixture(scope="session")
 def native():
     """Skip a test of the CPU kernels if they are missing, or fail it if they are required."""
-    if reason := routing.unavailable("native", jax.default_backend()) or rows.problem():
+    if reason := routing.unavailable("native", jax.default_backend()) or host.problem():
         required = os.environ.get("JAX_OPS_REQUIRE_NATIVE") == "1"
         (pytest.fail if required and jax.default_backend() == "cpu" else pytest.skip)(reason)
 

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import optax
 
 import jax_ops as ops
-from jax_ops._kernels.cpu.compiler import image
+from jax_ops._kernels.cpu.llvm import image
 from tests.support.chains import CHAINS
 
 

@@ -6,7 +6,7 @@ import re
 import sys
 from pathlib import Path
 
-from benchmarks import product
+from benchmarks import matmul
 from benchmarks.llama import __main__ as llama
 from benchmarks.suite import report
 
@@ -117,7 +117,7 @@ def main(arguments=None):
     parser.add_argument("--results", type=Path, default=Path("build/bench"))
     parser.add_argument("--docs", type=Path, default=Path("docs"))
     options = parser.parse_args(arguments)
-    names = "results.json", "default/results.json", "product.json", "llama.json"
+    names = "results.json", "default/results.json", "matmul.json", "llama.json"
     try:
         kept, default, products, models = (
             json.loads((options.results / name).read_text()) for name in names
@@ -128,7 +128,7 @@ def main(arguments=None):
         "allocators": allocators(kept["cases"], default["cases"]),
         "summary": summary(kept["cases"]),
         "losses": losses(kept["cases"]),
-        "product": product.table([r for r in products if r["activations"] != "per_group"]),
+        "product": matmul.table([r for r in products if r["activations"] != "per_group"]),
         "models": llama.table(models),
     }
     page = options.docs / "performance.md"

@@ -1,6 +1,9 @@
 """Fused row-wise kernels, reductions and quantisation for JAX."""
 
 from jax_ops._checkpoints.load import load_quantized
+from jax_ops._chips.product import Product
+from jax_ops._chips.report import PortabilityReport
+from jax_ops._chips.target import target
 from jax_ops._errors import ArgumentError, DTypeError, JaxOpsError, ShapeError, UnsupportedError
 from jax_ops._executor.plan import Plan, plan
 from jax_ops._executor.trace import portability
@@ -35,9 +38,6 @@ from jax_ops._ops.reduce import (
     reduce_max,
     reduce_min,
 )
-from jax_ops._products.product import Product
-from jax_ops._products.report import PortabilityReport
-from jax_ops._products.target import target
 
 __version__ = "0.2.0"
 __all__ = [

@@ -7,7 +7,8 @@ from importlib import metadata
 
 import jax
 
-from jax_ops._kernels.cpu import library, rows
+from jax_ops._kernels.cpu import library
+from jax_ops._kernels.cpu.llvm import host
 from jax_ops._kernels.dispatch import devices, routing
 from jax_ops._kernels.dispatch.job import Backend
 
@@ -21,7 +22,7 @@ def main() -> int:
     print("devices ", ", ".join(f"{count} x {kind}" for kind, count in kinds.items()))
     for backend in routing.BACKENDS:
         print(f"{backend:8} {_status(backend)}")
-    reason = rows.problem()
+    reason = host.problem()
     print("fuse    ", f"XLA serves: {reason}" if reason else "generates CPU kernels with LLVM")
     return 0
 

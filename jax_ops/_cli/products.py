@@ -1,6 +1,6 @@
 """Print what each Ascend product accepts."""
 
-from jax_ops._products.text import product_tables
+from jax_ops._chips.text import product_tables
 
 
 def main() -> int:

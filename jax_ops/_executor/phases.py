@@ -8,11 +8,11 @@ from typing import Any
 import jax
 from jax import ShapeDtypeStruct
 
+from jax_ops._chips.target import target
 from jax_ops._executor import arrays, executable
-from jax_ops._executor.alone import fused_if_alone
+from jax_ops._executor.lone_operator import fused_if_alone
 from jax_ops._executor.trace import trace
 from jax_ops._kernels import x64
-from jax_ops._products.target import target
 
 # The shape, dtype and placement of each array. It hashes much faster than specs are made.
 Key = tuple[tuple[tuple[int, ...], Any, Any], ...]

@@ -8,15 +8,15 @@ from typing import Any
 import jax
 from jax.tree_util import keystr, tree_leaves
 
+from jax_ops._chips import target
+from jax_ops._chips.product import Product
 from jax_ops._errors import UnsupportedError
 from jax_ops._executor import executable, summary, tuning
-from jax_ops._executor.alone import fused_if_alone
+from jax_ops._executor.lone_operator import fused_if_alone
 from jax_ops._executor.signature import Signature
 from jax_ops._executor.trace import Trace, trace
 from jax_ops._kernels import x64
 from jax_ops._ops import arguments
-from jax_ops._products import target
-from jax_ops._products.product import Product
 
 
 def plan(

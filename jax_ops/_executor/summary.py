@@ -6,13 +6,13 @@ from typing import Any
 
 import jax
 
+from jax_ops._chips.call import describe
 from jax_ops._executor.trace import Trace
 from jax_ops._executor.tuning import Trial
 from jax_ops._kernels.dispatch.routing import Route
 from jax_ops._kernels.formats import nbytes
 from jax_ops._kernels.jobs.fusion import STEPWISE, Fusion
-from jax_ops._products.call import describe
-from jax_ops._products.record import Record
+from jax_ops._record import Record
 
 
 def describe_plan(

@@ -9,17 +9,17 @@ from typing import Any
 import jax
 from jax import ShapeDtypeStruct
 
+from jax_ops._chips import check, survey, target
+from jax_ops._chips.call import Call
+from jax_ops._chips.product import Product
+from jax_ops._chips.report import PortabilityReport
 from jax_ops._errors import ArgumentError, NarrowingError
 from jax_ops._executor import arrays
 from jax_ops._executor.trace_cache import forget_library_traces
 from jax_ops._kernels import compat, x64
-from jax_ops._kernels.rows.source import call_for_user
+from jax_ops._kernels.ir.source import call_for_user
 from jax_ops._ops import arguments
-from jax_ops._products import check, survey, target
-from jax_ops._products.call import Call
-from jax_ops._products.product import Product
-from jax_ops._products.record import Record
-from jax_ops._products.report import PortabilityReport
+from jax_ops._record import Record, recording
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ class Trace:
 
     @property
     def calls(self) -> tuple[Call, ...]:
-        return tuple(survey.calls(self.record, self.jaxpr))
+        return tuple(survey.calls(self.record.calls(), self.jaxpr))
 
     def require_products(self) -> None:
         """Hold each call against its target, and each Ascend operation against this one too."""
@@ -84,7 +84,7 @@ def _trace(
     def transient(*args: Any) -> Any:
         return call_for_user(fn, *args)
 
-    with x64.mode(wide), target.recording(for_report) as record:
+    with x64.mode(wide), recording(for_report) as record:
         inputs = _specs(caller, args)  # Python numbers are as wide as the mode.
         closed, shapes = jax.make_jaxpr(transient, return_shape=True)(*inputs)
     jaxpr, constants = compat.open_jaxpr(closed)

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jax_ops._chips.call import describe
 from jax_ops._errors import UnsupportedError
 from jax_ops._executor import arrays, executable
 from jax_ops._executor.executable import Executable
@@ -17,7 +18,6 @@ from jax_ops._kernels import x64
 from jax_ops._kernels.dispatch.job import Backend
 from jax_ops._kernels.dispatch.routing import Route
 from jax_ops._kernels.formats import CODES
-from jax_ops._products.call import describe
 
 # A race lasts at least this many rounds and this many seconds.
 _ROUNDS, _SECONDS = 5, 0.02

@@ -66,3 +66,16 @@ def nbytes(x: Any) -> int:
     """The memory of a JAX array. Its own `nbytes` counts a byte for each 4-bit element."""
     bits = jax.dtypes.itemsize_bits(x.dtype) if x.dtype.itemsize == 1 else 8 * x.dtype.itemsize
     return -(-math.prod(x.shape) * bits // 8)
+
+
+def working_dtype(dtype: np.dtype) -> np.dtype:
+    """The dtype in which values of `dtype` are computed: float32 for the narrower floats."""
+    narrow = jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize < 4
+    return np.dtype(np.float32) if narrow else dtype
+
+
+def accumulating_dtype(dtype: np.dtype) -> np.dtype:
+    """The dtype of at least 32 bits in which a reduction of `dtype` gives the same result."""
+    if dtype.itemsize >= 4 or jnp.issubdtype(dtype, jnp.floating):
+        return working_dtype(dtype)
+    return np.dtype(np.int32)

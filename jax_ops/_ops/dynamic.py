@@ -20,7 +20,7 @@ from jax_ops._ops.fuse import fuse
 from jax_ops._ops.groups import Grouping
 from jax_ops._ops.quantized_array import QuantizedArray
 from jax_ops._ops.scheme import Scheme, as_format, as_offset, as_scheme
-from jax_ops._products.target import admit
+from jax_ops._record import admit
 
 
 def dynamic_quantize(

@@ -13,11 +13,12 @@ from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
 from jax_ops._errors import ShapeError
+from jax_ops._kernels.formats import working_dtype
 from jax_ops._kernels.xla import rounding
-from jax_ops._kernels.xla.rounding import convert, rounded, working_dtype
-from jax_ops._ops import alone, arguments, scalars
+from jax_ops._kernels.xla.rounding import convert, rounded
+from jax_ops._ops import arguments, eager, scalars
 from jax_ops._ops.arguments import FLOAT8S, FLOATS, NUMBERS, ORDERED
-from jax_ops._products.target import admit
+from jax_ops._record import admit
 
 _Function = TypeVar("_Function", bound=Callable[..., Array])
 
@@ -68,7 +69,7 @@ def _documented(
     return _row(arity, dtypes)(function)
 
 
-@alone.jit(0, 1)
+@eager.jit(0, 1)
 def _compute(formula: Callable[..., Array], dtype: np.dtype, *operands: Array) -> Array:
     """Apply `formula` in the working dtype and round its result once."""
     rank = max(x.ndim for x in operands)
@@ -122,7 +123,7 @@ def _binary(
     return _documented(function, name, 2, dtypes, doc)
 
 
-_convert = alone.jit(1)(convert)
+_convert = eager.jit(1)(convert)
 
 
 @_row(1, ORDERED + FLOAT8S)

@@ -19,7 +19,7 @@ from jax_ops._ops.arguments import FLOATS, Axes
 from jax_ops._ops.fuse import fuse
 from jax_ops._ops.groups import Grouping, count
 from jax_ops._ops.scheme import Scheme, as_format, as_groups, as_offset, as_scheme
-from jax_ops._products.target import admit
+from jax_ops._record import admit
 
 _NAME = "fake_quantize"
 

@@ -8,16 +8,16 @@ import jax
 import numpy as np
 from jax import Array
 
+from jax_ops._chips import survey, target
+from jax_ops._chips.call import describe
 from jax_ops._errors import ArgumentError, UnsupportedError
 from jax_ops._kernels import compat
 from jax_ops._kernels.chains.compiler import Compiler
 from jax_ops._kernels.dispatch.job import Backend
-from jax_ops._kernels.rows.frame import Inexpressible
+from jax_ops._kernels.frontend.frame import Inexpressible
 from jax_ops._ops import arguments, modules
 from jax_ops._ops.static import Static
-from jax_ops._products import survey, target
-from jax_ops._products.call import describe
-from jax_ops._products.record import Record
+from jax_ops._record import Record, chain
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
@@ -95,7 +95,7 @@ def _fused(
             own, named = static.map_others(lambda leaf: leaf, args, kwargs)
             return modules.call_keeping_state(fn, *own, **named)
 
-        with target.chain(f"fuse({describe(arrays)}) of {name}") as record:
+        with chain(f"fuse({describe(arrays)}) of {name}") as record:
             if backend != "xla" and not (record.for_report or compat.seeks_culprit()):
                 return _trace(run, backend, record)
             record.obstacles.append("implementation is 'xla'")

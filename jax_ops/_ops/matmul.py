@@ -16,7 +16,7 @@ from jax_ops._kernels.dispatch import primitive
 from jax_ops._kernels.dispatch.job import Backend
 from jax_ops._kernels.dispatch.sharding import sharded_by_xla
 from jax_ops._kernels.formats import CODES, FLOAT32, FORMATS
-from jax_ops._kernels.jobs.product import Product
+from jax_ops._kernels.jobs.matmul import Product
 from jax_ops._kernels.xla import matmul as xla
 from jax_ops._kernels.xla.coded import Coded
 from jax_ops._kernels.xla.rounding import convert
@@ -24,7 +24,7 @@ from jax_ops._ops import arguments, dynamic, scalars
 from jax_ops._ops.arguments import FLOATS
 from jax_ops._ops.quantized_array import QuantizedArray, blocks, checked, parts
 from jax_ops._ops.scheme import Scheme, as_scheme
-from jax_ops._products.target import admit, unobserved
+from jax_ops._record import admit, unobserved
 
 _NAME = "quantized_matmul"
 _ACTIVATIONS = ("per_row", "per_group", "float")

@@ -13,7 +13,7 @@ import numpy as np
 from jax.tree_util import Partial
 
 from jax_ops._errors import UnsupportedError
-from jax_ops._kernels.rows.source import call_for_user
+from jax_ops._kernels.ir.source import call_for_user
 
 
 @jax.tree_util.register_dataclass

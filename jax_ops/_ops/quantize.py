@@ -12,10 +12,10 @@ from jax_ops._errors import ArgumentError, ShapeError
 from jax_ops._kernels.formats import CODES, FLOAT32
 from jax_ops._kernels.jobs.quantization import refuse_gradient
 from jax_ops._kernels.xla import quantize as xla
-from jax_ops._ops import alone, arguments, scalars
+from jax_ops._ops import arguments, eager, scalars
 from jax_ops._ops.arguments import FLOATS, INTEGERS, OFFSETS
 from jax_ops._ops.scheme import as_format
-from jax_ops._products.target import admit
+from jax_ops._record import admit
 
 _VALUES = tuple(dict.fromkeys((*INTEGERS, *CODES)))
 
@@ -92,7 +92,7 @@ def as_parameters(operator: str, x: Any, scale: Any, offset: Any) -> tuple[Any, 
     return scale, None if offset is None else parameter("offset", offset, OFFSETS)
 
 
-@alone.jit(0, 4)
+@eager.jit(0, 4)
 def _statically(formula: Any, x: Array, scale: Array, offset: Any, dtype: np.dtype) -> Array:
     parameters = jax.tree.map(lambda p: arguments.with_rank(p, x.ndim), (scale, offset))
     return formula(x, *parameters, dtype)

@@ -15,9 +15,9 @@ from jax.typing import DTypeLike
 from jax_ops._errors import ArgumentError, DTypeError, ShapeError
 from jax_ops._kernels.formats import CODES, E4M3, E8M0, nbytes
 from jax_ops._kernels.xla import quantize as xla
-from jax_ops._ops import alone, arguments, block_sizes, indexing
+from jax_ops._ops import arguments, block_sizes, eager, indexing
 from jax_ops._ops.groups import Grouping
-from jax_ops._products.target import admit
+from jax_ops._record import admit
 
 SCALES = (*arguments.FLOATS, E4M3, E8M0)
 
@@ -229,7 +229,7 @@ def checked(operator: str, array: QuantizedArray) -> QuantizedArray:
     return QuantizedArray(values, scale, offset, group_size=group_size, divisor=divisor)
 
 
-@alone.jit(4, 5)
+@eager.jit(4, 5)
 def _dequantize(
     values: Array, scale: Array, offset: Any, divisor: Any, sizes: tuple[int, ...], dtype: np.dtype
 ) -> Array:

@@ -12,12 +12,12 @@ from jax.typing import ArrayLike
 from jax_ops._errors import ArgumentError, NarrowingError
 from jax_ops._kernels.dispatch import primitive
 from jax_ops._kernels.dispatch.job import Backend, Job
-from jax_ops._kernels.jobs.location import Location
+from jax_ops._kernels.jobs.arg_reduction import Location
 from jax_ops._kernels.jobs.reduction import Reduction
 from jax_ops._kernels.xla.reduce import Kind
 from jax_ops._ops import arguments
 from jax_ops._ops.arguments import FLOATS, ORDERED, Axes
-from jax_ops._products.target import admit
+from jax_ops._record import admit
 
 _KINDS: dict[str, Kind] = {
     "reduce_max": "max",

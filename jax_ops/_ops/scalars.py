@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_ops._errors import DTypeError
-from jax_ops._kernels.xla.rounding import working_dtype
+from jax_ops._kernels.formats import working_dtype
 from jax_ops._ops.arguments import ORDERED, as_array
 
 

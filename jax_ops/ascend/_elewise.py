@@ -9,16 +9,17 @@ import numpy as np
 from jax import Array
 from jax.core import Tracer
 
+from jax_ops._chips import check, target
+from jax_ops._chips.product import Product
+from jax_ops._chips.tables import VENDOR_NAMES
 from jax_ops._errors import ArgumentError, DTypeError
 from jax_ops._kernels import x64
-from jax_ops._ops import alone, arguments
+from jax_ops._ops import arguments, eager
 from jax_ops._ops.dynamic import dynamic_quantize
 from jax_ops._ops.elementwise import TABLE, cast, muls
 from jax_ops._ops.fuse import fuse
 from jax_ops._ops.quantize import dequantize, quantize
-from jax_ops._products import check, target
-from jax_ops._products.product import Product
-from jax_ops._products.tables import VENDOR_NAMES
+from jax_ops._record import admit, unobserved
 from jax_ops.ascend import _data_type
 from jax_ops.ascend._params import OPERATORS, ElewiseParam, MulsParam, QuantParam
 from jax_ops.ascend._status import ATB
@@ -66,10 +67,10 @@ class Elewise:
     def __call__(self, *inputs: Any) -> tuple[Array, ...]:
         with ATB:
             with target.target(self.product):
-                target.admit(self.operator, *inputs, literal=True, **self._options(inputs))
-            with target.unobserved(), x64.mode(x64.needed_for(inputs) or widens(self, inputs)):
+                admit(self.operator, *inputs, literal=True, **self._options(inputs))
+            with unobserved(), x64.mode(x64.needed_for(inputs) or widens(self, inputs)):
                 has_kernel = self.operator == "dynamic_quantize"
-                fused = not has_kernel and alone.runs_alone(inputs)
+                fused = not has_kernel and eager.runs_alone(inputs)
                 return (_translate_as_one if fused else _translate)(self, *inputs)
 
     def _options(self, inputs: Sequence[Any]) -> dict[str, Any]:

@@ -11,12 +11,12 @@ import jax
 import numpy as np
 from jax import Array
 
+from jax_ops._chips.call import describe
+from jax_ops._chips.product import Product
 from jax_ops._errors import ArgumentError, JaxOpsError
 from jax_ops._kernels import x64
 from jax_ops._ops import arguments
 from jax_ops._ops.fuse import fuse
-from jax_ops._products.call import describe
-from jax_ops._products.product import Product
 from jax_ops.ascend._elewise import Elewise, widens
 from jax_ops.ascend._params import GraphParam, Node
 from jax_ops.ascend._status import ATB, ErrorType, with_status

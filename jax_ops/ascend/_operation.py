@@ -6,12 +6,12 @@ from typing import Any
 import jax
 from jax import Array, ShapeDtypeStruct
 
+from jax_ops._chips.call import describe
+from jax_ops._chips.product import Product
 from jax_ops._errors import ArgumentError
 from jax_ops._executor import arrays, phases
 from jax_ops._executor.trace import trace
 from jax_ops._kernels import x64
-from jax_ops._products.call import describe
-from jax_ops._products.product import Product
 from jax_ops.ascend import _elewise, _graph, _runtime, _tensor
 from jax_ops.ascend._params import ElewiseParam, GraphParam, VariantPack
 from jax_ops.ascend._runtime import Stream, Workspace

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from jax_ops._products.tables import VENDOR_NAMES
+from jax_ops._chips.tables import VENDOR_NAMES
 from jax_ops.ascend._data_type import DataType
 
 # The operator behind each number.

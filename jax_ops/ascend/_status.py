@@ -6,8 +6,8 @@ from typing import TypeVar
 
 import jax
 
+from jax_ops._chips.check import RankRefusal
 from jax_ops._errors import DTypeError, JaxOpsError, ShapeError
-from jax_ops._products.check import RankRefusal
 
 _Error = TypeVar("_Error", bound=JaxOpsError)
 

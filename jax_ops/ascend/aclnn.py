@@ -10,13 +10,14 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from jax_ops._chips import target
+from jax_ops._chips.product import Product
 from jax_ops._errors import ArgumentError
 from jax_ops._executor import arrays, phases
 from jax_ops._kernels import x64
 from jax_ops._ops import arguments
 from jax_ops._ops.reduce import reduce_max
-from jax_ops._products import target
-from jax_ops._products.product import Product
+from jax_ops._record import admit, unobserved
 from jax_ops.ascend import _runtime, _tensor
 from jax_ops.ascend._runtime import Stream, Workspace
 from jax_ops.ascend._status import ACLNN, Status, with_status
@@ -64,8 +65,8 @@ class MaxV2:
             listed = self.dims if self.dims or self.noop_with_empty_dims else None
             axes = arguments.as_axes(_NAME, listed, array.shape)
             with target.target(self.product):
-                target.admit("reduce_max", array, literal=True, axes=axes)
-            with target.unobserved(), x64.mode_for([array]):
+                admit("reduce_max", array, literal=True, axes=axes)
+            with unobserved(), x64.mode_for([array]):
                 return reduce_max(arrays.private(array), axes, keepdims=self.keep_dims)
 
 

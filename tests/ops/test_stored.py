@@ -122,6 +122,12 @@ def test_tensors_of_version_2_still_share_their_storage():
     assert_same(tensors["whole"], np.int16([[-1, 1, 2, 3], [40, 5, 6, 7], [80, 9, 10, 11]]))
 
 
+def test_the_classes_of_version_2_that_name_a_product():
+    stored, today = pickle.loads((write.FOLDER / "classes.pickle").read_bytes()), write.classes()
+    assert stored == today
+    assert stored["report"].refusals(stored["product"])
+
+
 @pytest.fixture(scope="module")
 def arrays():
     """Groups of 32 in 48, which the shapes alone would make groups of 24."""

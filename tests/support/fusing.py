@@ -5,7 +5,9 @@ import numpy as np
 import pytest
 
 from jax_ops._kernels.dispatch import routing
-from jax_ops._kernels.rows import reading, traced
+from jax_ops._kernels.frontend import reading
+from jax_ops._kernels.ir import jaxprs
+from jax_ops._kernels.ir.steps import value_of
 
 f32 = np.float32
 every_implementation = pytest.mark.parametrize(
@@ -35,6 +37,6 @@ def jobs(function, *args):
 def read(function, *arrays):
     """The reading of a function as one row program, its inputs, and the program's operands."""
     jaxpr = jax.make_jaxpr(function)(*arrays)
-    inputs = dict(zip(map(traced.value_of, jaxpr.in_avals), arrays, strict=True))
-    found = reading.read(*traced.flatten(jaxpr, list(inputs)), "native")
+    inputs = dict(zip(map(value_of, jaxpr.in_avals), arrays, strict=True))
+    found = reading.read(*jaxprs.flatten(jaxpr, list(inputs)), "native")
     return found, inputs, found.prepare(inputs)

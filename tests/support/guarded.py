@@ -9,12 +9,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_ops._kernels.cpu.compiler import image, targets
+from jax_ops._kernels.cpu.llvm import targets
+from jax_ops._kernels.cpu.rows import loops
 from jax_ops._kernels.dispatch.job import Place
 from jax_ops._kernels.formats import nbytes
 from jax_ops._kernels.jobs.fusion import Fusion
-from jax_ops._kernels.rows.replay import from_kernel
-from jax_ops._kernels.rows.shapes import Geometry
+from jax_ops._kernels.passes.shapes import Geometry
+from jax_ops._kernels.xla.replay import from_kernel
 from tests.support.fusing import read
 from tests.support.processes import ROOT
 
@@ -63,7 +64,7 @@ def run(function, operands, target):
     """The leaves of the function's result, with its kernel run outside JAX."""
     reading, inputs, operands = read(function, *operands)
     geometry = Geometry(Fusion(reading.program).simplified, [x.shape for x in operands])
-    kernel = image.build(geometry, target)
+    kernel = loops.build(geometry, target)
     alone, shared = run_image(kernel, [operands[i] for i in kernel.inputs], target)
     arrays = []
     for one, other, _ in zip(alone, shared, reading.program.results, strict=False):

@@ -8,9 +8,9 @@ import math
 from collections.abc import Collection
 
 from jax_ops._kernels.dispatch.job import Backend
-from jax_ops._kernels.rows.frame import Inexpressible, Obstacle
-from jax_ops._kernels.rows.program import RowProgram
-from jax_ops._kernels.rows.traced import RESHAPES, JobStep, Step
+from jax_ops._kernels.frontend.frame import Inexpressible, Obstacle
+from jax_ops._kernels.ir.program import RowProgram
+from jax_ops._kernels.ir.steps import RESHAPES, JobStep, Step
 
 TOO_LONG = Obstacle("a chain whose kernel would take too long to compile")
 # For any function, and more for each of its steps, of which XLA takes at least half a millisecond.

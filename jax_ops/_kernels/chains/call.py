@@ -16,8 +16,8 @@ from jax.interpreters import ad, batching, mlir
 from jax_ops._kernels import compat
 from jax_ops._kernels.chains import derivative
 from jax_ops._kernels.dispatch.job import Backend
+from jax_ops._kernels.ir.jaxprs import FUSED_CALL
 from jax_ops._kernels.jobs.fusion import Role
-from jax_ops._kernels.rows.traced import FUSED_CALL
 
 fused_call_p = Primitive(FUSED_CALL)
 fused_call_p.multiple_results = True

@@ -16,10 +16,11 @@ from jax_ops._kernels.chains.allowance import Allowance, TooLong
 from jax_ops._kernels.chains.outline import Outline, merged
 from jax_ops._kernels.chains.pieces import Cutter
 from jax_ops._kernels.dispatch.job import Backend
+from jax_ops._kernels.frontend import reading
+from jax_ops._kernels.frontend.frame import Inexpressible, Obstacle, refuse
+from jax_ops._kernels.ir import jaxprs, source
+from jax_ops._kernels.ir.steps import live_steps, value_of
 from jax_ops._kernels.jobs.fusion import Role
-from jax_ops._kernels.rows import reading, source, traced
-from jax_ops._kernels.rows.frame import Inexpressible, Obstacle, refuse
-from jax_ops._kernels.rows.traced import value_of
 
 
 class Log(Protocol):
@@ -47,8 +48,8 @@ class Compiler:
         stacks = (equation.source_info.traceback for equation in equations if equation.effects)
         effects = [Obstacle(source.at("side effects", stack)) for stack in stacks]
         inputs = list(map(value_of, plain.in_avals))
-        steps, outputs = traced.flatten(plain, inputs, None, reading.joins(self.implementation))
-        steps, backend = traced.live_steps(steps, outputs), self.implementation
+        steps, outputs = jaxprs.flatten(plain, inputs, None, reading.joins(self.implementation))
+        steps, backend = live_steps(steps, outputs), self.implementation
         allowance = Allowance(len(steps), backend)
         try:
             made = kernel.build(steps, inputs, outputs, backend, self.role, allowance)
@@ -67,7 +68,7 @@ class Compiler:
             return jaxpr_as_fun(plain)(*operands)
         inputs, outline = list(map(value_of, plain.in_avals)), Outline(self.implementation)
         steps, outputs = merged(*outline.of(plain, inputs))
-        steps = traced.live_steps(steps, outputs)
+        steps = live_steps(steps, outputs)
         cutter = Cutter(outline, self.role, Allowance(len(steps), self.implementation))
         pieces = cutter.cut(steps, outputs)
         self._blame(list(cutter.obstacles))
@@ -80,12 +81,12 @@ class Compiler:
         arrays = dict(zip(inputs, operands, strict=True))
         for region, shared in pieces:
             if shared is None:
-                traced.run(region.steps, arrays, region.outputs)
+                jaxprs.run(region.steps, arrays, region.outputs)
                 continue
             self._note(shared.kernel)
             results = calls[shared](*(arrays[x] for x in region.inputs))
             arrays.update(zip(region.outputs, results, strict=True))
-        return traced.run((), arrays, outputs)
+        return jaxprs.run((), arrays, outputs)
 
     def __call__(self, jaxpr: Any, *operands: Array, role: Role | None = None) -> list[Array]:
         """What a transformation made of the function. Nothing in it is refused."""

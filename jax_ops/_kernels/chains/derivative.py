@@ -7,8 +7,9 @@ from jax_ops._kernels import compat, x64
 from jax_ops._kernels.chains import residuals as saving
 from jax_ops._kernels.chains.outline import Outline, merged
 from jax_ops._kernels.dispatch.job import Backend
-from jax_ops._kernels.rows import inexact, traced
-from jax_ops._kernels.rows.traced import value_of
+from jax_ops._kernels.ir import jaxprs
+from jax_ops._kernels.ir.steps import live_steps, value_of
+from jax_ops._kernels.passes import inexact
 
 
 class Split(NamedTuple):
@@ -41,18 +42,18 @@ def split(plain: Any, moving: Sequence[bool], implementation: Backend | None) ->
     tangents = list(map(value_of, unknown.in_avals[len(residuals) :]))
     later, linear = outline.of(unknown, [*residuals, *tangents])
 
-    stored = saving.saved(outline, traced.live_steps(steps, residuals), later, linear)
-    again = traced.live_steps([*steps, *later], linear, stored)
+    stored = saving.saved(outline, live_steps(steps, residuals), later, linear)
+    again = live_steps([*steps, *later], linear, stored)
     needed = {*linear, *(x for step in again for x in step.operands)}
     extra = (stored & needed) - {*results}
     results += (x for step in steps for x in step.results if x in extra)
     given = {x: i for i, x in enumerate([*operands, *results]) if x in stored or i < len(operands)}
     saved = {x: i for x, i in given.items() if x in needed}
     with x64.mode_for(x for step in again for x in step.values):
-        forward = traced.as_jaxpr(steps, operands, results)
+        forward = jaxprs.as_jaxpr(steps, operands, results)
         return Split(
             forward,
-            traced.as_jaxpr(again, [*saved, *tangents], linear),
+            jaxprs.as_jaxpr(again, [*saved, *tangents], linear),
             list(saved.values()),
             list(moved),
             list(is_linear),
@@ -62,5 +63,5 @@ def split(plain: Any, moving: Sequence[bool], implementation: Backend | None) ->
 
 def _arithmetic(jaxpr: Any) -> set[str]:
     """The kinds of step in a jaxpr, but for those with which a derivative counts ties."""
-    steps, _ = traced.flatten(jaxpr, list(map(value_of, jaxpr.in_avals)))
+    steps, _ = jaxprs.flatten(jaxpr, list(map(value_of, jaxpr.in_avals)))
     return {step.name for step in steps if not (step.reduces or inexact.is_exact(step))}

@@ -12,12 +12,12 @@ from jax_ops._kernels import x64
 from jax_ops._kernels.chains.allowance import Allowance
 from jax_ops._kernels.dispatch import primitive
 from jax_ops._kernels.dispatch.job import Backend
+from jax_ops._kernels.frontend import reading
+from jax_ops._kernels.frontend.frame import Inexpressible, Obstacle, refuse
+from jax_ops._kernels.frontend.moves import MOVES
+from jax_ops._kernels.frontend.picks import PICKS
+from jax_ops._kernels.ir.steps import JobStep, Step, Value
 from jax_ops._kernels.jobs.fusion import Fusion, Role
-from jax_ops._kernels.rows import reading
-from jax_ops._kernels.rows.frame import Inexpressible, Obstacle, refuse
-from jax_ops._kernels.rows.moves import MOVES
-from jax_ops._kernels.rows.picks import PICKS
-from jax_ops._kernels.rows.traced import JobStep, Step, Value
 
 _SHARDED_APART = Obstacle("arrays that are sharded in different ways")
 

@@ -7,8 +7,11 @@ import jax
 
 from jax_ops._kernels import compat
 from jax_ops._kernels.dispatch.job import Backend
-from jax_ops._kernels.rows import inexact, reading, source, traced
-from jax_ops._kernels.rows.traced import FUSED_CALL, Step, Value
+from jax_ops._kernels.frontend import reading
+from jax_ops._kernels.ir import jaxprs, source
+from jax_ops._kernels.ir.jaxprs import FUSED_CALL
+from jax_ops._kernels.ir.steps import Step, Value
+from jax_ops._kernels.passes import inexact
 
 
 class Outline:
@@ -27,12 +30,12 @@ class Outline:
             is_plain = step.name in ("jit", "closed_call", "eval_jaxpr", FUSED_CALL)
             return is_plain and not _is_for_xla(step) and self._joins(step)
 
-        return traced.flatten(jaxpr, arguments, None, opens)
+        return jaxprs.flatten(jaxpr, arguments, None, opens)
 
     def inside(self, step: Step) -> list[Step]:
         """The steps that one of an outline stands for, which end in its own results."""
         if step not in self._inside:
-            self._inside[step] = traced.opened(step, self._joins)
+            self._inside[step] = jaxprs.opened(step, self._joins)
         return self._inside[step]
 
     def with_bodies(self, step: Step) -> list[Step]:
@@ -57,9 +60,9 @@ class Outline:
 def _with_bodies(steps: Sequence[Step]) -> Iterator[Step]:
     for step in steps:
         yield step
-        for body in traced.bodies_of(step.name, step.params):
+        for body in jaxprs.bodies_of(step.name, step.params):
             operands = step.operands[::-1][: len(compat.open_jaxpr(body)[0].invars)][::-1]
-            yield from _with_bodies(traced.flatten(body, operands, step.source)[0])
+            yield from _with_bodies(jaxprs.flatten(body, operands, step.source)[0])
 
 
 def merged(steps: Sequence[Step], outputs: Sequence[Value]) -> tuple[list[Step], list[Value]]:

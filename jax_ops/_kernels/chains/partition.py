@@ -4,8 +4,8 @@ from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
-from jax_ops._kernels.rows import inexact, traced
-from jax_ops._kernels.rows.traced import Step, Value
+from jax_ops._kernels.ir.steps import Step, Value, inputs_of, live_steps, making
+from jax_ops._kernels.passes import inexact
 
 # A value is computed again, not stored, if what it comes from has under this many times its bytes.
 _REREAD = 1.5
@@ -20,7 +20,7 @@ class Region(NamedTuple):
 
     @property
     def inputs(self) -> list[Value]:
-        return [x for x in traced.inputs_of(self.steps) if x.constant is None]
+        return [x for x in inputs_of(self.steps) if x.constant is None]
 
 
 def regions(
@@ -65,12 +65,12 @@ def regions(
     for stage, found in sorted(placed.items()):
         chained = [step for step in reversed(found) if step not in foreign]
         shared = _shared_scalars(chained)
-        yield Region(traced.live_steps(chained, shared), list(shared), False)
+        yield Region(live_steps(chained, shared), list(shared), False)
         chained = [step for step in chained if step.results[0] not in shared]
         ends = [x for s in chained if homes[s] == stage for x in s.results if x in stored]
         positions = {x: i for i, step in enumerate(chained) for x in step.results}
         for related in _related(chained, ends, origins):
-            yield Region(traced.making(chained, positions, related), related, True)
+            yield Region(making(chained, positions, related), related, True)
         others = [step for step in reversed(found) if step in foreign]
         yield Region(others, [x for step in others for x in step.results], False)
 

@@ -10,10 +10,11 @@ from jax_ops._kernels.chains.kernel import Kernel
 from jax_ops._kernels.chains.outline import Outline
 from jax_ops._kernels.chains.partition import Region
 from jax_ops._kernels.dispatch.job import Backend
+from jax_ops._kernels.frontend.frame import Inexpressible, Obstacle
+from jax_ops._kernels.ir import jaxprs
+from jax_ops._kernels.ir.steps import Step, Value, live_steps
 from jax_ops._kernels.jobs.fusion import Role
-from jax_ops._kernels.rows import inexact, traced
-from jax_ops._kernels.rows.frame import Inexpressible, Obstacle
-from jax_ops._kernels.rows.traced import Step, Value
+from jax_ops._kernels.passes import inexact
 
 # With fewer elements a call takes as long either way.
 FEWEST_ELEMENTS = 2**12
@@ -92,7 +93,7 @@ class Cutter:
     def _verdict(self, region: Region) -> Compiled | list[int]:
         backend, inside = self.outline.implementation, self.outline.inside
         owners = {part: i for i, step in enumerate(region.steps) for part in inside(step)}
-        parts, inputs = traced.live_steps(list(owners), region.outputs), region.inputs
+        parts, inputs = live_steps(list(owners), region.outputs), region.inputs
         if not _is_worth_a_kernel(parts, backend) or kernel.no_gain(parts, backend):
             return []
         form, options = _form(parts, region), (backend, self.role, self.allowance)
@@ -110,7 +111,7 @@ class Cutter:
         except Inexpressible as error:
             return [owners[obstacle.step] for obstacle in error.args if obstacle.step in owners]
         self._kernels[form] = made
-        return Compiled(made, traced.as_jaxpr(region.steps, inputs, region.outputs))
+        return Compiled(made, jaxprs.as_jaxpr(region.steps, inputs, region.outputs))
 
 
 def _work(region: Region) -> int:

@@ -10,10 +10,10 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 
 from jax_ops._kernels.chains.outline import Outline
-from jax_ops._kernels.rows import inexact, traced
-from jax_ops._kernels.rows.axes import ELEMENTWISE, is_basic
-from jax_ops._kernels.rows.moves import MOVES
-from jax_ops._kernels.rows.traced import Step, Value
+from jax_ops._kernels.frontend.axes import ELEMENTWISE, is_basic
+from jax_ops._kernels.frontend.moves import MOVES
+from jax_ops._kernels.ir.steps import Step, Value, live_steps
+from jax_ops._kernels.passes import inexact
 
 # No result of these is one of the operands' elements.
 _BLENDS = ("reduce_sum", "dot_general", "quantized_matmul", "conv_general_dilated")
@@ -35,7 +35,7 @@ def saved(
     repeated, kept = {x for step in twins for x in step.results}, set[Value]()
     while True:
         stored = kept | _costly(outline, forward, repeated)
-        backward = traced.live_steps([*forward, *linear], outputs, stored)
+        backward = live_steps([*forward, *linear], outputs, stored)
         meetings = list(_Copies(work, stored).meetings(backward, casts))
         if not meetings:
             return stored

@@ -10,11 +10,13 @@ from jax.core import ShapedArray
 
 from jax_ops._kernels import x64
 from jax_ops._kernels.cpu import library
-from jax_ops._kernels.cpu import rows as native
+from jax_ops._kernels.cpu.llvm import host
+from jax_ops._kernels.cpu.rows import call as native
 from jax_ops._kernels.dispatch.job import Kernel, Place, traced_types, untimed
-from jax_ops._kernels.rows.program import Result, RowProgram, elementary
-from jax_ops._kernels.rows.replay import joined, replay, viewed
-from jax_ops._kernels.rows.simplify import without_disguises, without_guards
+from jax_ops._kernels.ir.program import Result, RowProgram
+from jax_ops._kernels.passes.elementary import elementary
+from jax_ops._kernels.passes.simplify import without_disguises, without_guards
+from jax_ops._kernels.xla.replay import joined, replay, viewed
 
 # What a transformation has made of a fused function.
 Role = Literal["forward", "forward rule", "tangents", "backward"]
@@ -33,7 +35,7 @@ def _split_row(job: "Fusion", place: Place) -> str | None:
 
 
 def _native_refusal(job: "Fusion", place: Place, *_: Array) -> str | None:
-    return _split_row(job, place) or native.refusal(job.simplified) or native.obstacle(place)
+    return _split_row(job, place) or native.refusal(job.simplified) or host.obstacle(place)
 
 
 def _native_drawback(job: "Fusion", _place: Place, *operands: Array) -> str | None:

@@ -14,15 +14,17 @@ from jax.core import ShapedArray
 from jax_ops._errors import UnsupportedError
 from jax_ops._kernels.cpu import calls as native
 from jax_ops._kernels.cpu import library
-from jax_ops._kernels.cpu import rows as generated
+from jax_ops._kernels.cpu.llvm import host
+from jax_ops._kernels.cpu.rows import call as generated
 from jax_ops._kernels.dispatch.job import Backend, Kernel, Place, shift_axes, traced_types, untimed
 from jax_ops._kernels.dispatch.routing import Route
 from jax_ops._kernels.formats import CODES, Format
+from jax_ops._kernels.ir.program import RowProgram
 from jax_ops._kernels.jobs.collapse import collapse, kept_shape
 from jax_ops._kernels.jobs.matrix import TWO_PASSES, as_matrix, leaves_gpu_idle
 from jax_ops._kernels.jobs.reduction import Reduction
-from jax_ops._kernels.rows.program import RowProgram, trace_rows
-from jax_ops._kernels.rows.simplify import without_disguises, without_guards
+from jax_ops._kernels.passes.elementary import trace_rows
+from jax_ops._kernels.passes.simplify import without_disguises, without_guards
 from jax_ops._kernels.xla import quantize as xla
 from jax_ops._kernels.xla.reduce import plain
 
@@ -82,7 +84,7 @@ def _as_program(
 
 
 def _generated_refusal(job: "Quantization", place: Place, x: Array, *_: Array) -> str | None:
-    return generated.obstacle(place) or (None if _as_matrix(job, place, x) else TWO_PASSES)
+    return host.obstacle(place) or (None if _as_matrix(job, place, x) else TWO_PASSES)
 
 
 def _with_generated(job: "Quantization", _place: Place, *operands: Array) -> list[Array]:
@@ -118,7 +120,7 @@ def _in_two_passes(
 
 def _second_pass_refusal(job: "Quantization", place: Place, x: Array, *_: Array) -> str | None:
     is_narrow = not x.size or collapse(x.shape, job.axes)[-1] in range(2, generated.NARROWEST)
-    return "too few columns for a vector" if is_narrow else generated.obstacle(place)
+    return "too few columns for a vector" if is_narrow else host.obstacle(place)
 
 
 def _in_two_kernels(job: "Quantization", place: Place, x: Array, *outer: Array) -> list[Array]:

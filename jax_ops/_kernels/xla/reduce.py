@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jax_ops._kernels.xla.rounding import working_dtype
+from jax_ops._kernels.formats import working_dtype
 
 Kind = Literal["max", "min", "absmax"]
 

@@ -111,16 +111,3 @@ def convert(x: Array, dtype: np.dtype) -> Array:
     result = lax.convert_element_type(x, dtype)
     widens = jnp.issubdtype(x.dtype, jnp.floating) and x.dtype.itemsize < dtype.itemsize
     return result if widens else opaque(result)
-
-
-def working_dtype(dtype: np.dtype) -> np.dtype:
-    """The dtype in which values of `dtype` are computed: float32 for the narrower floats."""
-    narrow = jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize < 4
-    return np.dtype(np.float32) if narrow else dtype
-
-
-def accumulating_dtype(dtype: np.dtype) -> np.dtype:
-    """The dtype of at least 32 bits in which a reduction of `dtype` gives the same result."""
-    if dtype.itemsize >= 4 or jnp.issubdtype(dtype, jnp.floating):
-        return working_dtype(dtype)
-    return np.dtype(np.int32)

@@ -9,7 +9,7 @@ import numpy as np
 import orbax.checkpoint as ocp
 
 import jax_ops as ops
-from jax_ops.ascend import Tensor
+from jax_ops.ascend import Tensor, atb
 
 FOLDER = pathlib.Path(__file__).resolve().parent
 f32 = np.float32
@@ -60,6 +60,16 @@ def tensors():
     }
 
 
+def classes():
+    """The other public classes that name a product."""
+    param = atb.ElewiseParam(atb.ElewiseType.ELEWISE_ADD)
+    return {
+        "product": ops.Product("200I/500"),
+        "report": ops.portability(lambda x: ops.sin(ops.add(x, x)), jnp.ones(4, jnp.float16)),
+        "param": param,
+    }
+
+
 def layer(x, w):
     return ops.quantized_matmul(x, w, transposed=True)
 
@@ -74,6 +84,7 @@ def main():
     arrays = quantized()
     (FOLDER / "arrays.pickle").write_bytes(pickle.dumps(arrays))
     (FOLDER / "tensors.pickle").write_bytes(pickle.dumps(tensors()))
+    (FOLDER / "classes.pickle").write_bytes(pickle.dumps(classes()))
     stored = jax.tree.map(lambda x: x.astype("uint8") if x.dtype == "uint4" else x, arrays)
     with ocp.StandardCheckpointer() as checkpointer:
         checkpointer.save(FOLDER / "orbax", stored)

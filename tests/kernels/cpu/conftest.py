@@ -2,7 +2,7 @@ import jax
 import pytest
 
 from jax_ops._kernels.cpu import library
-from jax_ops._kernels.cpu.compiler.targets import TARGETS, architecture
+from jax_ops._kernels.cpu.llvm.targets import TARGETS, architecture
 
 SETS = ["avx512", "avx2", "baseline"]
 

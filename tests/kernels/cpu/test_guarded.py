@@ -12,10 +12,10 @@ import numpy as np
 import pytest
 
 import jax_ops as ops
-from jax_ops._kernels.cpu.compiler import image
-from jax_ops._kernels.rows.frame import Inexpressible
-from jax_ops._kernels.rows.program import trace_rows
-from jax_ops._kernels.rows.shapes import Geometry
+from jax_ops._kernels.cpu.rows import loops
+from jax_ops._kernels.frontend.frame import Inexpressible
+from jax_ops._kernels.passes.elementary import trace_rows
+from jax_ops._kernels.passes.shapes import Geometry
 from tests.support import guarded, oracle, random_rows
 from tests.support.arrays import NEWER_FORMATS, assert_same, bfloat16, named, sample
 from tests.support.chains import CHAINS, assert_close
@@ -155,7 +155,7 @@ def test_functions_from_the_c_library(rng, target):
 def test_the_pages_catch_one_element_too_many(target, beyond):
     """The kernel is made for 100 elements, and its header then gives one buffer 99."""
     program = trace_rows(jnp.negative, jax.ShapeDtypeStruct((1, 100), f32))
-    kernel = image.build(Geometry(program, [(1, 100)]), target)
+    kernel = loops.build(Geometry(program, [(1, 100)]), target)
     header = np.frombuffer(kernel.content[:128], np.int64).copy()
     assert header[10 + 3 * beyond] == 400
     header[10 + 3 * beyond] = 396

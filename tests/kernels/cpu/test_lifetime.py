@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import jax_ops as ops
-from jax_ops._kernels.cpu.compiler import image
+from jax_ops._kernels.cpu.llvm import image
 from tests.support.arrays import assert_same, sample
 from tests.support.processes import python
 

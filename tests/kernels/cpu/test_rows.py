@@ -8,10 +8,10 @@ import numpy as np
 import pytest
 
 import jax_ops as ops
-from jax_ops._kernels.cpu.compiler import image, layout, loops
-from jax_ops._kernels.cpu.compiler.targets import TARGETS, architecture
-from jax_ops._kernels.rows.program import trace_rows
-from jax_ops._kernels.rows.shapes import Geometry
+from jax_ops._kernels.cpu.llvm.targets import TARGETS, architecture
+from jax_ops._kernels.cpu.rows import layout, loops
+from jax_ops._kernels.passes.elementary import trace_rows
+from jax_ops._kernels.passes.shapes import Geometry
 from tests.support import oracle
 from tests.support.arrays import SCHEMES, assert_same, bfloat16, mode_for, sample
 from tests.support.chains import CHAINS, assert_close
@@ -220,7 +220,7 @@ EIGHT = (flat(f32, 8),)
 
 def call_directly(edit=bytes, inputs=EIGHT, results=EIGHT):
     program = trace_rows(jnp.negative, jax.ShapeDtypeStruct((1, 8), f32))
-    kernel = edit(image.build(Geometry(program, [(1, 8)]), BASELINE).content)
+    kernel = edit(loops.build(Geometry(program, [(1, 8)]), BASELINE).content)
     arrays = (np.ones(x.shape, x.dtype) for x in inputs)
     return jax.device_get(jax.ffi.ffi_call("jax_ops_rows", results)(*arrays, kernel=kernel))
 

@@ -52,10 +52,10 @@ class Fold:
         return f"{self.count} {self.function.__name__} of {self.shape}, room={self.room}"
 
     def __call__(self):
-        from jax_ops._kernels.pallas.rows import plan
+        from jax_ops._kernels.pallas.rows import schedule
 
         fused = in_one_kernel(functools.partial(self.function, self.count, jnp))
-        with mock.patch.object(plan, "_SHARED_BYTES", plan._SHARED_BYTES * self.room):
+        with mock.patch.object(schedule, "_SHARED_BYTES", schedule._SHARED_BYTES * self.room):
             return fused(whole_numbers(self.shape))
 
     def check(self, batch):

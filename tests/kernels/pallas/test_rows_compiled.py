@@ -29,7 +29,7 @@ def kernels(function, *specs):
 
 
 def planned(function, *specs):
-    from jax_ops._kernels.pallas.rows import plan as rows
+    from jax_ops._kernels.pallas.rows import schedule as rows
 
     plans = []
 

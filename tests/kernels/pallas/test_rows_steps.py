@@ -14,8 +14,8 @@ import pytest
 from jax import lax
 
 import jax_ops as ops
-from jax_ops._kernels.rows import program
-from jax_ops._kernels.rows.reducers import REDUCERS
+from jax_ops._kernels.ir.reducers import REDUCERS
+from jax_ops._kernels.passes import elementary
 from jax_ops._kernels.xla.bounded import bounded
 from jax_ops._ops.elementwise import TABLE
 from tests.support import oracle
@@ -225,7 +225,7 @@ def test_these_tests_reach_every_step_that_the_kernel_accepts():
     ]:
         arrays = [np.ones((2, 2), dtype) for dtype in dtypes]
         reading, *_ = read(function, *arrays)
-        reached |= {step.primitive.name for step in program.elementary(reading.program).steps}
+        reached |= {step.primitive.name for step in elementary.elementary(reading.program).steps}
     assert {*row_steps.ELEMENTWISE, *REDUCERS} - reached == set()
 
 

@@ -26,7 +26,7 @@ double Unary(double x, double) {
   return kFunction(x);
 }
 
-// In the order of `_LIBRARY` in compiler/steps.py.
+// In the order of `_LIBRARY` in rows/steps.py.
 constexpr double (*kFunctions[])(double, double) = {
     Unary<::sin>, Unary<::cos>, Unary<::tan>, Unary<::asin>, Unary<::acos>, Unary<::atan>, ::atan2,
     Unary<::cbrt>, ::pow, ::fmod, Unary<::erf>, Unary<::erfc>, Unary<InverseErf>};

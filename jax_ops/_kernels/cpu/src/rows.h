@@ -1,4 +1,4 @@
-// Loading and running a kernel that the row compiler made. compiler/image.py writes the format.
+// Loading and running a kernel that the row compiler made. llvm/image.py writes the format.
 #pragma once
 
 #include <memory>

@@ -9,13 +9,13 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jax_ops._kernels import compat
+from jax_ops._kernels.ir.steps import Step, Value
 from jax_ops._kernels.pallas.rows import steps as row_steps
-from jax_ops._kernels.pallas.rows.plan import Plan
+from jax_ops._kernels.pallas.rows.schedule import Plan
 from jax_ops._kernels.pallas.rows.tiles import Piece
-from jax_ops._kernels.rows.bounds import bounds
-from jax_ops._kernels.rows.shapes import Access
-from jax_ops._kernels.rows.sweeps import Sweep
-from jax_ops._kernels.rows.traced import Step, Value
+from jax_ops._kernels.passes.bounds import bounds
+from jax_ops._kernels.passes.shapes import Access
+from jax_ops._kernels.passes.sweeps import Sweep
 
 AXIS = "block"
 _Values = dict[Value, Array]

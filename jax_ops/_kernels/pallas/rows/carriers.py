@@ -11,9 +11,9 @@ import numpy as np
 from jax import Array, lax
 
 from jax_ops._kernels.formats import CODES, E2M1, E4M3, E8M0, FLOAT32
-from jax_ops._kernels.rows import traced
-from jax_ops._kernels.rows.program import RowProgram
-from jax_ops._kernels.rows.traced import Step, Value
+from jax_ops._kernels.ir import jaxprs
+from jax_ops._kernels.ir.program import RowProgram
+from jax_ops._kernels.ir.steps import Step, Value
 from jax_ops._kernels.xla.quantize import nearest
 
 _BYTE = np.dtype(np.uint8)
@@ -45,7 +45,7 @@ def with_carriers(program: RowProgram) -> RowProgram:
         if formula and step.operands[0].constant is None:
             x = step.reading(same).operands[0]
             scalar = Value(x.dtype)
-            inner, (result,) = traced.trace(formula, [scalar], step.source)
+            inner, (result,) = jaxprs.trace(formula, [scalar], step.source)
             steps += (part.reading({scalar: x}) for part in inner)
             same[step.result] = x if result is scalar else result
         else:

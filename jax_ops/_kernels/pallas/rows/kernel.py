@@ -12,13 +12,13 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jax_ops._kernels.dispatch import devices
 from jax_ops._kernels.dispatch.job import Place
+from jax_ops._kernels.ir.program import RowProgram, Shape, View
 from jax_ops._kernels.pallas.buffers import on_own_buffers
 from jax_ops._kernels.pallas.rows import block, carriers
 from jax_ops._kernels.pallas.rows import steps as row_steps
-from jax_ops._kernels.pallas.rows.plan import Plan, plan_for, stored_dtype
+from jax_ops._kernels.pallas.rows.schedule import Plan, plan_for, stored_dtype
 from jax_ops._kernels.pallas.rows.tiles import INDEX_LIMIT, THREADS
-from jax_ops._kernels.rows.program import RowProgram, Shape, View
-from jax_ops._kernels.rows.replay import from_kernel, viewed
+from jax_ops._kernels.xla.replay import from_kernel, viewed
 
 # All the groups of a row wait in one block's registers.
 _MOST_GROUPED_PER_THREAD = 128

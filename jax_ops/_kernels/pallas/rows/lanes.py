@@ -1,4 +1,4 @@
-"""The numbers of `rows/maths.py` as arrays in a Mosaic GPU kernel."""
+"""The numbers of `maths/` as arrays in a Mosaic GPU kernel."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
@@ -7,7 +7,7 @@ from typing import Any, Self
 import numpy as np
 from jax import Array, lax
 
-from jax_ops._kernels.rows.lanes import Lanes
+from jax_ops._kernels.maths.lanes import Lanes
 
 
 @dataclass(eq=False)

@@ -13,11 +13,11 @@ import numpy as np
 from jax import Array, lax
 
 from jax_ops._kernels import x64
+from jax_ops._kernels.ir.program import RowProgram
+from jax_ops._kernels.ir.steps import Step, Value
+from jax_ops._kernels.maths import functions as maths
 from jax_ops._kernels.pallas.rows.lanes import Registers
-from jax_ops._kernels.rows import maths
-from jax_ops._kernels.rows.bounds import UNBOUNDED, Bounds
-from jax_ops._kernels.rows.program import RowProgram
-from jax_ops._kernels.rows.traced import Step, Value
+from jax_ops._kernels.passes.bounds import UNBOUNDED, Bounds
 
 FLOAT8S = ("float8_e4m3fn", "float8_e5m2")
 _KINDS = {

@@ -1,0 +1,1 @@
+"""Writing LLVM IR in vectors, and making of it an image that `src/rows.cc` runs."""

@@ -1,1 +1,0 @@
-"""The generated CPU kernel of the quantised product."""

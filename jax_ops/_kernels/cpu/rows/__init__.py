@@ -1,0 +1,1 @@
+"""The generated CPU kernel of a row program."""

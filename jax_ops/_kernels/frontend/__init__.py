@@ -1,0 +1,1 @@
+"""Reading a jaxpr as a row program."""

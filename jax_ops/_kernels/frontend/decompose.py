@@ -1,0 +1,106 @@
+"""Saying what a function does with the few kinds of step that a row program has."""
+
+import functools
+from collections.abc import Callable, Collection, Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jax_ops._kernels.formats import working_dtype
+from jax_ops._kernels.frontend import moves, picks
+from jax_ops._kernels.frontend.moves import Move
+from jax_ops._kernels.frontend.windows import Slicer
+from jax_ops._kernels.ir import jaxprs
+from jax_ops._kernels.ir.steps import JobStep, Step, Value, instead_of
+
+_MOST_GROWTH = 16
+
+
+def _polynomial(x: Array, *coefficients: Array) -> Array:
+    """From jax 0.12 on, the derivative of `erf` has one."""
+    wide, *terms = (y.astype(working_dtype(x.dtype)) for y in (x, *coefficients))
+    total = functools.reduce(lambda total, term: total * wide + term, terms[::-1])
+    return jnp.broadcast_arrays(total, x)[0].astype(x.dtype)
+
+
+# Element-wise primitives that are no more than a formula of others.
+_FORMULAS: dict[str, Callable[..., Array]] = {
+    "polynomial": _polynomial,
+    "fmuladd": lambda x, y, z: _polynomial(x, z, y),
+}
+REWRITTEN = (*moves.MOVES, *picks.PICKS, *picks.ARG_EXTREMES, *_FORMULAS)
+
+
+class Rewriting:
+    """`steps` with the results of the original ones, in which the jobs in `opened` are spelt out.
+
+    `origins` has the original step that each comes from. No slice reaches behind a `given` value.
+    Uneven cuts are spelt out while `has_room` says so of the number of steps.
+    """
+
+    def __init__(
+        self,
+        original: Sequence[Step],
+        given: Collection[Value],
+        opened: Collection[Step],
+        has_room: Callable[[int], bool],
+    ) -> None:
+        self.steps: list[Step] = []
+        self._positions: dict[Value, int] = {}
+        self.slicer = Slicer(self.steps, self._positions, self._add)
+        self.origins: dict[Step, Step] = {}
+        self._makers = {x: step for step in original for x in step.results}
+        self._given, self._opened, self._has_room = given, opened, has_room
+        self._most = _MOST_GROWTH * (len(original) + 16)
+        for step in original:
+            done = len(self.steps)
+            self._add(step)
+            self.origins.update(dict.fromkeys(self.steps[done:], step))
+
+    def _add(self, step: Step) -> None:
+        if instead := self._instead(step):
+            for part in instead_of(step, *instead):
+                self._add(part)
+        else:
+            self._positions.update(
+                (x, len(self.steps)) for x in step.results if x not in self._given
+            )
+            self.steps.append(step)
+
+    def _instead(self, step: Step) -> tuple[list[Step], list[Value]] | None:
+        if odd_type(step) or not any(x.size for x in step.results):
+            return None
+        if isinstance(step, Move):
+            # Each slice of a slice repeats all the steps before it.
+            may_grow = len(self.steps) < self._most and self._has_room(len(self.steps))
+            return self.slicer.instead_of(step) if may_grow and not step.fits(step.unit) else None
+        if step.name in moves.MOVES:
+            return moves.as_moves(step)
+        if isinstance(step, JobStep) and (
+            step in self._opened
+            or step.job.counts_positions
+            or len(step.operands) > 1
+            or not step.reduced_axes
+        ):
+            return jaxprs.trace(step.job.definition, step.operands, step.source)
+        if step.name in _FORMULAS:
+            return jaxprs.trace(_FORMULAS[step.name], step.operands, step.source)
+        if step.name in picks.ARG_EXTREMES:
+            formula = functools.partial(picks.arg_extreme, step)
+            return jaxprs.trace(formula, step.operands, step.source)
+        is_pick = step.name in picks.PICKS and step.operands[0].dtype.kind != "c"
+        if is_pick and (pick := picks.find_pick(step, self._makers)):
+            return jaxprs.trace(picks.formula(step, pick), step.operands, step.source)
+        return None
+
+
+def odd_type(step: Step) -> str | None:
+    """What in the types of a step no row program can hold."""
+    for x in step.values:
+        if not isinstance(x.dtype, np.dtype) or x.dtype == jax.dtypes.float0:
+            return f"{step.name} of {x.dtype}"
+        if any(map(jax.export.is_symbolic_dim, x.shape)):
+            return f"{step.name} of the symbolic shape {x.shape}"
+    return None

@@ -1,0 +1,180 @@
+"""The *frame* of a function: the axes that all its values broadcast into, with the row last.
+
+Axes are matched by how the function uses them, not by position, so `scale[:, None]` and the
+functions that vmap produces are read right. An axis that a reshape splits, as for groups, is as
+many axes of the frame as it has parts. An axis whose parts a move takes one by one is not in it.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import NamedTuple
+
+from jax_ops._kernels.frontend.axes import Axes, Axis, classes, join, lengths
+from jax_ops._kernels.frontend.moves import MOST_PARTS
+from jax_ops._kernels.ir.steps import JobStep, Step, Value, inputs_of
+
+# One thread, or one block of a GPU, takes all the groups of a row.
+_MOST_GROUPED_ELEMENTS = 2**17
+# Where the rows share such a value, XLA computes it once before the kernel.
+_COSTLY = ("pow", "sin", "cos", "tan", "exp", "exp2", "log", "log1p", "sqrt", "rsqrt", "logistic")
+_FEWEST_SHARING_ROWS = 4
+
+
+class Obstacle(NamedTuple):
+    """Something that keeps a function from being a row program, and the step that shows it."""
+
+    text: str
+    step: Step | None = None
+
+    def __str__(self) -> str:
+        return self.step.at_source(self.text) if self.step else self.text
+
+
+class Inexpressible(Exception):
+    """The function is no row program. Each of `args` is an `Obstacle`."""
+
+
+def refuse(obstacles: Iterable[Obstacle]) -> None:
+    if found := list(obstacles):
+        raise Inexpressible(*found)
+
+
+class Frame:
+    """What one `order` of the axes makes of linked steps. `parts` are the axes of parts.
+
+    XLA computes the `early` values before the kernel, and the `late` ones from its folds after it.
+    Only `separable` values can be early, as XLA runs the steps as they were traced, and the `given`
+    ones must be. Those `over_groups` come from a reduction of all the `groups` of a longer row.
+    """
+
+    def __init__(
+        self,
+        steps: Sequence[Step],
+        axes: Axes,
+        parts: set[Axis],
+        order: list[Axis],
+        separable: Collection[Value],
+        given: Collection[Value],
+    ) -> None:
+        self.axes, self.parts, self.order = axes, parts, order
+        self.row, self.leading = order[-1], set(order[:-1])
+        # A broadcast gives a value axes along which it does not vary.
+        self.varies: dict[Value, set[Axis]] = defaultdict(set)
+        self.early = set(given)
+        self.late: set[Value] = set()
+        self.groups: set[Axis] = set()
+        self.over_groups: set[Value] = set()
+        self.obstacles: list[Obstacle] = []
+        self._follow(steps, separable)
+        self._place_reductions(steps)
+
+    def of(self, value: Value, positions: Iterable[int] | None = None) -> set[Axis]:
+        """The axes of the frame that a value has."""
+        return set(self.axes.of(value, positions)) - self.parts
+
+    def parts_of(self, value: Value, positions: Iterable[int] | None = None) -> list[Axis]:
+        return [axis for axis in self.axes.of(value, positions) if axis in self.parts]
+
+    def reduced(self, step: Step) -> set[Axis]:
+        return self.of(step.operands[0], step.reduced_axes) if step.reduces else set()
+
+    def _follow(self, steps: Sequence[Step], separable: Collection[Value]) -> None:
+        self.varies.update({x: self.of(x) for x in inputs_of(steps)})
+        touched = defaultdict(set, self.varies)  # the axes of all that a value was made from
+        for step in steps:
+            along = set().union(*(self.varies[x] for x in step.operands))
+            if step.name == "iota":
+                along = self.of(step.result, [step.params["dimension"]])
+            seen = along.union(*(touched[x] for x in step.operands))
+            for value in step.results:
+                own, touched[value] = self.of(value), seen
+                sharing = math.prod(lengths(self.leading - seen - own))
+                repeated = step.name in _COSTLY and self.row in along
+                is_early = (repeated and sharing >= _FEWEST_SHARING_ROWS) or (
+                    self.reduced(step) & self.leading and len(seen) < len(self.order)
+                )
+                if is_early and value in separable:
+                    self.early.add(value)
+                self.varies[value] = own if value in self.early else along & own
+
+    def _place_reductions(self, steps: Sequence[Step]) -> None:
+        """One over leading axes is a fold if nothing spreads its result over them again."""
+        later: dict[Value, set[Axis]] = defaultdict(set)
+        for step in reversed(steps):
+            spread = set().union(*(self.varies[x] | later[x] for x in step.results))
+            for value in step.operands:
+                later[value] |= spread
+        for step in steps:
+            across = self.reduced(step) & self.leading
+            if self.early.issuperset(step.results):
+                continue
+            if any(across & (self.varies[x] | later[x]) for x in step.results):
+                self._place_over_groups(step, across)
+                self.over_groups.update(step.results)
+            elif across or not self.late.isdisjoint(step.operands):
+                self.late.update(step.results)
+            elif not self.over_groups.isdisjoint(step.operands):
+                self.over_groups.update(step.results)
+
+    def _place_over_groups(self, step: Step, across: set[Axis]) -> None:
+        longer_row = self.order[-1 - len(across) :]
+        if (
+            across == set(longer_row[:-1]) == (self.groups or across)
+            and self.row not in self.of(step.operands[0]) - self.reduced(step)
+            and math.prod(lengths(longer_row)) <= _MOST_GROUPED_ELEMENTS
+        ):
+            self.groups = across
+        else:
+            text = f"{step.name} over other axes than the row, whose result the rows then use"
+            self.obstacles.append(Obstacle(text, step))
+
+    def keeps_job(self, step: JobStep) -> bool:
+        """Whether a job reduces the row alone, and so can stay one step."""
+        return self.axes.of(step.operands[0], step.reduced_axes) == [self.row]
+
+
+def find_frame(
+    steps: Sequence[Step],
+    odd: Mapping[Step | None, Obstacle],
+    separable: Collection[Value],
+    given: Collection[Value],
+) -> Frame:
+    """The frame of rewritten steps, or raise `Inexpressible`. The `odd` ones are obstacles."""
+    axes = Axes([step for step in steps if step not in odd])
+    found = (odd.get(step) or Obstacle(axes.link(step) or "", step) for step in steps)
+    refuse(obstacle for obstacle in found if obstacle.text)
+    # Each value, with the first step that uses or makes it.
+    users = {x: step for step in reversed(steps) for x in step.values}
+    values = list(dict.fromkeys([*inputs_of(steps), *(x for s in steps for x in s.results)]))
+    parts = set(classes(axis for _, cut in axes.moves.values() for axis in cut))
+
+    def whole(value: Value) -> list[Axis]:
+        return [axis for axis in axes.of(value) if axis not in parts]
+
+    largest = max(values, key=lambda x: (math.prod(lengths(whole(x))), len(whole(x))))
+    for value in values:
+        # Arrays of one shape that never meet can still share the kernel.
+        own, frame = whole(value), whole(largest)
+        if lengths(own) == lengths(frame):
+            apart = [i for i in range(len(own)) if own[i] not in frame and frame[i] not in own]
+            join([frame[i] for i in apart], [own[i] for i in apart])
+    spanned = set(whole(largest))
+
+    def misfit(x: Value) -> str | None:
+        own = axes.of(x)
+        if len(set(own)) < len(own) or not spanned.issuperset(whole(x)):
+            return f"shapes {x.shape} and {largest.shape} on unrelated axes"
+        if math.prod(lengths(parts.intersection(own))) > 2 * MOST_PARTS:
+            return f"an array that is cut into more than {2 * MOST_PARTS} parts"
+        return None
+
+    refuse(Obstacle(why, users[x]) for x in values if (why := misfit(x)))
+    # The order of the inputs comes first, as any other makes XLA transpose them.
+    orders = dict.fromkeys(tuple(whole(x)) for x in values if len(whole(x)) == len(spanned))
+    frames = [
+        Frame(steps, axes, parts, list(order) or [Axis(1)], separable, given) for order in orders
+    ]
+    best = next((frame for frame in frames if not frame.obstacles), frames[0])
+    refuse(best.obstacles)
+    return best

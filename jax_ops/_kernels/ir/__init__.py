@@ -1,0 +1,1 @@
+"""Steps and values, the row program, and what is known of each primitive."""

@@ -1,0 +1,123 @@
+"""From a jaxpr to a flat list of steps, and back."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import jax
+from jax.extend.core import Literal
+
+from jax_ops._kernels import compat, x64
+from jax_ops._kernels.dispatch.job import RowJob
+from jax_ops._kernels.dispatch.primitive import kernel_p
+from jax_ops._kernels.ir import source
+from jax_ops._kernels.ir.steps import JobStep, Step, Value, instead_of, live_steps, value_of
+
+FUSED_CALL, HI_CALL = "jax_ops_fused_call", "call_hi_primitive"
+# Primitives that mean nothing but a call once gradients are out of the picture, and the parameter
+# that holds the jaxpr.
+CALLS = {
+    **dict.fromkeys(("jit", "remat2", "checkpoint"), "jaxpr"),
+    **dict.fromkeys(("closed_call", "custom_jvp_call", "custom_vjp_call"), "call_jaxpr"),
+    "eval_jaxpr": compat.EVALUATED,
+    FUSED_CALL: "plain",
+}
+# The other primitives that only run other code, and their parameters that hold it.
+BODIES = {
+    **dict.fromkeys(("scan", "shard_map"), ("jaxpr",)),
+    "while": ("cond_jaxpr", "body_jaxpr"),
+    "cond": ("branches",),
+}
+
+
+def _is_call(step: Step) -> bool:
+    if step.name == HI_CALL:  # its values may be of types that only it can take apart
+        return all(isinstance(x.aval, jax.core.ShapedArray) for x in step.values)
+    return step.name in CALLS
+
+
+def body_of(call: Any) -> Any:
+    """The jaxpr that the equation of a call runs."""
+    name = call.primitive.name
+    return compat.expanded(call) if name == HI_CALL else call.params[CALLS[name]]
+
+
+def bodies_of(name: str, params: Mapping[str, Any]) -> list[Any]:
+    """The jaxprs that control flow runs."""
+    held = (params[key] for key in BODIES.get(name, ()))
+    return [body for own in held for body in (own if isinstance(own, tuple) else [own])]
+
+
+def flatten(
+    jaxpr: Any,
+    arguments: Sequence[Value],
+    caller: Any = None,
+    opens: Callable[[Step], bool] = lambda _: True,
+) -> tuple[list[Step], list[Value]]:
+    """The steps and outputs of a jaxpr applied to `arguments`, with the calls it `opens` inlined.
+
+    A library function is traced once for all its callers, so its steps get the stack of `caller`.
+    """
+    jaxpr, constants = compat.open_jaxpr(jaxpr)
+    inherited = None if source.is_users(jaxpr.debug_info.func_filename) else caller
+    values = dict(zip(jaxpr.invars, arguments, strict=True))
+    for var, constant in zip(jaxpr.constvars, constants, strict=True):
+        values[var] = value_of(var.aval, constant)
+
+    def read(atom: Any) -> Value:
+        return value_of(atom.aval, atom.val) if isinstance(atom, Literal) else values[atom]
+
+    steps: list[Step] = []
+    for equation in jaxpr.eqns:
+        if not (equation.outvars or equation.effects):
+            continue
+        operands, params = tuple(map(read, equation.invars)), equation.params
+        stack = inherited or equation.source_info.traceback
+        results = [value_of(var.aval) for var in equation.outvars]
+        fields = equation.primitive, params, operands, tuple(results), stack
+        if equation.primitive is kernel_p and isinstance(params["job"], RowJob):
+            step: Step = JobStep(*fields, **params, equation=equation)
+        else:
+            step = Step(*fields, equation=equation)
+        if _is_call(step) and opens(step):
+            inner, results = flatten(body_of(equation), operands, stack, opens)
+            steps += inner
+        else:
+            steps.append(step)
+        values.update(zip(equation.outvars, results, strict=True))
+    return steps, [read(atom) for atom in jaxpr.outvars]
+
+
+def trace(
+    function: Callable[..., Any], operands: Sequence[Value], caller: Any
+) -> tuple[list[Step], list[Value]]:
+    """The steps and outputs of one of our own functions, applied to `operands`."""
+    with x64.mode_for(operands):
+        specs = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in operands]
+        steps, outputs = flatten(jax.make_jaxpr(lambda *xs: function(*xs))(*specs), operands)
+    return [replace(step, source=caller, keeps_nan=True) for step in steps], outputs
+
+
+def opened(step: Step, opens: Callable[[Step], bool]) -> list[Step]:
+    """The steps inside a call that it `opens`, or else the step alone."""
+    if not (_is_call(step) and opens(step)):
+        return [step]
+    return instead_of(step, *flatten(body_of(step.equation), step.operands, step.source, opens))
+
+
+def run(steps: Sequence[Step], arrays: dict[Value, Any], outputs: Sequence[Value]) -> list[Any]:
+    """Bind the steps that `outputs` still need, and add what they make to `arrays`."""
+    for step in live_steps(steps, outputs, arrays):
+        results = [arrays.get(x, x.constant) for x in step.operands]
+        if step.equation is not None:
+            results = compat.bind_again(step.equation, results, step.source)
+        for value, array in zip(step.results, results, strict=True):
+            arrays.setdefault(value, array)
+    return [arrays.get(x, x.constant) for x in outputs]
+
+
+def as_jaxpr(steps: Sequence[Step], inputs: Sequence[Value], outputs: Sequence[Value]) -> Any:
+    """The closed jaxpr that makes `outputs` from `inputs`."""
+    return jax.make_jaxpr(lambda *xs: run(steps, dict(zip(inputs, xs, strict=True)), outputs))(
+        *(x.aval for x in inputs)
+    )

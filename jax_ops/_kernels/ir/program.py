@@ -1,0 +1,139 @@
+"""Row programs: a function as a flat list of steps that fit any number of rows.
+
+Every value is, for one row, either *wide* (one element per position of the last axis) or a single
+number. Reshapes and broadcasts are gone, and a row that is cut or joined is several values. So the
+steps can be replayed on one row in a GPU kernel, on a block of rows, or on a shard.
+"""
+
+import functools
+import itertools
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+import numpy as np
+
+from jax_ops._kernels.ir.reducers import Reducer
+from jax_ops._kernels.ir.steps import Step, Value, live_steps
+
+Shape = tuple[int, ...]
+
+
+class View(NamedTuple):
+    """The numbered array, sliced along some axes. Only the last axis may have a step.
+
+    A slice with a start and a stop counts both from the array's beginning, and may reach past
+    either end. Nothing depends on what is read there.
+    """
+
+    array: int
+    slices: Mapping[int, slice]
+
+    def shape(self, whole: Shape) -> Shape:
+        return tuple(
+            len(positions(self.slices.get(i, slice(None)), n)) for i, n in enumerate(whole)
+        )
+
+    def overhangs(self, whole: Shape) -> bool:
+        cuts = ((positions(cut, whole[axis]), whole[axis]) for axis, cut in self.slices.items())
+        return any(own.start < 0 or own.stop > length for own, length in cuts)
+
+
+def positions(cut: slice, length: int) -> range:
+    return range(cut.start or 0, length if cut.stop is None else cut.stop, cut.step or 1)
+
+
+def part_slices(parts: Mapping[int, int], last: int) -> list[dict[int, slice]]:
+    """Each part of an array that has so many along each axis. On the `last` they take turns."""
+    choices = (
+        [slice(i, None, count) if axis == last else slice(i, i + 1) for i in range(count)]
+        for axis, count in parts.items()
+    )
+    return [dict(zip(parts, chosen, strict=True)) for chosen in itertools.product(*choices)]
+
+
+@dataclass(frozen=True)
+class Result:
+    """An array that a program makes, from one output for each of its `parts`.
+
+    With a `reducer` it is a *fold*: its outputs are reduced over the leading axes in `folded`.
+    """
+
+    dtype: np.dtype
+    wide: bool
+    parts: Mapping[int, int] = field(default_factory=dict)
+    reducer: Reducer | None = None
+    folded: tuple[int, ...] = ()
+
+    @property
+    def count(self) -> int:
+        return math.prod(self.parts.values())
+
+    def shape(self, frame: Shape, folded: bool = True) -> Shape:
+        """The shape of the array, or what it would be if it were not `folded`."""
+        lengths = (*frame[:-1], frame[-1] if self.wide else 1)
+        return tuple(
+            1 if folded and axis in self.folded else n * self.parts.get(axis, 1)
+            for axis, n in enumerate(lengths)
+        )
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class RowProgram:
+    """Steps in execution order. Constants are scalars, and every step feeds an output.
+
+    Operands and results have `ndim` axes. Each input is a view of an operand, and these views
+    broadcast to the *frame*. The input `column` holds 0, 1, 2 and so on along the row, so a kernel
+    need not read it. The rows along the axes in `groups` are the groups of one longer row.
+    """
+
+    inputs: tuple[Value, ...]
+    views: tuple[View, ...]
+    steps: tuple[Step, ...]
+    outputs: tuple[Value, ...]
+    results: tuple[Result, ...]
+    ndim: int
+    column: Value | None = None
+    groups: tuple[int, ...] = ()
+
+    @functools.cached_property
+    def reduces(self) -> bool:
+        return any(step.reduces for step in self.steps)
+
+    @functools.cached_property
+    def values(self) -> list[Value]:
+        """Inputs, constants and the results of steps."""
+        used = (value for step in self.steps for value in step.values)
+        return list(dict.fromkeys((*self.inputs, *used, *self.outputs)))
+
+    @functools.cached_property
+    def positions(self) -> dict[Value, int]:
+        """For each value that a step makes, the number of that step."""
+        return {value: i for i, step in enumerate(self.steps) for value in step.results}
+
+    @functools.cached_property
+    def places(self) -> list[View]:
+        """For each output, the part of a result that it is."""
+        return [
+            View(number, slices)
+            for number, result in enumerate(self.results)
+            for slices in part_slices(result.parts, self.ndim - 1)
+        ]
+
+    @functools.cached_property
+    def cut_axes(self) -> tuple[int, ...]:
+        """The axes along which an operand or a result may be longer than the frame."""
+        return tuple(sorted({axis for view in (*self.views, *self.places) for axis in view.slices}))
+
+    def frame(self, shapes: Sequence[Shape]) -> Shape:
+        """The frame for operands of these shapes."""
+        return np.broadcast_shapes(*(view.shape(shapes[view.array]) for view in self.views))
+
+    def with_steps(self, steps: Sequence[Step], same: Mapping[Value, Value]) -> "RowProgram":
+        """The program with other steps, in which `same` has replaced some values."""
+        outputs = tuple(same.get(value, value) for value in self.outputs)
+        return replace(self, steps=tuple(live_steps(steps, outputs)), outputs=outputs)
+
+    def __repr__(self) -> str:
+        return f"RowProgram({len(self.steps)} steps)"

@@ -1,0 +1,233 @@
+"""The job behind `quantized_matmul`."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.core import ShapedArray
+from jax.interpreters import ad
+from jax.sharding import NamedSharding, PartitionSpec
+
+from jax_ops._kernels.cpu.llvm import host
+from jax_ops._kernels.cpu.matmul import call as native
+from jax_ops._kernels.dispatch.job import Kernel, Place, traced_types
+from jax_ops._kernels.dispatch.sharding import mesh_axes, sharded_by_xla
+from jax_ops._kernels.xla import matmul as xla
+from jax_ops._kernels.xla.coded import Coded
+
+
+def _on_shard(side: Coded, place: Place) -> Coded:
+    """With only this shard's parameters. They come whole where a group straddles devices."""
+    for axis, names in enumerate(place.layout):
+        length, block = side.values.shape[axis], side.block(axis)
+        groups = 1 if side.scale is None else side.scale.shape[axis]
+        if names and groups > 1 and groups * block > length:
+            part = math.gcd(block, length)
+            starts = lax.axis_index(names) * length + np.arange(0, length, part, dtype=np.int32)
+            take = functools.partial(jnp.take, indices=starts // block, axis=axis, mode="clip")
+            side = side.along(axis, part, take)
+    return side
+
+
+def _sides(job: "Product", place: Place, *operands: Array) -> tuple[Coded, Coded]:
+    """`x` as [..., K] and `w` as it lies, with blocks on the axes of the matrices alone."""
+    x, w = (_on_shard(side, place) for side in job.structure.unflatten(operands))
+    leading = range(w.values.ndim - 2)
+    return x.without_axis(job.columns).spread(leading), w.spread(leading)
+
+
+def _as_k_by_n(job: "Product", place: Place, *operands: Array) -> tuple[Coded, Coded]:
+    x, w = _sides(job, place, *operands)
+    return x, w.mT if job.transposed else w
+
+
+def _in_xla(job: "Product", place: Place, *operands: Array) -> list[Array]:
+    lanes = 1 if place.platform else job.shards
+
+    def product(axis: int, x: Coded, w: Coded) -> Array:
+        """The first axis of `w` is this `axis` of `x`."""
+        if w.values.ndim == 2:
+            return xla.product(x, w, lanes, place.across)
+        if w.values.shape[0] == 1:
+            return product(axis + 1, x, w.without_axis(0))
+        if x.values.shape[axis] == 1:
+            return jax.vmap(functools.partial(product, axis, x.without_axis(axis)), 0, axis)(w)
+        return jax.vmap(functools.partial(product, axis), (axis, 0), axis)(x, w)
+
+    return [jnp.expand_dims(product(0, *_as_k_by_n(job, place, *operands)), job.contracted)]
+
+
+def _types(job: "Product", place: Place, operands: Sequence[Any]) -> tuple[Coded, Coded]:
+    specs = (jax.ShapeDtypeStruct(x.shape, x.dtype) for x in operands)
+    return jax.eval_shape(functools.partial(_as_k_by_n, job, place), *specs)
+
+
+def _native_refusal(job: "Product", place: Place, *operands: Array) -> str | None:
+    x, w = _types(job, place, operands)
+    if place.across and xla.is_one_integer_sum(x, w, lax.axis_size(place.across)):
+        return "K is split over devices, whose sums are added before they are rounded"
+    return host.obstacle(place) or native.refusal(x, w)
+
+
+def _native_drawback(job: "Product", _place: Place, *operands: Array) -> str | None:
+    w = job.structure.unflatten(operands)[1]
+    return host.problem() or native.drawback(w.values.shape[job.columns])
+
+
+def _natively(job: "Product", place: Place, *operands: Array) -> list[Array]:
+    x, w = _sides(job, place, *operands)
+    stack = w.values.shape[:-2]
+    leading = jnp.broadcast_shapes(stack, x.values.shape[:-1])
+    stacked = [axis for axis, length in enumerate(stack) if length != 1]
+    front, count = range(len(stacked)), math.prod(stack)
+
+    def in_order(array: Array) -> Array:
+        return jnp.moveaxis(jnp.broadcast_to(array, (*leading, array.shape[-1])), stacked, front)
+
+    def as_stack(array: Array) -> Array:
+        matrix = array.shape[-2:]
+        return jnp.broadcast_to(array, (*stack, *matrix)).reshape(count, *matrix)
+
+    x = jax.tree.map(in_order, x)
+    rows = jax.tree.map(lambda array: array.reshape(count, -1, array.shape[-1]), x)
+    result = native.run(rows, jax.tree.map(as_stack, w), job.transposed)
+    result = jnp.moveaxis(result.reshape(*x.values.shape[:-1], -1), front, stacked)
+    result = lax.psum(result, place.across) if place.across else result
+    return [jnp.expand_dims(result, job.contracted)]
+
+
+def _unless_on_a_shard(job: "Product", place: Place, *operands: Array) -> str | None:
+    return None if place.layout else _native_refusal(job, place, *operands)
+
+
+@dataclasses.dataclass(frozen=True)
+class Product:
+    """Multiply `x` by `w`, whose arrays are the leaves of this `structure` of two `Coded`s.
+
+    All arrays end with the axes K and N, or if `transposed` with N and K. `x` has length 1 on N,
+    and the result on K. On the other axes `w` has length 1, or is a stack of matrices. Where XLA
+    partitions the work, K may be split over as many as `shards` devices.
+    """
+
+    structure: Any
+    transposed: bool
+    cut_axes: tuple[int, ...]
+    shards: int
+
+    name = "quantized_matmul"
+    composite = False
+    ignores_repeats = False
+    kernels = (
+        Kernel(
+            "native", "native, one generated kernel", _natively, _native_refusal, _native_drawback
+        ),
+        # The back end is chosen before the shards are known.
+        Kernel("native", "xla", _in_xla, _unless_on_a_shard, lambda *_: "it is only for shards"),
+        Kernel("xla", "xla", _in_xla),
+    )
+
+    @classmethod
+    def of(cls, x: Coded, w: Coded, transposed: bool) -> tuple["Product", list[Array]]:
+        """The job and its operands, for sides that have its axes."""
+        operands, structure = jax.tree.flatten((x, w))
+        shorts = (
+            axis
+            for side in (x, w)
+            for axis, length in enumerate(side.values.shape)
+            if side.scale is not None and side.scale.shape[axis] != 1 and length % side.block(axis)
+        )
+        mesh, k = _mesh(x, w), -1 if transposed else -2
+        split = (mesh_axes(jax.typeof(side.values).sharding.spec[k]) for side in (x, w))
+        shards = math.prod(mesh.shape[axis] for axis in set(mesh.auto_axes).union(*split))
+        return cls(structure, transposed, tuple(sorted(set(shorts))), shards), operands
+
+    @property
+    def contracted(self) -> int:
+        return -1 if self.transposed else -2
+
+    @property
+    def columns(self) -> int:
+        return -2 if self.transposed else -1
+
+    def reduced_axes(self, ndim: int) -> tuple[int, ...]:
+        return (ndim + self.contracted,)
+
+    def sharding(self, operands: Sequence[Any]) -> NamedSharding:
+        """Of the result. A mesh axis that splits the rows no longer splits the columns."""
+        x, w = self.structure.unflatten(operands)
+        left, right = (jax.typeof(side.values).sharding.spec for side in (x, w))
+        spec: list[Any] = [mesh_axes(a) or mesh_axes(b) for a, b in zip(left, right, strict=True)]
+        taken = {name for names in spec[:-2] for name in names}
+        spec[self.columns] = tuple(name for name in spec[self.columns] if name not in taken)
+        spec[self.contracted] = None
+        return NamedSharding(_mesh(x, w), PartitionSpec(*(names or None for names in spec)))
+
+    def definition(self, *operands: Array) -> list[Array]:
+        whole = functools.partial(_in_xla, self, Place(None))
+        return sharded_by_xla(whole, self.sharding(operands))(*operands)
+
+    def result_types(self, *operands: ShapedArray) -> list[ShapedArray]:
+        """Tracing the definition would take longer than compiling the kernel."""
+
+        def typed(*arrays: Array) -> list[Array]:
+            x, w = self.structure.unflatten(arrays)
+            shape = list(jnp.broadcast_shapes(x.values.shape, w.values.shape))
+            shape[self.contracted] = 1
+            sharding = self.sharding(arrays)
+            explicit = sharding if sharding.mesh.explicit_axes else None
+            varying = sum((array != array).sum(dtype=np.float32) for array in arrays)
+            return [jnp.broadcast_to(varying, shape, out_sharding=explicit)]
+
+        return traced_types(typed, *operands)
+
+    def batched(
+        self, operands: Sequence[Array], axes: Sequence[int | None]
+    ) -> tuple["Product", Sequence[Array], int]:
+        def in_front(array: Array, axis: int | None) -> Array:
+            return array[None] if axis is None else jnp.moveaxis(array, axis, 0)
+
+        def joined(side: Coded) -> Coded:
+            length = next((a.shape[0] for a in jax.tree.leaves(side) if a.shape[0] != 1), 1)
+            side = jax.tree.map(lambda a: jnp.broadcast_to(a, (length, *a.shape[1:])), side)
+            return dataclasses.replace(side, blocks=(1, *side.blocks))
+
+        x, w = map(joined, self.structure.unflatten(map(in_front, operands, axes)))
+        return *Product.of(x, w, self.transposed), 0
+
+    def tangents(
+        self, operands: Sequence[Array], tangents: Sequence[Any], results: Sequence[Array]
+    ) -> list[Array]:
+        moving = {i: t for i, t in enumerate(tangents) if not isinstance(t, ad.Zero)}
+
+        def of_moving(arrays: dict[int, Array]) -> list[Array]:
+            return self.definition(*(arrays.get(i, x) for i, x in enumerate(operands)))
+
+        terms = []
+        if 0 in moving and operands[0].dtype == np.float32:
+            terms.append(self._times_weights(moving.pop(0), operands))
+        if moving:
+            terms += jax.jvp(of_moving, ({i: operands[i] for i in moving},), (moving,))[1]
+        return [functools.reduce(jnp.add, terms)]
+
+    def _times_weights(self, x: Array, operands: Sequence[Array]) -> Array:
+        """JAX could not transpose this inside `sharded_by_xla` on a partly manual mesh."""
+        w, result = self.structure.unflatten(operands)[1], self.sharding(operands)
+        own = NamedSharding(result.mesh, jax.typeof(w.values).sharding.spec)
+        return jnp.einsum(
+            "...ok,...nk->...no" if self.transposed else "...ko,...kn->...on",
+            x,
+            sharded_by_xla(Coded.dequantized, own)(w),
+            precision=lax.Precision.HIGHEST,
+            out_sharding=result if result.mesh.explicit_axes else None,
+        )
+
+
+def _mesh(x: Coded, w: Coded) -> Any:
+    left, right = (jax.typeof(side.values).sharding.mesh for side in (x, w))
+    return right if left.empty else left

@@ -1,0 +1,1 @@
+"""Functions that are written once for every back end."""

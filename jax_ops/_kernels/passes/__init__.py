@@ -1,0 +1,1 @@
+"""Analyses and rewrites of steps, with no back end's details."""

@@ -1,0 +1,151 @@
+"""What the shapes of its operands make of a row program: its loops, its buffers and its values."""
+
+import enum
+import functools
+import math
+from collections import Counter
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from jax_ops._kernels.ir.program import Result, RowProgram, Shape, View, positions
+from jax_ops._kernels.ir.steps import Value
+
+
+class Extent(enum.Flag):
+    """What a value has one number for. That of a step is the union of its operands'."""
+
+    SCALAR = 0
+    ROW = enum.auto()
+    COLUMN = enum.auto()
+    ELEMENT = ROW | COLUMN
+
+
+class Access(NamedTuple):
+    """An input or an output: `arrays[array][at]`, which has this `shape`."""
+
+    array: int
+    at: tuple[int | slice, ...]
+    shape: Shape
+    overhangs: bool
+
+
+class Geometry:
+    """A program for operands of given shapes, on as few axes as their broadcasting allows.
+
+    `shape` is the frame, of at least two axes and with each below `limit` if merging can be. The
+    `arrays` are the operands and then the results. They also have the axes of parts, so `kept`
+    gives their axis for each of the frame's. A fold has its shape from before folding, and a kernel
+    may fold those in `chunked` along the frame's `fold_axis`, a chunk of rows at a time.
+    """
+
+    def __init__(self, program: RowProgram, shapes: Sequence[Shape], limit: float = math.inf):
+        self.program, self.full = program, program.frame(shapes)
+        unfolded = [result.shape(self.full, folded=False) for result in program.results]
+        self._runs = self._merge([*shapes, *(r.shape(self.full) for r in program.results)], limit)
+        self.kept = [i for i, run in enumerate(self._runs) if not self._holds_parts(run)]
+        self.shape = tuple(self.merged(self.full)[i] for i in self.kept)
+        self.arrays = [self.merged(shape) for shape in (*shapes, *unfolded)]
+        self.operands = len(shapes)
+        self.inputs = [self._access(view, view.array) for view in program.views]
+        self.outputs = [self._access(view, len(shapes) + view.array) for view in program.places]
+        self.group_axes = self._among(program.groups)
+        self.groups = math.prod(self.shape[axis] for axis in self.group_axes)
+
+        folds = {
+            len(shapes) + number: set(self._among(result.folded)) - set(self.group_axes)
+            for number, result in enumerate(program.results)
+            if result.wide
+        }
+        counts = Counter(axis for axes in folds.values() for axis in axes)
+        self.fold_axis = max(sorted(counts), key=lambda a: (counts[a], self.shape[a]), default=None)
+        self.chunked = [array for array, axes in folds.items() if self.fold_axis in axes]
+
+    def _holds_parts(self, run: Sequence[int]) -> bool:
+        return bool(run) and self.full[run[0]] == 1 and run[0] != self.program.ndim - 1
+
+    def _merge(self, shapes: Sequence[Shape], limit: float) -> list[list[int]]:
+        program, last = self.program, self.program.ndim - 1
+        folds = any(result.folded for result in program.results)
+        counts_columns = program.reduces or program.column or program.cut_axes or folds
+        alone = {*program.cut_axes, *([last] if counts_columns else [])}
+        runs: list[list[int]] = []
+        previous = None
+        for axis, length in enumerate(self.full):
+            if length == 1 and axis not in alone:
+                continue
+            kind = (
+                None if axis in alone else [axis in program.groups, *(s[axis] != 1 for s in shapes)]
+            )
+            if (
+                kind
+                and kind == previous
+                and length * math.prod(self.full[i] for i in runs[-1]) < limit
+            ):
+                runs[-1].append(axis)
+            else:
+                runs.append([axis])
+            previous = kind
+        missing = 2 - sum(not self._holds_parts(run) for run in runs)
+        return [*([] for _ in range(missing)), *runs]
+
+    def merged(self, shape: Shape) -> Shape:
+        """The shape of an operand or a result on the merged axes."""
+        return tuple(math.prod(shape[axis] for axis in run) for run in self._runs)
+
+    def _among(self, axes: Sequence[int]) -> list[int]:
+        """The axes of the merged frame that some of the program's have become."""
+        return [i for i, at in enumerate(self.kept) if any(a in axes for a in self._runs[at])]
+
+    def _access(self, view: View, array: int) -> Access:
+        slices = [
+            view.slices.get(run[0], slice(None)) if run else slice(None) for run in self._runs
+        ]
+        index = tuple(s if i in self.kept else s.start or 0 for i, s in enumerate(slices))
+        shape = tuple(len(positions(slices[i], self.arrays[array][i])) for i in self.kept)
+        whole = self.arrays[array]
+        return Access(array, index, shape, View(array, dict(enumerate(slices))).overhangs(whole))
+
+    def result_at(self, array: int) -> Result:
+        return self.program.results[array - self.operands]
+
+    def in_chunks(self, array: int, chunks: int) -> Shape:
+        """The shape of an array, with this length along the fold axis if it is `chunked`."""
+        shape = list(self.arrays[array])
+        if array in self.chunked and self.fold_axis is not None:
+            shape[self.kept[self.fold_axis]] = chunks
+        return tuple(shape)
+
+    @functools.cached_property
+    def read(self) -> dict[Value, Access]:
+        """The inputs that a kernel reads from memory."""
+        pairs = zip(self.program.inputs, self.inputs, strict=True)
+        return {value: access for value, access in pairs if value is not self.program.column}
+
+    @functools.cached_property
+    def buffers(self) -> dict[int, Value]:
+        """The arrays that a kernel takes and makes, each with a value of its dtype."""
+        pairs = (*self.read.items(), *zip(self.program.outputs, self.outputs, strict=True))
+        return dict(sorted({access.array: value for value, access in pairs}.items()))
+
+    @functools.cached_property
+    def wide_outputs(self) -> list[int]:
+        return [i for i, access in enumerate(self.outputs) if access.shape[-1] == self.shape[-1]]
+
+    @functools.cached_property
+    def extents(self) -> dict[Value, Extent]:
+        """The extent of each value of an elementary program.
+
+        An input has extent `ROW` only if it differs in every row, so that it is worth streaming.
+        """
+        found = dict.fromkeys(self.program.values, Extent.SCALAR)
+        for value, (_, _, shape, _) in zip(self.program.inputs, self.inputs, strict=True):
+            found[value] |= Extent.ROW if shape[:-1] == self.shape[:-1] else Extent.SCALAR
+            found[value] |= Extent.COLUMN if shape[-1] == self.shape[-1] else Extent.SCALAR
+        for step in self.program.steps:
+            for value in step.operands:
+                found[step.result] |= Extent.ROW if step.reduces else found[value]
+        return found
+
+    @functools.cached_property
+    def wide(self) -> set[Value]:
+        return {value for value, extent in self.extents.items() if Extent.COLUMN in extent}

@@ -1,0 +1,115 @@
+"""Dropping the steps that only XLA needs, for a compiler that rounds where it is told to."""
+
+from collections.abc import Callable, Hashable
+from dataclasses import replace
+
+import jax.numpy as jnp
+import numpy as np
+
+from jax_ops._kernels.ir.program import RowProgram
+from jax_ops._kernels.ir.steps import Step, Value
+
+_PASS_NAN_ON = {"add", "sub", "mul", "div"}
+
+
+def without_disguises(program: RowProgram) -> RowProgram:
+    """An elementary program without `opaque` and the selects that it feeds.
+
+    A value that was wide may become a constant, or one with a number for each row.
+    """
+    return _rewrite(program, lambda step, _: _undisguised(step) or step)
+
+
+def without_guards(program: RowProgram) -> RowProgram:
+    """Such a program without idle casts and the selects of `rounded`, which keep off an FMA."""
+    return _rewrite(
+        program,
+        lambda step, made_by: _unguarded(step, made_by) or _without_widening(step, made_by) or step,
+    )
+
+
+def _rewrite(
+    program: RowProgram, rule: Callable[[Step, dict[Value, Step]], Step | Value]
+) -> RowProgram:
+    """`rule` gives a step to run, or a constant or earlier value that the result always equals."""
+    made_by: dict[Value, Step] = {}
+    same: dict[Value, Value] = {}
+    first: dict[Hashable, Value] = {}
+    for step in (step.reading(same) for step in program.steps):
+        instead = rule(step, made_by)
+        if isinstance(instead, Value):
+            same[step.result] = instead
+        elif (earlier := first.setdefault(_work_of(instead), step.result)) is not step.result:
+            same[step.result] = earlier
+        else:
+            made_by[step.result] = instead
+    return program.with_steps(list(made_by.values()), same)
+
+
+def _work_of(step: Step) -> Hashable:
+    """What two steps share if they give the same result. A derivative repeats many."""
+    params = tuple(x for x in step.params.items() if x[0] != "axes" and "sharding" not in x[0])
+    operands = (x.identity for x in step.operands)
+    return step.name, params, step.over_groups, step.result.dtype, *operands
+
+
+def _is_choice(step: Step) -> bool:
+    return (
+        step.name == "select_n" and len(step.operands) == 3 and step.operands[0].dtype == np.bool_
+    )
+
+
+def _undisguised(step: Step) -> Value | None:
+    first, *others = step.operands
+    if step.name == "jax_ops_opaque":
+        return first
+    if step.name == "and" and others[0].constant is not None and not others[0].constant:
+        return others[0]
+    if _is_choice(step) and first.constant is not None:
+        return others[bool(first.constant)]
+    return None
+
+
+def _unguarded(step: Step, made_by: dict[Value, Step]) -> Value | None:
+    first, *others = step.operands
+    dtype = step.result.dtype
+    if step.name == "convert_element_type":
+        if first.dtype == dtype:
+            return first
+        if first.constant is not None and dtype == np.float32:
+            return Value(dtype, (), first.number)
+    if _is_choice(step) and _is_nan(others[1]) and _implies_nan(first, others[0], made_by):
+        return others[0]
+    return None
+
+
+def _without_widening(step: Step, made_by: dict[Value, Step]) -> Step | None:
+    """For a cast back from a sine that was taken in float32, the sine of the narrow value."""
+    sine = made_by.get(step.operands[0]) if step.name == "convert_element_type" else None
+    if not sine or sine.name not in ("sin", "cos") or sine.result.dtype != np.float32:
+        return None
+    cast = made_by.get(sine.operands[0])
+    if not cast or cast.name != step.name or cast.operands[0].dtype != step.result.dtype:
+        return None
+    is_narrow = step.result.dtype in (np.float16, jnp.bfloat16)
+    return replace(sine, operands=cast.operands, results=step.results) if is_narrow else None
+
+
+def _is_nan(value: Value) -> bool:
+    return value.constant is not None and bool(value.number != value.number)
+
+
+def _implies_nan(condition: Value, value: Value, made_by: dict[Value, Step]) -> bool:
+    """Whether the condition only asks if `value`, or an operand that it inherits from, is NaN."""
+    maker = made_by.get(value)
+    sources = {value, *(maker.operands if maker and maker.name in _PASS_NAN_ON else ())}
+    either = made_by.get(condition)
+    tests = map(made_by.get, either.operands if either and either.name == "or" else [condition])
+    return all(
+        test and test.name == "ne" and any(_alike(x, *test.operands) for x in sources)
+        for test in tests
+    )
+
+
+def _alike(*values: Value) -> bool:
+    return len({x.identity for x in values}) == 1

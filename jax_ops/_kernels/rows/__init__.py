@@ -1,1 +1,0 @@
-"""Row programs: reading, scheduling and maths, with no back end's details."""
