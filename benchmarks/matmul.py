@@ -36,31 +36,31 @@ ACTIVATIONS = ("per_row", "per_group", "float")
 TOKENS = (1, 8, 512)
 
 
-def _layers(product, x, matrices):
-    """Each product waits for the last, as a model's do. XLA would run them side by side."""
+def _layers(matmul, x, matrices):
+    """Each matmul waits for the last, as a model's do. XLA would run them side by side."""
     for w in matrices:
-        y = product(x, w)
+        y = matmul(x, w)
         x = x.at[0, 0].add(jnp.minimum(abs(y[0, 0]), 0))
     return y
 
 
-def _waiting(product, x, matrices):
-    compiled = jax.jit(functools.partial(_layers, product)).lower(x, matrices).compile()
+def _waiting(matmul, x, matrices):
+    compiled = jax.jit(functools.partial(_layers, matmul)).lower(x, matrices).compile()
     return lambda: jax.block_until_ready(compiled(x, matrices))
 
 
 def measure_case(x, floats, coded, rounds, **options):
     """Seconds for each matrix. Many tokens are bound by arithmetic, and take only the first."""
     floats, coded = (matrices[: 1 if len(x) > 16 else None] for matrices in (floats, coded))
-    product = functools.partial(ops.quantized_matmul, **options)
-    calls = {"ours": _waiting(product, x, coded), "float32": _waiting(jnp.matmul, x, floats)}
+    matmul = functools.partial(ops.quantized_matmul, **options)
+    calls = {"ours": _waiting(matmul, x, coded), "float32": _waiting(jnp.matmul, x, floats)}
     if len(x) == 1:
         readers = [contenders.reading([leaf]) for leaf in jax.tree.leaves(coded)]
         calls["floor"] = [lambda way=way: [ways[way]() for ways in readers] for way in (0, 1)]
     some = coded[-1][:64].T if options["transposed"] else coded[-1][:, :64]
     expected = np.asarray(x) @ exactly(some)
     assert np.std(calls["ours"]()[:, :64] - expected) < 0.05 * np.std(expected), "wrong values"
-    workspace = jax.jit(product).lower(x, coded[0]).compile().memory_analysis().temp_size_in_bytes
+    workspace = jax.jit(matmul).lower(x, coded[0]).compile().memory_analysis().temp_size_in_bytes
     seconds = {name: time / len(coded) for name, time in measure.race(calls, rounds).items()}
     return {"tokens": len(x), "workspace": workspace / coded[0].nbytes, "seconds": seconds}
 
@@ -80,12 +80,12 @@ def table(records):
 
 
 def main(arguments=None):
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.product", description=__doc__)
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.matmul", description=__doc__)
     parser.add_argument("filter", nargs="?", default="", help="a regex for 'int4-32 float NK 8'")
     parser.add_argument("--size", type=int, default=4096, help="K and N")
     parser.add_argument("--matrices", type=int, default=24)
     parser.add_argument("--rounds", type=int, default=7)
-    parser.add_argument("--out", type=Path, default=Path("build/bench"), help="for product.json")
+    parser.add_argument("--out", type=Path, default=Path("build/bench"), help="for matmul.json")
     options = parser.parse_args(arguments)
     cases = [
         (form, activations, layout, tokens)
@@ -113,7 +113,7 @@ def main(arguments=None):
         record = measure_case(x, floats, coded, options.rounds, **how)
         records.append({"format": named(form), **how, **record})
     options.out.mkdir(parents=True, exist_ok=True)
-    (options.out / "product.json").write_text(json.dumps(records))
+    (options.out / "matmul.json").write_text(json.dumps(records))
     print(f"jax {jax.__version__}, [{options.size}, {options.size}], as [N, K] / as [K, N]")
     print(table(records))
     if alone := [r["workspace"] for r in records if r["tokens"] == 1]:

@@ -119,7 +119,7 @@ def main(arguments=None):
     options = parser.parse_args(arguments)
     names = "results.json", "default/results.json", "matmul.json", "llama.json"
     try:
-        kept, default, products, models = (
+        kept, default, matmuls, models = (
             json.loads((options.results / name).read_text()) for name in names
         )
     except OSError as error:
@@ -128,7 +128,7 @@ def main(arguments=None):
         "allocators": allocators(kept["cases"], default["cases"]),
         "summary": summary(kept["cases"]),
         "losses": losses(kept["cases"]),
-        "product": matmul.table([r for r in products if r["activations"] != "per_group"]),
+        "matmul": matmul.table([r for r in matmuls if r["activations"] != "per_group"]),
         "models": llama.table(models),
     }
     page = options.docs / "performance.md"

@@ -69,7 +69,7 @@ def ours(config, weights, activations, **options):
     """Every matrix is quantised, the embedding too."""
     if options:
         weights = _matrices(functools.partial(ops.dynamic_quantize, **options), weights)
-    return InJax(dataclasses.replace(config, product=model.quantized(activations)), weights)
+    return InJax(dataclasses.replace(config, matmul=model.quantized(activations)), weights)
 
 
 def in_float32(config, weights):
@@ -77,11 +77,11 @@ def in_float32(config, weights):
     return _by_columns(config, weights, jnp.transpose, jnp.matmul)
 
 
-def _by_columns(config, weights, store, product):
+def _by_columns(config, weights, store, matmul):
     rest = {"head": weights["embedding"]} | weights
     embedding = rest.pop("embedding")
     stored = _matrices(store, rest) | {"embedding": embedding}
-    engine = InJax(dataclasses.replace(config, product=product), stored)
+    engine = InJax(dataclasses.replace(config, matmul=matmul), stored)
     engine.nbytes -= embedding.nbytes * ("head" not in weights)  # decoding reads one of its rows
     return engine
 
@@ -89,12 +89,12 @@ def _by_columns(config, weights, store, product):
 def in_qwix(config, weights):
     import qwix
 
-    def product(x, w):
+    def matmul(x, w):
         rows = qwix.quantize(x, jnp.int8, channelwise_axes=[0])
         return qwix.dot_general(rows, w, (((1,), (0,)), ((), ())))
 
     return _by_columns(
-        config, weights, lambda w: qwix.quantize(w.T, jnp.int8, channelwise_axes=[1]), product
+        config, weights, lambda w: qwix.quantize(w.T, jnp.int8, channelwise_axes=[1]), matmul
     )
 
 

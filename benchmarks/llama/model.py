@@ -20,7 +20,7 @@ class Config:
     kv_heads: int
     frequencies: tuple[float, ...]  # of RoPE, one for each pair of a head's channels
     epsilon: float
-    product: Callable = lambda x, w: x @ w.T
+    matmul: Callable = lambda x, w: x @ w.T
 
     @property
     def head_size(self):
@@ -28,19 +28,19 @@ class Config:
 
 
 def quantized(activations):
-    """A `Config.product`. A checkpoint may leave some of its matrices in floats."""
+    """A `Config.matmul`. A checkpoint may leave some of its matrices in floats."""
 
-    def product(x, w):
+    def matmul(x, w):
         if isinstance(w, ops.QuantizedArray):
             return ops.quantized_matmul(x, w, activations=activations, transposed=True)
         return x @ w.T
 
-    return product
+    return matmul
 
 
 def linear(config, x, matrices):
-    """Products with one input are faster as one matrix, but a quantised file keeps them apart."""
-    return jnp.concatenate([config.product(x, w) for w in matrices], -1)
+    """Matmuls with one input are faster as one matrix, but a quantised file keeps them apart."""
+    return jnp.concatenate([config.matmul(x, w) for w in matrices], -1)
 
 
 @functools.partial(ops.fuse, static_argnums=3)
@@ -111,7 +111,7 @@ def hidden_states(config, weights, tokens, cache, start):
 
 @functools.partial(jax.jit, static_argnums=0)
 def logits(config, weights, x):
-    return config.product(x, weights.get("head", weights["embedding"]))
+    return config.matmul(x, weights.get("head", weights["embedding"]))
 
 
 def next_token(config, weights, tokens, cache, start):

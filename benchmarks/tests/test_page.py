@@ -43,7 +43,7 @@ def test_the_page_has_a_place_for_each_table_and_plot(tmp_path):
     model = dict.fromkeys(("perplexity", "change", "agreement", "bytes", "prefill", "decode"), 1)
     files = {"results": {"cases": CASES}, "default/results": {"cases": CASES[:1]}}
     (tmp_path / "default").mkdir()
-    for name, content in (files | {"product": [], "llama": {"float32": model}}).items():
+    for name, content in (files | {"matmul": [], "llama": {"float32": model}}).items():
         (tmp_path / f"{name}.json").write_text(json.dumps(content))
     shutil.copy(ROOT / "docs/performance.md", tmp_path)
     assert page.main(["--results", str(tmp_path), "--docs", str(tmp_path)]) == 0

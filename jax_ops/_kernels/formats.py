@@ -17,7 +17,7 @@ class Format:
 
     Without an offset the largest magnitude of a slice becomes `top`, which unsigned codes lack.
     An E8M0 `scale` is a power of two, and an E4M3 one is divided by a float32 for the whole array.
-    Beside weights in this format, a product codes its rows as `activations`.
+    Beside weights in this format, a matmul codes its rows as `activations`.
     """
 
     codes: np.dtype

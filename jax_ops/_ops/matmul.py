@@ -16,7 +16,7 @@ from jax_ops._kernels.dispatch import primitive
 from jax_ops._kernels.dispatch.job import Backend
 from jax_ops._kernels.dispatch.sharding import sharded_by_xla
 from jax_ops._kernels.formats import CODES, FLOAT32, FORMATS
-from jax_ops._kernels.jobs.matmul import Product
+from jax_ops._kernels.jobs.matmul import Matmul
 from jax_ops._kernels.xla import matmul as xla
 from jax_ops._kernels.xla.coded import Coded
 from jax_ops._kernels.xla.rounding import convert
@@ -159,7 +159,7 @@ def _jitted(
     weights = _coded(w)
     for _ in x.shape[:-1]:
         weights = weights.with_axis(0)
-    job, operands = Product.of(_coded(rows).with_axis(-1 - transposed), weights, transposed)
+    job, operands = Matmul.of(_coded(rows).with_axis(-1 - transposed), weights, transposed)
     result = jnp.squeeze(primitive.bind(job, backend, *operands)[0], job.contracted)
     if scheme:
         result = _straight_through(result, x, w, transposed)

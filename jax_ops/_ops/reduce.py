@@ -12,7 +12,7 @@ from jax.typing import ArrayLike
 from jax_ops._errors import ArgumentError, NarrowingError
 from jax_ops._kernels.dispatch import primitive
 from jax_ops._kernels.dispatch.job import Backend, Job
-from jax_ops._kernels.jobs.arg_reduction import Location
+from jax_ops._kernels.jobs.arg_reduction import ArgReduction
 from jax_ops._kernels.jobs.reduction import Reduction
 from jax_ops._kernels.xla.reduce import Kind
 from jax_ops._ops import arguments
@@ -117,7 +117,7 @@ def _reduction(operator: str, shape: tuple[int, ...], axis: Axes) -> Reduction:
     return Reduction(_KINDS[operator], arguments.as_axes(operator, axis, shape))
 
 
-def _location(operator: str, shape: tuple[int, ...], axis: Axes) -> Location:
+def _location(operator: str, shape: tuple[int, ...], axis: Axes) -> ArgReduction:
     axes = arguments.as_axes(operator, axis, shape)
     if axis is not None and len(axes) != 1:
         raise ArgumentError(f"{operator}: axis must be one axis or None, but got {axis!r}.")
@@ -128,12 +128,12 @@ def _location(operator: str, shape: tuple[int, ...], axis: Axes) -> Location:
             f"{operator}: int32 cannot count {count:,} elements, and JAX's 64-bit mode is off. "
             "Call it inside `with jax.enable_x64(True):`."
         )
-    return Location(_KINDS[operator], axes, lengths, dtype)
+    return ArgReduction(_KINDS[operator], axes, lengths, dtype)
 
 
 def _reduce(
     operator: str,
-    make_job: Callable[..., Reduction | Location],
+    make_job: Callable[..., Reduction | ArgReduction],
     dtypes: Collection[np.dtype],
     x: ArrayLike,
     axis: Axes,

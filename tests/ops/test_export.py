@@ -13,7 +13,7 @@ import jax_ops as ops
 from tests.support import oracle
 from tests.support.arrays import assert_same, bfloat16, sample
 from tests.support.fusing import whole_numbers
-from tests.support.matmul import UINT8, coded, symmetric_product
+from tests.support.matmul import UINT8, coded, symmetric_matmul
 from tests.support.operators import every_operator
 from tests.support.processes import python
 
@@ -128,7 +128,7 @@ def model(x, values, scale):
 def call(rng):
     """The arguments of `model`, and its result."""
     x, w = sample(rng, (64, 256), f32), coded(sample(rng, (256, 4), f32), 0)
-    return (x, w.values, w.scale), symmetric_product(x * x, w, f32(0)).max(-1)
+    return (x, w.values, w.scale), symmetric_matmul(x * x, w, f32(0)).max(-1)
 
 
 def run_elsewhere(folder, payload, script):

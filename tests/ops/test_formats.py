@@ -11,7 +11,7 @@ import pytest
 import jax_ops as ops
 from tests.support import oracle
 from tests.support.arrays import NEWER_FORMATS, assert_same, mode_for, named, sample
-from tests.support.matmul import assert_product
+from tests.support.matmul import assert_matmul
 from tests.support.programs import generated_kernels
 from tests.support.rows import awkward_rows, slow_unless
 
@@ -166,9 +166,9 @@ def test_in_the_product(rng, options):
     x, w = sample(rng, (3, 80), f32), sample(rng, (80, 6), f32)
     w = ops.dynamic_quantize(w, 0, **grouped(options, 32))
     rows = ops.dynamic_quantize(x, dtype=w.dtype if "float8" in w.dtype.name else "int8")
-    assert_product(ops.quantized_matmul(x, w), rows, w)
+    assert_matmul(ops.quantized_matmul(x, w), rows, w)
     rows = ops.dynamic_quantize(x, **grouped(options, 24))
-    assert_product(ops.quantized_matmul(rows, w), rows, w)
+    assert_matmul(ops.quantized_matmul(rows, w), rows, w)
 
 
 def test_a_product_of_blocks_that_are_short_both_ways(rng):
@@ -176,9 +176,9 @@ def test_a_product_of_blocks_that_are_short_both_ways(rng):
     w = ops.dynamic_quantize(
         sample(rng, (12, 20), f32), None, group_size=8, dtype="float8_e4m3fn"
     ).T
-    assert_product(ops.quantized_matmul(x, w), x, w)
+    assert_matmul(ops.quantized_matmul(x, w), x, w)
     shifted = dataclasses.replace(w, offset=w.scale)
-    assert_product(ops.quantized_matmul(x, shifted), x, shifted)
+    assert_matmul(ops.quantized_matmul(x, shifted), x, shifted)
 
 
 @pytest.mark.sampled

@@ -14,10 +14,10 @@ from tests.support.matmul import (
     E4M3,
     E5M2,
     UINT8,
-    assert_product,
+    assert_matmul,
     coded,
     exactly,
-    symmetric_product,
+    symmetric_matmul,
 )
 from tests.support.rows import slow_unless
 
@@ -43,7 +43,7 @@ def w(weights):
 def test_symmetric_int8_matches_numpy_bit_for_bit(rng, w, dtype):
     x, bias = sample(rng, (2, 40, 48), dtype), sample(rng, 6, dtype)
     with mode_for(dtype):
-        assert_same(ops.quantized_matmul(x, w, bias), symmetric_product(x, w, bias))
+        assert_same(ops.quantized_matmul(x, w, bias), symmetric_matmul(x, w, bias))
 
 
 def test_transformations_change_no_bit(rng, x, w):
@@ -52,7 +52,7 @@ def test_transformations_change_no_bit(rng, x, w):
     def layer(x):
         return ops.quantized_matmul(x, w, bias)
 
-    expected = symmetric_product(x, w, bias)
+    expected = symmetric_matmul(x, w, bias)
     assert_same(jax.jit(lambda: layer(x))(), expected)
     assert_same(jax.vmap(jax.vmap(layer), 1, 1)(x), expected)
     assert_same(jax.lax.map(layer, x), expected)
@@ -84,7 +84,7 @@ ASYMMETRIC = {"asymmetric": True}
 )
 def test_every_scheme_on_either_side(x, weights, left, right):
     x, w = coded(x + 2, **{"axis": -1, **left}), coded(weights - 1, **{"axis": 0, **right})
-    assert_product(ops.quantized_matmul(x, w), x, w)
+    assert_matmul(ops.quantized_matmul(x, w), x, w)
 
 
 def test_scales_for_tiles_and_unsigned_codes_without_an_offset(rng):
@@ -92,7 +92,7 @@ def test_scales_for_tiles_and_unsigned_codes_without_an_offset(rng):
     w = ops.QuantizedArray(
         sample(rng, (12, 6), "int8"), rng.random((2, 3), f32), sample(rng, (2, 3), "int8")
     )
-    assert_product(ops.quantized_matmul(x, w), x, w)
+    assert_matmul(ops.quantized_matmul(x, w), x, w)
 
 
 @pytest.mark.parametrize(
@@ -100,7 +100,7 @@ def test_scales_for_tiles_and_unsigned_codes_without_an_offset(rng):
 )
 def test_float_rows_take_the_code_type_of_the_weights(x, weights, options, codes):
     w = coded(weights, 0, **options)
-    assert_product(ops.quantized_matmul(x, w), coded(x, -1, dtype=codes), w)
+    assert_matmul(ops.quantized_matmul(x, w), coded(x, -1, dtype=codes), w)
 
 
 @pytest.mark.parametrize("case", ["sparse", "huge offsets", "huge and sparse"])
@@ -110,7 +110,7 @@ def test_offsets_do_not_cancel(rng, case):
     w = -1e4 + w if case == "huge offsets" else np.minimum(w + 9, 0)
     x, w = coded(x, -1, **ASYMMETRIC), coded(w, 0, **UINT8)
     assert case == "sparse" or abs(x.offset).min() > 1e5
-    assert_product(ops.quantized_matmul(x, w), x, w)
+    assert_matmul(ops.quantized_matmul(x, w), x, w)
 
 
 @pytest.mark.parametrize(
@@ -123,7 +123,7 @@ def test_a_long_contraction_does_not_overflow(length, offset, groups):
         return ops.QuantizedArray(np.full(shape, -128, np.int8), np.ones(scales, f32), offsets)
 
     x, w = lowest((2, length), (2, 1)), lowest((length, 3), (groups, 3))
-    assert_product(ops.quantized_matmul(x, w), x, w)
+    assert_matmul(ops.quantized_matmul(x, w), x, w)
 
 
 KINDS = {
@@ -154,7 +154,7 @@ def test_every_mix_of_operands_across_the_ends_of_chunks(rng, left, right, size,
         return ops.QuantizedArray(q.values.view(np.uint8), q.scale) if KINDS[kind] is None else q
 
     x, w = operand(left, 1), operand(right, 0)
-    assert_product(ops.quantized_matmul(x, w), x, w)
+    assert_matmul(ops.quantized_matmul(x, w), x, w)
 
 
 def test_a_one_hot_row_times_its_transpose_is_one():
@@ -178,7 +178,7 @@ def test_weights_that_are_transposed_under_jit(rng, rows, options):
 @pytest.mark.parametrize(("left", "right"), [(1e36, 1e-29), (1e-29, 1e36), (1e-18, 1e-18)])
 def test_rescaling_stays_in_range_when_the_result_does(x, weights, left, right):
     x, w = coded(abs(x) * f32(left), -1), coded(abs(weights) * f32(right), 0)
-    assert_product(ops.quantized_matmul(x, w), x, w)
+    assert_matmul(ops.quantized_matmul(x, w), x, w)
 
 
 def test_float16_sums_beyond_its_range_are_rescaled_first():
@@ -203,7 +203,7 @@ def test_a_vector_and_empty_results(rng, rows, columns):
     result = ops.quantized_matmul(x, w)
     assert result.shape == (*rows, columns)
     if result.size:
-        assert_product(result, coded(x, -1), w)
+        assert_matmul(result, coded(x, -1), w)
 
 
 def test_vmap_over_a_stack_of_weights(rng, x):
@@ -211,12 +211,12 @@ def test_vmap_over_a_stack_of_weights(rng, x):
     options = {"group_size": 16, **ASYMMETRIC}
     results = jax.vmap(ops.quantized_matmul)(x, coded(stack, 1, **options))
     for result, rows, weights in zip(results, x, stack, strict=True):
-        assert_product(result, coded(rows, -1), coded(weights, 0, **options))
+        assert_matmul(result, coded(rows, -1), coded(weights, 0, **options))
 
 
 def test_other_forms_of_bias_and_dtype(rng, x, w):
     for bias in (2, 0.5, sample(rng, (4, 1), np.float16), [1.0] * 6):
-        expected = symmetric_product(x, w, np.asarray(bias)).astype(np.float16)
+        expected = symmetric_matmul(x, w, np.asarray(bias)).astype(np.float16)
         assert_same(ops.quantized_matmul(np.asfortranarray(x), w, bias, dtype="Float16"), expected)
 
 
@@ -261,7 +261,7 @@ def test_strict_settings(x, weights):
     ):
         result = ops.quantized_matmul(rows, w)
         gradient = jax.grad(lambda x: ops.quantized_matmul(x, w, bias).sum())(x)
-    assert_product(result, rows, w)
+    assert_matmul(result, rows, w)
     np.testing.assert_allclose(gradient[0, 0], exactly(w).sum(1), atol=1e-5)
 
 

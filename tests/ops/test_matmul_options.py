@@ -16,7 +16,7 @@ from tests.support.matmul import (
     UINT8,
     WEIGHTS,
     as_multiplied,
-    assert_product,
+    assert_matmul,
     coded,
     exactly,
 )
@@ -54,7 +54,7 @@ def test_every_format_with_every_kind_of_activations(x, weights, options, activa
         ]
 
     for result in each(x, w, w.T):
-        assert_product(result, as_multiplied(x, w, activations), w)
+        assert_matmul(result, as_multiplied(x, w, activations), w)
 
 
 @both_back_ends

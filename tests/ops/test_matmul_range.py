@@ -11,7 +11,7 @@ import jax_ops as ops
 from tests.support.arrays import assert_same, named, sample
 from tests.support.gpu import compiler
 from tests.support.gpu.compiler import Case, spec
-from tests.support.matmul import E4M3, E5M2, UINT8, WEIGHTS, assert_product, coded, exactly
+from tests.support.matmul import E4M3, E5M2, UINT8, WEIGHTS, assert_matmul, coded, exactly
 from tests.support.rows import slow_unless
 
 f32 = np.float32
@@ -103,7 +103,7 @@ def test_the_default_precision_changes_no_dot(precision):
 def test_a_long_integer_sum_is_exact_at_a_low_default_precision(rng):
     x, w = coded(rng.uniform(0.5, 1, (2, 8192)), 1), coded(rng.uniform(0.5, 1, (8192, 4)), 0)
     with jax.default_matmul_precision("F16_F16_F16"):
-        assert_product(ops.quantized_matmul(x, w, implementation="xla"), x, w)
+        assert_matmul(ops.quantized_matmul(x, w, implementation="xla"), x, w)
 
 
 def at_low_precision(x, values, scale):

@@ -29,14 +29,14 @@ def exactly(q):
     return centred * spread(q.scale, 1) / spread(q.divisor, 1)
 
 
-def assert_product(actual, x, w):
+def assert_matmul(actual, x, w):
     """Within 8 float32 roundings of the sum of the terms' magnitudes."""
     x, w = exactly(x), exactly(w)
     assert (actual.shape, actual.dtype) == ((x @ w).shape, f32)
     assert np.all(abs(np.asarray(actual) - x @ w) <= 8 * 2.0**-24 * (abs(x) @ abs(w)))
 
 
-def symmetric_product(x, w, bias):
+def symmetric_matmul(x, w, bias):
     """The definition for int8 without offsets or groups, step by step."""
     values, scale, _ = oracle.dynamic_quantize(x)
     total = (values.astype(np.int64) @ w.values.astype(np.int64)).astype(f32)

@@ -2,7 +2,7 @@
 
 `fast` holds kernels. `plain` is the user's function, with its custom derivatives and its checks,
 so each transformation does here what it does under `jax.jit`. What it makes of `plain` is a chain
-again, which `again` gives kernels of its own.
+again, which `recompile` gives kernels of its own.
 """
 
 from collections.abc import Sequence
@@ -23,16 +23,21 @@ fused_call_p = Primitive(FUSED_CALL)
 fused_call_p.multiple_results = True
 
 
-class Again(Protocol):
+class Recompile(Protocol):
     def __call__(self, jaxpr: Any, *operands: Array, role: Role | None = None) -> list[Array]:
         """The results of a closed jaxpr, as a fused call that keeps its role or has this one."""
 
 
 def bind(
-    *operands: Array, plain: Any, fast: Any, implementation: Backend | None, again: Again
+    *operands: Array, plain: Any, fast: Any, implementation: Backend | None, recompile: Recompile
 ) -> list[Array]:
     """The results of two closed jaxprs of the same types."""
-    params = {"plain": plain, "fast": fast, "implementation": implementation, "again": again}
+    params = {
+        "plain": plain,
+        "fast": fast,
+        "implementation": implementation,
+        "recompile": recompile,
+    }
     return fused_call_p.bind(*operands, **params)
 
 
@@ -43,7 +48,7 @@ def _batch(
         results = bind(*operands, **params)
         return results, [None] * len(results)
     batched, result_axes = compat.batch_jaxpr2(params["plain"], axis_data, tuple(axes))
-    return params["again"](batched, *operands), result_axes
+    return params["recompile"](batched, *operands), result_axes
 
 
 def _jvp(
@@ -52,17 +57,17 @@ def _jvp(
     *,
     plain: Any,
     implementation: Backend | None,
-    again: Again,
+    recompile: Recompile,
     **_: Any,
 ) -> tuple[list[Array], list[Any]]:
     """Two calls, of which only the second takes tangents. So reverse mode stages that one whole."""
     # Only what is really differentiated is perturbed: a quantised side input must not raise.
     moving = [not isinstance(tangent, ad.Zero) for tangent in tangents]
     split = derivative.split(plain, moving, implementation)
-    forward = again(split.forward, *operands, role="forward rule" if split.by_rule else None)
+    forward = recompile(split.forward, *operands, role="forward rule" if split.by_rule else None)
     known = [*operands, *forward]
     arguments = *(known[i] for i in split.saved), *(t for t in tangents if type(t) is not ad.Zero)
-    linear = again(split.linear, *arguments, role="tangents") if split.linear.out_avals else []
+    linear = recompile(split.linear, *arguments, role="tangents") if split.linear.out_avals else []
     sources = iter(forward), iter(linear)
     flat = [next(sources[is_linear]) for is_linear in split.is_linear]
     results, found = flat[: len(split.moved)], iter(flat[len(split.moved) :])
@@ -71,7 +76,7 @@ def _jvp(
 
 
 def _transpose(
-    cotangents: Sequence[Any], *operands: Any, plain: Any, again: Again, **_: Any
+    cotangents: Sequence[Any], *operands: Any, plain: Any, recompile: Recompile, **_: Any
 ) -> list[Any]:
     linear = {i: x.aval for i, x in enumerate(operands) if ad.is_undefined_primal(x)}
     known = {i: x for i, x in enumerate(operands) if i not in linear}
@@ -87,7 +92,7 @@ def _transpose(
         return jax.linear_transpose(of_linear, linear)(live)[0]
 
     jaxpr = jax.make_jaxpr(transposed)(known, live)
-    results = again(jaxpr, *known.values(), *live.values(), role="backward")
+    results = recompile(jaxpr, *known.values(), *live.values(), role="backward")
     found = dict(zip(linear, results, strict=True))
     return [found.get(i) for i in range(len(operands))]
 

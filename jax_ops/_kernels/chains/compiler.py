@@ -102,7 +102,7 @@ class Compiler:
         return compiler._bind(jaxpr, fast, *operands)
 
     def _bind(self, plain: Any, fast: Any, *operands: Array) -> list[Array]:
-        options = {"implementation": self.implementation, "again": self}
+        options = {"implementation": self.implementation, "recompile": self}
         return call.bind(*operands, plain=plain, fast=fast, **options)  # type: ignore[arg-type]
 
     def _note(self, made: kernel.Kernel) -> None:

@@ -43,17 +43,17 @@ def split(plain: Any, moving: Sequence[bool], implementation: Backend | None) ->
     later, linear = outline.of(unknown, [*residuals, *tangents])
 
     stored = saving.saved(outline, live_steps(steps, residuals), later, linear)
-    again = live_steps([*steps, *later], linear, stored)
-    needed = {*linear, *(x for step in again for x in step.operands)}
+    backward = live_steps([*steps, *later], linear, stored)
+    needed = {*linear, *(x for step in backward for x in step.operands)}
     extra = (stored & needed) - {*results}
     results += (x for step in steps for x in step.results if x in extra)
     given = {x: i for i, x in enumerate([*operands, *results]) if x in stored or i < len(operands)}
     saved = {x: i for x, i in given.items() if x in needed}
-    with x64.mode_for(x for step in again for x in step.values):
+    with x64.mode_for(x for step in backward for x in step.values):
         forward = jaxprs.as_jaxpr(steps, operands, results)
         return Split(
             forward,
-            jaxprs.as_jaxpr(again, [*saved, *tangents], linear),
+            jaxprs.as_jaxpr(backward, [*saved, *tangents], linear),
             list(saved.values()),
             list(moved),
             list(is_linear),

@@ -69,7 +69,7 @@ def merged(steps: Sequence[Step], outputs: Sequence[Value]) -> tuple[list[Step],
     """The steps and outputs with work that is written twice done once, as XLA has it."""
     first: dict[Hashable, Step] = {}
     same: dict[Value, Value] = {}
-    for step in (step.reading(same) for step in steps):
+    for step in (step.substitute(same) for step in steps):
         # A constant's type may be weak, and its mesh axes may vary.
         operands = ((x.identity, x.aval) for x in step.operands)
         work = (step.operation, step.equation.ctx, *operands) if _may_merge(step) else step

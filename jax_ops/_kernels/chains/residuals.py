@@ -95,7 +95,7 @@ class _Copies:
         A blend is no nearer to the elements than their rounding, so only a comparison can tell.
         That goes for widening `casts` too, whose copies differ only between XLA and a kernel.
         """
-        again = set(backward)
+        recomputed = set(backward)
         # A custom rule or a loop may do anything with its residuals. Other steps scale a tangent.
         opaque = [step for step in backward if step not in self.work and not is_basic(step)]
         for step in (*self.work, *opaque):
@@ -104,7 +104,7 @@ class _Copies:
                 for of in (self.fresh, self.picked, self.blended)
             )
             held = picked | blended if step.name in inexact.COMPARISONS else picked & ~casts
-            if step in again and (both := fresh & held):
+            if step in recomputed and (both := fresh & held):
                 operands = [x for x in step.operands if self.fresh[x] & both]
                 yield step, operands, self._savers(step, both)
                 picked &= ~both

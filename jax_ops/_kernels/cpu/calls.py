@@ -48,7 +48,7 @@ def call(target: str, operands: Sequence[Array], results: _Types, **attributes: 
     """Call a kernel on arrays that have lost their axes of length 1, and keep the others.
 
     Given bfloat16 [8192, 4096, 1], jax 0.10.2 copies it to move the last axis. And XLA takes seven
-    times as long to transpose a flat result, as it does for the gradient of a product's weights.
+    times as long to transpose a flat result, as it does for the gradient of a matmul's weights.
     """
     squeezed = [jax.ShapeDtypeStruct([n for n in shape if n != 1], t) for shape, t in results]
     arrays = jax.ffi.ffi_call(target, squeezed)(*map(jnp.squeeze, operands), **attributes)

@@ -40,7 +40,7 @@ def _each(parts: Sequence[Axis]) -> Iterator[_At]:
 
 
 class Builder:
-    """The program that makes `outputs`, some of which are `folds`, and its `operands`."""
+    """The program that makes `outputs`, some of them `column_reductions`, and its `operands`."""
 
     def __init__(
         self,
@@ -48,9 +48,9 @@ class Builder:
         steps: Sequence[Step],
         windows: Mapping[Value, Window],
         outputs: Sequence[Value],
-        folds: Mapping[Value, Step],
+        column_reductions: Mapping[Value, Step],
     ) -> None:
-        self.frame, self.windows, self.folds = frame, windows, folds
+        self.frame, self.windows, self.column_reductions = frame, windows, column_reductions
         steps = live_steps(steps, outputs, frame.early)
         arrays = inputs_of(steps)
         self.storage = Storage(frame, [*arrays, *outputs])
@@ -104,7 +104,7 @@ class Builder:
         scalars = [Value(x.dtype) for x in operands]
         steps, (result,) = jaxprs.trace(function, scalars, step.source)
         same = dict(zip(scalars, operands, strict=True))
-        self.steps += (inner.reading(same) for inner in steps)
+        self.steps += (inner.substitute(same) for inner in steps)
         return same.get(result, result)
 
     def _convert(self, step: Step, x: Value, dtype: np.dtype) -> Value:
@@ -167,21 +167,23 @@ class Builder:
     def _reduction(self, step: Step, at: _At) -> Value:
         total = self.parts[step, *self._key(step.result, at)] = self._within_row(step, at)
         if self.frame.reduced(step) & self.frame.leading:
-            total = self._reduce(step, total, over_groups=True)  # dead, if it is only a fold
+            total = self._reduce(
+                step, total, over_groups=True
+            )  # dead, if it is only a column reduction
         return self._convert(step, total, step.result.dtype)
 
     def _result(self, value: Value) -> tuple[Result, list[Value]]:
-        stored, fold = self.storage.of(value), self.folds.get(value)
+        stored, step = self.storage.of(value), self.column_reductions.get(value)
         result = Result(value.dtype, self.frame.row in stored.own, stored.counts)
-        if fold is None:
+        if step is None:
             # The groups of a row may all have one number, of which any will do.
             if alike := self.frame.leading - self.frame.of(value):
-                folded = sorted(map(self.storage.position, alike))
-                result = replace(result, reducer=REDUCERS["reduce_max"], folded=tuple(folded))
+                reduced = sorted(map(self.storage.position, alike))
+                result = replace(result, reducer=REDUCERS["reduce_max"], reduced=tuple(reduced))
             return result, [self._part(value, at) for at in _each(stored.parts)]
-        folded = sorted(map(self.storage.position, self.frame.reduced(fold) & self.frame.leading))
-        parts = [self.parts[fold, *self._key(fold.result, at)] for at in _each(stored.parts)]
-        return replace(result, reducer=fold.reducer, folded=tuple(folded)), parts
+        reduced = sorted(map(self.storage.position, self.frame.reduced(step) & self.frame.leading))
+        parts = [self.parts[step, *self._key(step.result, at)] for at in _each(stored.parts)]
+        return replace(result, reducer=step.reducer, reduced=tuple(reduced)), parts
 
     def _assemble(self, arrays: Sequence[Value]) -> tuple[RowProgram, list[Operand]]:
         results, parts = zip(*map(self._result, arrays), strict=True)

@@ -43,9 +43,10 @@ def refuse(obstacles: Iterable[Obstacle]) -> None:
 class Frame:
     """What one `order` of the axes makes of linked steps. `parts` are the axes of parts.
 
-    XLA computes the `early` values before the kernel, and the `late` ones from its folds after it.
-    Only `separable` values can be early, as XLA runs the steps as they were traced, and the `given`
-    ones must be. Those `over_groups` come from a reduction of all the `groups` of a longer row.
+    XLA computes the `early` values before the kernel, and the `late` ones after it, from its column
+    reductions. Only `separable` values can be early, as XLA runs the steps as they were traced, and
+    the `given` ones must be. Those `over_groups` come from a reduction of all the `groups` of a
+    longer row.
     """
 
     def __init__(
@@ -99,7 +100,7 @@ class Frame:
                 self.varies[value] = own if value in self.early else along & own
 
     def _place_reductions(self, steps: Sequence[Step]) -> None:
-        """One over leading axes is a fold if nothing spreads its result over them again."""
+        """One over leading axes is a column reduction if nothing spreads its result over them."""
         later: dict[Value, set[Axis]] = defaultdict(set)
         for step in reversed(steps):
             spread = set().union(*(self.varies[x] | later[x] for x in step.results))

@@ -141,14 +141,14 @@ def read(
     jobs = (step for step in rewriting.steps if isinstance(step, JobStep))
     if opened := {step for step in jobs if not frame.keeps_job(step)}:
         rewriting, frame = _frame_of(steps, outputs, given, opened, implementation, has_room)
-    folds = _folds(frame, rewriting.steps)
-    made = _made_by_kernel(frame, steps, rewriting.steps, outputs, folds)
+    by_column = _column_reductions(frame, rewriting.steps)
+    made = _made_by_kernel(frame, steps, rewriting.steps, outputs, by_column)
     refuse([] if made else [Obstacle("results that only copy or repeat values")])
     if twice := _computed_twice(steps, outputs, rewriting, frame, made):
         if narrow := narrowed(steps):
             return read(narrow, outputs, implementation, given, has_room)
         return read(steps, outputs, implementation, {*given, *twice}, has_room)
-    builder = Builder(frame, rewriting.steps, rewriting.slicer.windows, made, folds)
+    builder = Builder(frame, rewriting.steps, rewriting.slicer.windows, made, by_column)
     stored = {value: builder.storage.of(value) for value in made}
     return Reading(steps, outputs, builder.program, builder.operands, stored)
 
@@ -172,17 +172,17 @@ def _computed_twice(
     return [x for step in in_kernel if step in twice for x in step.results]
 
 
-def _folds(frame: Frame, steps: Sequence[Step]) -> dict[Value, Step]:
+def _column_reductions(frame: Frame, steps: Sequence[Step]) -> dict[Value, Step]:
     """The reductions of whole rows over leading axes, by their results and by copies of those."""
-    folds: dict[Value, Step] = {}
+    by_column: dict[Value, Step] = {}
     for step in steps:
         x = step.operands[0] if step.operands else None
-        if step.rearranges and x in folds and frame.axes.of(step.result) == frame.axes.of(x):
-            folds[step.result] = folds[x]
+        if step.rearranges and x in by_column and frame.axes.of(step.result) == frame.axes.of(x):
+            by_column[step.result] = by_column[x]
         elif x and frame.reduced(step) & frame.leading and frame.varies[x] == {*frame.order}:
             is_last = x not in frame.late and step.results[0] in frame.late
-            folds |= {step.result: step} if is_last else {}
-    return folds
+            by_column |= {step.result: step} if is_last else {}
+    return by_column
 
 
 def _made_by_kernel(
@@ -190,9 +190,9 @@ def _made_by_kernel(
     original: Sequence[Step],
     steps: Sequence[Step],
     outputs: Sequence[Value],
-    folds: Collection[Value],
+    by_column: Collection[Value],
 ) -> list[Value]:
-    """The last values on the way to `outputs` that are folds, or differ from row to row."""
+    """The last values on the way to `outputs` that reduce columns, or differ by row."""
     computed: set[Value] = set()
     for step in steps:
         if step.operands and (not step.rearranges or step.operands[0] in computed):
@@ -205,7 +205,7 @@ def _made_by_kernel(
     needed, made = set(outputs), set()
     for step in reversed(original):
         for value in needed.intersection(step.results) - frame.early:
-            if value in folds or (value in computed and fills_frame(value)):
+            if value in by_column or (value in computed and fills_frame(value)):
                 made.add(value)
             else:
                 needed.update(step.operands)

@@ -81,7 +81,7 @@ class Slicer:
             step = self.steps[self.positions[x]]
             keys = zip(step.operands, todo[x, own], strict=True)
             operands = tuple(self._slices.get(key, key[0]) for key in keys)
-            self._slices[x, own] = self._again(step, operands, *own)
+            self._slices[x, own] = self._sliced(step, operands, *own)
         return self._slices[value, cut]
 
     def _window(self, x: Value, axis: int, positions: range) -> Value:
@@ -94,7 +94,9 @@ class Slicer:
         self.windows[window] = Window(array, inside)
         return window
 
-    def _again(self, step: Step, operands: tuple[Value, ...], axis: int, positions: range) -> Value:
+    def _sliced(
+        self, step: Step, operands: tuple[Value, ...], axis: int, positions: range
+    ) -> Value:
         if isinstance(step, Move) and step.axis == axis:
             return operands[0]
         result = _resized(step.result, axis, len(positions))

@@ -57,24 +57,24 @@ def part_slices(parts: Mapping[int, int], last: int) -> list[dict[int, slice]]:
 class Result:
     """An array that a program makes, from one output for each of its `parts`.
 
-    With a `reducer` it is a *fold*: its outputs are reduced over the leading axes in `folded`.
+    With a `reducer` it is a *column reduction* of its outputs, over the leading axes in `reduced`.
     """
 
     dtype: np.dtype
     wide: bool
     parts: Mapping[int, int] = field(default_factory=dict)
     reducer: Reducer | None = None
-    folded: tuple[int, ...] = ()
+    reduced: tuple[int, ...] = ()
 
     @property
     def count(self) -> int:
         return math.prod(self.parts.values())
 
-    def shape(self, frame: Shape, folded: bool = True) -> Shape:
-        """The shape of the array, or what it would be if it were not `folded`."""
+    def shape(self, frame: Shape, reduced: bool = True) -> Shape:
+        """The shape of the array, or what it would be if it were not `reduced`."""
         lengths = (*frame[:-1], frame[-1] if self.wide else 1)
         return tuple(
-            1 if folded and axis in self.folded else n * self.parts.get(axis, 1)
+            1 if reduced and axis in self.reduced else n * self.parts.get(axis, 1)
             for axis, n in enumerate(lengths)
         )
 

@@ -118,7 +118,7 @@ class Step:
         """`text`, followed by the line of the user's code that this step comes from."""
         return source.at(text, self.source)
 
-    def reading(self, same: Mapping[Value, Value]) -> Self:
+    def substitute(self, same: Mapping[Value, Value]) -> Self:
         """The step with each operand that is in `same` replaced by the value it stands for."""
         return replace(self, operands=tuple(same.get(x, x) for x in self.operands))
 

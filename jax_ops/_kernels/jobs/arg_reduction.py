@@ -28,7 +28,7 @@ from jax_ops._kernels.xla.reduce import Kind
 
 
 def _on_shard(
-    search: Callable[["Location", Array], Array], job: "Location", place: Place, x: Array
+    search: Callable[["ArgReduction", Array], Array], job: "ArgReduction", place: Place, x: Array
 ) -> list[Array]:
     """`search` finds the extremes of one shard, and the shards then compare theirs."""
     if x.size == 0:
@@ -46,11 +46,11 @@ def _on_shard(
     return [xla.among_shards(x[tuple(at)], index, job.kind, place.across)]
 
 
-def _with_xla(job: "Location", x: Array) -> Array:
+def _with_xla(job: "ArgReduction", x: Array) -> Array:
     return job.definition(x)[0]
 
 
-def _natively(job: "Location", x: Array) -> Array:
+def _natively(job: "ArgReduction", x: Array) -> Array:
     lengths, shape = collapse(x.shape, job.axes), kept_shape(x.shape, job.axes)
     if len(lengths) > 3:  # a vmap has put its axis between those of a slice
         x = jnp.moveaxis(x, job.axes, range(-len(job.axes), 0))
@@ -58,7 +58,7 @@ def _natively(job: "Location", x: Array) -> Array:
     return native.locate(x.reshape(lengths), job.kind, job.dtype).reshape(shape)
 
 
-def _as_rows(job: "Location", x: Any) -> tuple[Value, reading.Reading] | None:
+def _as_rows(job: "ArgReduction", x: Any) -> tuple[Value, reading.Reading] | None:
     """`x` as a matrix and the search of its rows, if they are the slices and fill the chip."""
     spec = as_matrix(x, job.axes)
     if not spec or leaves_gpu_idle(spec) or not 1 < spec.shape[1] < 2**31:
@@ -68,7 +68,7 @@ def _as_rows(job: "Location", x: Any) -> tuple[Value, reading.Reading] | None:
     return matrix, reading.read(*jaxprs.trace(search, [matrix], None), "pallas")
 
 
-def _pallas_refusal(job: "Location", _place: Place, x: Array) -> str | None:
+def _pallas_refusal(job: "ArgReduction", _place: Place, x: Array) -> str | None:
     from jax_ops._kernels.pallas.rows import kernel  # importing Pallas is slow
 
     if not (rows := _as_rows(job, x)):
@@ -80,7 +80,7 @@ def _pallas_refusal(job: "Location", _place: Place, x: Array) -> str | None:
     )
 
 
-def _with_pallas(job: "Location", x: Array) -> Array:
+def _with_pallas(job: "ArgReduction", x: Array) -> Array:
     from jax_ops._kernels.pallas.rows import kernel
 
     rows = _as_rows(job, x)
@@ -91,7 +91,7 @@ def _with_pallas(job: "Location", x: Array) -> Array:
     return index.reshape(kept_shape(x.shape, job.axes)).astype(job.dtype)
 
 
-def _in_two_passes(job: "Location", x: Array) -> Array:
+def _in_two_passes(job: "ArgReduction", x: Array) -> Array:
     """Pallas finds the extremes, and XLA where they are."""
     route = Route(Reduction(job.kind, job.axes), (), ("pallas",), "pallas")
     ordered = xla.keys(x, job.kind)
@@ -100,7 +100,7 @@ def _in_two_passes(job: "Location", x: Array) -> Array:
 
 
 @dataclasses.dataclass(frozen=True)
-class Location:
+class ArgReduction:
     """Where the extreme of each slice over `axes` first occurs. Unsharded, they have `lengths`."""
 
     kind: Kind
@@ -138,7 +138,7 @@ class Location:
     def reduced_axes(self, ndim: int) -> tuple[int, ...]:
         return self.axes
 
-    def over_rows(self, ndim: int) -> "Location":
+    def over_rows(self, ndim: int) -> "ArgReduction":
         return dataclasses.replace(self, axes=(ndim - 1,), lengths=(math.prod(self.lengths),))
 
     def definition(self, *operands: Array) -> list[Array]:
@@ -151,7 +151,7 @@ class Location:
 
     def batched(
         self, operands: Sequence[Array], axes: Sequence[Any]
-    ) -> tuple["Location", Sequence[Array], int]:
+    ) -> tuple["ArgReduction", Sequence[Array], int]:
         return dataclasses.replace(self, axes=shift_axes(self.axes, axes[0])), operands, axes[0]
 
     def tangents(

@@ -15,7 +15,7 @@ from jax_ops._kernels.cpu.rows import call as native
 from jax_ops._kernels.dispatch.job import Kernel, Place, traced_types, untimed
 from jax_ops._kernels.ir.program import Result, RowProgram
 from jax_ops._kernels.passes.elementary import elementary
-from jax_ops._kernels.passes.simplify import without_disguises, without_guards
+from jax_ops._kernels.passes.simplify import without_guards, without_opaque
 from jax_ops._kernels.xla.replay import joined, replay, viewed
 
 # What a transformation has made of a fused function.
@@ -91,7 +91,7 @@ class Fusion:
 
     @functools.cached_property
     def elementary(self) -> RowProgram:
-        return without_disguises(elementary(self.program))
+        return without_opaque(elementary(self.program))
 
     @functools.cached_property
     def simplified(self) -> RowProgram:
@@ -107,7 +107,9 @@ class Fusion:
 
     def reduced_axes(self, ndim: int) -> tuple[int, ...]:
         row = (*self.program.groups, ndim - 1) if self.program.reduces else ()
-        return tuple(sorted({*row, *(a for result in self.program.results for a in result.folded)}))
+        return tuple(
+            sorted({*row, *(a for result in self.program.results for a in result.reduced)})
+        )
 
     def over_rows(self, ndim: int) -> "Fusion":
         return self
@@ -123,7 +125,7 @@ class Fusion:
             whole = functools.reduce(jnp.logical_or, (x != x for x in inputs))
 
             def of_one(result: Result) -> Array:
-                part = whole.any((*result.folded, *(() if result.wide else (-1,))), keepdims=True)
+                part = whole.any((*result.reduced, *(() if result.wide else (-1,))), keepdims=True)
                 return joined(result, [part] * result.count).astype(result.dtype)
 
             return list(map(of_one, self.program.results))

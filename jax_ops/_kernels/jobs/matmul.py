@@ -35,52 +35,52 @@ def _on_shard(side: Coded, place: Place) -> Coded:
     return side
 
 
-def _sides(job: "Product", place: Place, *operands: Array) -> tuple[Coded, Coded]:
+def _sides(job: "Matmul", place: Place, *operands: Array) -> tuple[Coded, Coded]:
     """`x` as [..., K] and `w` as it lies, with blocks on the axes of the matrices alone."""
     x, w = (_on_shard(side, place) for side in job.structure.unflatten(operands))
     leading = range(w.values.ndim - 2)
     return x.without_axis(job.columns).spread(leading), w.spread(leading)
 
 
-def _as_k_by_n(job: "Product", place: Place, *operands: Array) -> tuple[Coded, Coded]:
+def _as_k_by_n(job: "Matmul", place: Place, *operands: Array) -> tuple[Coded, Coded]:
     x, w = _sides(job, place, *operands)
     return x, w.mT if job.transposed else w
 
 
-def _in_xla(job: "Product", place: Place, *operands: Array) -> list[Array]:
+def _in_xla(job: "Matmul", place: Place, *operands: Array) -> list[Array]:
     lanes = 1 if place.platform else job.shards
 
-    def product(axis: int, x: Coded, w: Coded) -> Array:
+    def matmul(axis: int, x: Coded, w: Coded) -> Array:
         """The first axis of `w` is this `axis` of `x`."""
         if w.values.ndim == 2:
-            return xla.product(x, w, lanes, place.across)
+            return xla.matmul(x, w, lanes, place.across)
         if w.values.shape[0] == 1:
-            return product(axis + 1, x, w.without_axis(0))
+            return matmul(axis + 1, x, w.without_axis(0))
         if x.values.shape[axis] == 1:
-            return jax.vmap(functools.partial(product, axis, x.without_axis(axis)), 0, axis)(w)
-        return jax.vmap(functools.partial(product, axis), (axis, 0), axis)(x, w)
+            return jax.vmap(functools.partial(matmul, axis, x.without_axis(axis)), 0, axis)(w)
+        return jax.vmap(functools.partial(matmul, axis), (axis, 0), axis)(x, w)
 
-    return [jnp.expand_dims(product(0, *_as_k_by_n(job, place, *operands)), job.contracted)]
+    return [jnp.expand_dims(matmul(0, *_as_k_by_n(job, place, *operands)), job.contracted)]
 
 
-def _types(job: "Product", place: Place, operands: Sequence[Any]) -> tuple[Coded, Coded]:
+def _types(job: "Matmul", place: Place, operands: Sequence[Any]) -> tuple[Coded, Coded]:
     specs = (jax.ShapeDtypeStruct(x.shape, x.dtype) for x in operands)
     return jax.eval_shape(functools.partial(_as_k_by_n, job, place), *specs)
 
 
-def _native_refusal(job: "Product", place: Place, *operands: Array) -> str | None:
+def _native_refusal(job: "Matmul", place: Place, *operands: Array) -> str | None:
     x, w = _types(job, place, operands)
     if place.across and xla.is_one_integer_sum(x, w, lax.axis_size(place.across)):
         return "K is split over devices, whose sums are added before they are rounded"
     return host.obstacle(place) or native.refusal(x, w)
 
 
-def _native_drawback(job: "Product", _place: Place, *operands: Array) -> str | None:
+def _native_drawback(job: "Matmul", _place: Place, *operands: Array) -> str | None:
     w = job.structure.unflatten(operands)[1]
     return host.problem() or native.drawback(w.values.shape[job.columns])
 
 
-def _natively(job: "Product", place: Place, *operands: Array) -> list[Array]:
+def _natively(job: "Matmul", place: Place, *operands: Array) -> list[Array]:
     x, w = _sides(job, place, *operands)
     stack = w.values.shape[:-2]
     leading = jnp.broadcast_shapes(stack, x.values.shape[:-1])
@@ -102,12 +102,12 @@ def _natively(job: "Product", place: Place, *operands: Array) -> list[Array]:
     return [jnp.expand_dims(result, job.contracted)]
 
 
-def _unless_on_a_shard(job: "Product", place: Place, *operands: Array) -> str | None:
+def _unless_on_a_shard(job: "Matmul", place: Place, *operands: Array) -> str | None:
     return None if place.layout else _native_refusal(job, place, *operands)
 
 
 @dataclasses.dataclass(frozen=True)
-class Product:
+class Matmul:
     """Multiply `x` by `w`, whose arrays are the leaves of this `structure` of two `Coded`s.
 
     All arrays end with the axes K and N, or if `transposed` with N and K. `x` has length 1 on N,
@@ -133,7 +133,7 @@ class Product:
     )
 
     @classmethod
-    def of(cls, x: Coded, w: Coded, transposed: bool) -> tuple["Product", list[Array]]:
+    def of(cls, x: Coded, w: Coded, transposed: bool) -> tuple["Matmul", list[Array]]:
         """The job and its operands, for sides that have its axes."""
         operands, structure = jax.tree.flatten((x, w))
         shorts = (
@@ -188,7 +188,7 @@ class Product:
 
     def batched(
         self, operands: Sequence[Array], axes: Sequence[int | None]
-    ) -> tuple["Product", Sequence[Array], int]:
+    ) -> tuple["Matmul", Sequence[Array], int]:
         def in_front(array: Array, axis: int | None) -> Array:
             return array[None] if axis is None else jnp.moveaxis(array, axis, 0)
 
@@ -198,7 +198,7 @@ class Product:
             return dataclasses.replace(side, blocks=(1, *side.blocks))
 
         x, w = map(joined, self.structure.unflatten(map(in_front, operands, axes)))
-        return *Product.of(x, w, self.transposed), 0
+        return *Matmul.of(x, w, self.transposed), 0
 
     def tangents(
         self, operands: Sequence[Array], tangents: Sequence[Any], results: Sequence[Array]

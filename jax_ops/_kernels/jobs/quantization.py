@@ -24,7 +24,7 @@ from jax_ops._kernels.jobs.collapse import collapse, kept_shape
 from jax_ops._kernels.jobs.matrix import TWO_PASSES, as_matrix, leaves_gpu_idle
 from jax_ops._kernels.jobs.reduction import Reduction
 from jax_ops._kernels.passes.elementary import trace_rows
-from jax_ops._kernels.passes.simplify import without_disguises, without_guards
+from jax_ops._kernels.passes.simplify import without_guards, without_opaque
 from jax_ops._kernels.xla import quantize as xla
 from jax_ops._kernels.xla.reduce import plain
 
@@ -73,7 +73,7 @@ def _natively(job: "Quantization", _place: Place, x: Array) -> list[Array]:
 
 def _program(job: "Quantization", operands: Sequence[Any]) -> RowProgram:
     types = _in_rows(job, operands)
-    return without_disguises(trace_rows(job.over_rows(types[0].ndim).definition, *types))
+    return without_opaque(trace_rows(job.over_rows(types[0].ndim).definition, *types))
 
 
 def _as_program(
@@ -131,7 +131,7 @@ def _in_two_kernels(job: "Quantization", place: Place, x: Array, *outer: Array) 
         return job.from_statistics(x, others[: len(stats)], others[len(stats) :])[0]
 
     operands = x, *stats, *outer
-    program = without_guards(without_disguises(trace_rows(codes, *operands)))
+    program = without_guards(without_opaque(trace_rows(codes, *operands)))
     parameters = job.from_statistics(x, stats, outer)[1:]
     return [*generated.run(program, Place(None), *operands), *parameters]
 

@@ -17,9 +17,9 @@ def trace_rows(function: Callable[..., Any], *operands: Any) -> RowProgram:
     kept, same = [], dict[Value, Value]()
     for step in steps:
         if step.rearranges:
-            same[step.result] = step.reading(same).operands[0]
+            same[step.result] = step.substitute(same).operands[0]
         else:
-            kept.append(step.reading(same))
+            kept.append(step.substitute(same))
     results = tuple(Result(value.dtype, value.shape == frame) for value in outputs)
     views = tuple(View(number, {}) for number in range(len(inputs)))
     return RowProgram(inputs, views, (), tuple(outputs), results, len(frame)).with_steps(kept, same)
@@ -29,12 +29,12 @@ def elementary(program: RowProgram) -> RowProgram:
     """`program` with each kernel job replaced by the `lax` primitives of its plain definition."""
     steps: list[Step] = []
     same: dict[Value, Value] = {}
-    for step in (step.reading(same) for step in program.steps):
+    for step in (step.substitute(same) for step in program.steps):
         if not isinstance(step, JobStep):
             steps.append(step)
             continue
         (x,) = step.operands
         inner = trace_rows(step.job.over_rows(2).definition, jax.ShapeDtypeStruct((2, 2), x.dtype))
-        steps += [part.reading({inner.inputs[0]: x}) for part in inner.steps]
+        steps += [part.substitute({inner.inputs[0]: x}) for part in inner.steps]
         same.update(zip(step.results, inner.outputs, strict=True))
     return program.with_steps(steps, same)

@@ -34,39 +34,41 @@ class Geometry:
 
     `shape` is the frame, of at least two axes and with each below `limit` if merging can be. The
     `arrays` are the operands and then the results. They also have the axes of parts, so `kept`
-    gives their axis for each of the frame's. A fold has its shape from before folding, and a kernel
-    may fold those in `chunked` along the frame's `fold_axis`, a chunk of rows at a time.
+    gives their axis for each of the frame's. A column reduction has its unreduced shape, and a
+    kernel may reduce those in `chunked` along the frame's `chunk_axis`, a chunk of rows at a time.
     """
 
     def __init__(self, program: RowProgram, shapes: Sequence[Shape], limit: float = math.inf):
         self.program, self.full = program, program.frame(shapes)
-        unfolded = [result.shape(self.full, folded=False) for result in program.results]
+        unreduced = [result.shape(self.full, reduced=False) for result in program.results]
         self._runs = self._merge([*shapes, *(r.shape(self.full) for r in program.results)], limit)
         self.kept = [i for i, run in enumerate(self._runs) if not self._holds_parts(run)]
         self.shape = tuple(self.merged(self.full)[i] for i in self.kept)
-        self.arrays = [self.merged(shape) for shape in (*shapes, *unfolded)]
+        self.arrays = [self.merged(shape) for shape in (*shapes, *unreduced)]
         self.operands = len(shapes)
         self.inputs = [self._access(view, view.array) for view in program.views]
         self.outputs = [self._access(view, len(shapes) + view.array) for view in program.places]
         self.group_axes = self._among(program.groups)
         self.groups = math.prod(self.shape[axis] for axis in self.group_axes)
 
-        folds = {
-            len(shapes) + number: set(self._among(result.folded)) - set(self.group_axes)
+        reduced = {
+            len(shapes) + number: set(self._among(result.reduced)) - set(self.group_axes)
             for number, result in enumerate(program.results)
             if result.wide
         }
-        counts = Counter(axis for axes in folds.values() for axis in axes)
-        self.fold_axis = max(sorted(counts), key=lambda a: (counts[a], self.shape[a]), default=None)
-        self.chunked = [array for array, axes in folds.items() if self.fold_axis in axes]
+        counts = Counter(axis for axes in reduced.values() for axis in axes)
+        self.chunk_axis = max(
+            sorted(counts), key=lambda a: (counts[a], self.shape[a]), default=None
+        )
+        self.chunked = [array for array, axes in reduced.items() if self.chunk_axis in axes]
 
     def _holds_parts(self, run: Sequence[int]) -> bool:
         return bool(run) and self.full[run[0]] == 1 and run[0] != self.program.ndim - 1
 
     def _merge(self, shapes: Sequence[Shape], limit: float) -> list[list[int]]:
         program, last = self.program, self.program.ndim - 1
-        folds = any(result.folded for result in program.results)
-        counts_columns = program.reduces or program.column or program.cut_axes or folds
+        reduces_columns = any(result.reduced for result in program.results)
+        counts_columns = program.reduces or program.column or program.cut_axes or reduces_columns
         alone = {*program.cut_axes, *([last] if counts_columns else [])}
         runs: list[list[int]] = []
         previous = None
@@ -109,10 +111,10 @@ class Geometry:
         return self.program.results[array - self.operands]
 
     def in_chunks(self, array: int, chunks: int) -> Shape:
-        """The shape of an array, with this length along the fold axis if it is `chunked`."""
+        """The shape of an array, with this length along the chunk axis if it is `chunked`."""
         shape = list(self.arrays[array])
-        if array in self.chunked and self.fold_axis is not None:
-            shape[self.kept[self.fold_axis]] = chunks
+        if array in self.chunked and self.chunk_axis is not None:
+            shape[self.kept[self.chunk_axis]] = chunks
         return tuple(shape)
 
     @functools.cached_property

@@ -12,12 +12,12 @@ from jax_ops._kernels.ir.steps import Step, Value
 _PASS_NAN_ON = {"add", "sub", "mul", "div"}
 
 
-def without_disguises(program: RowProgram) -> RowProgram:
+def without_opaque(program: RowProgram) -> RowProgram:
     """An elementary program without `opaque` and the selects that it feeds.
 
     A value that was wide may become a constant, or one with a number for each row.
     """
-    return _rewrite(program, lambda step, _: _undisguised(step) or step)
+    return _rewrite(program, lambda step, _: _seen_through(step) or step)
 
 
 def without_guards(program: RowProgram) -> RowProgram:
@@ -35,7 +35,7 @@ def _rewrite(
     made_by: dict[Value, Step] = {}
     same: dict[Value, Value] = {}
     first: dict[Hashable, Value] = {}
-    for step in (step.reading(same) for step in program.steps):
+    for step in (step.substitute(same) for step in program.steps):
         instead = rule(step, made_by)
         if isinstance(instead, Value):
             same[step.result] = instead
@@ -59,7 +59,7 @@ def _is_choice(step: Step) -> bool:
     )
 
 
-def _undisguised(step: Step) -> Value | None:
+def _seen_through(step: Step) -> Value | None:
     first, *others = step.operands
     if step.name == "jax_ops_opaque":
         return first

@@ -94,7 +94,7 @@ def worth_keeping(program: RowProgram, wide: set[Value], streamed: Sequence[Valu
     return min(latest, inputs, key=bytes_per_column)
 
 
-def needed_again(
+def shared_by_sweeps(
     program: RowProgram, wide: set[Value], wide_outputs: Collection[int]
 ) -> dict[Value, int]:
     """What to keep so that no step runs twice, and the first sweep that needs each such value."""

@@ -1,4 +1,4 @@
-"""An operand of a product: codes, and their parameters for each block."""
+"""An operand of a matmul: codes, and their parameters for each block."""
 
 import dataclasses
 import functools

@@ -1,4 +1,4 @@
-"""The product of two quantised matrices: integer sums in int32, rescaled in float32.
+"""The matmul of two quantised matrices: integer sums in int32, rescaled in float32.
 
 The contraction is cut into chunks, within which every scale and offset is constant and no sum can
 overflow. Weights with a scale for each column make one chunk, and so one `dot` on their own buffer.
@@ -18,7 +18,7 @@ from jax_ops._kernels.xla.coded import Coded, stretch
 from jax_ops._kernels.xla.rounding import rounded
 
 
-def product(x: Coded, w: Coded, shards: int = 1, across: tuple[Hashable, ...] = ()) -> Array:
+def matmul(x: Coded, w: Coded, shards: int = 1, across: tuple[Hashable, ...] = ()) -> Array:
     """[..., K] by [K, N], in float32.
 
     Either XLA may split K over as many as `shards` devices, or this is one shard of a K that is
@@ -49,7 +49,7 @@ def longest_sum(x: Coded, w: Coded) -> float:
 
 
 def is_one_integer_sum(x: Coded, w: Coded, parts: int) -> bool:
-    """Whether int32 holds the whole product of operands of which these are one of `parts`."""
+    """Whether int32 holds the whole matmul of operands of which these are one of `parts`."""
     depth = x.values.shape[-1] * parts
     return depth <= min(x.block(-1), w.block(-2)) and depth <= longest_sum(x, w) < math.inf
 
@@ -166,7 +166,7 @@ def _sum_of_chunks(chunks: Any, count: int, lanes: int) -> Array:
 
 
 def _chunk_product(x: Coded, w: Coded, count: Any, across: tuple[Hashable, ...] = ()) -> Array:
-    """The product of one chunk, whose first `count` positions are no padding."""
+    """The matmul of one chunk, whose first `count` positions are no padding."""
     if _is_integer(x) and _is_integer(w):
         total = _integer_sums(x, w, count, lambda part: lax.psum(part, across) if across else part)
     elif any(_is_integer(side) or side.offset is not None for side in (x, w)):

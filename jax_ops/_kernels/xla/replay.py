@@ -55,7 +55,7 @@ def replay(program: RowProgram, place: Place, *operands: Array) -> list[Array]:
         for value, (number, _) in zip(program.outputs, program.places, strict=True):
             result = program.results[number]
             x = read(value, range(len(frame) - (not result.wide)))
-            parts[number].append(_folded(result, place, x, result.folded))
+            parts[number].append(_over_columns(result, place, x, result.reduced))
     return list(map(joined, program.results, parts))
 
 
@@ -110,21 +110,21 @@ def _over(reducer: Reducer, x: Array, axes: tuple[int, ...], seek_nan: bool) -> 
     return lax.expand_dims(reducer.finish(x, axes), axes)
 
 
-def _folded(result: Result, place: Place, x: Array, axes: tuple[int, ...]) -> Array:
+def _over_columns(result: Result, place: Place, x: Array, axes: tuple[int, ...]) -> Array:
     if result.reducer:
         x = _over(result.reducer, x, axes, place.platform != "cuda")
-        if across := place.splitting(result.folded):
+        if across := place.splitting(result.reduced):
             x = result.reducer.collective(x, across)
     return x.astype(result.dtype)
 
 
 def from_kernel(geometry: Geometry, place: Place, arrays: Sequence[Array]) -> list[Array]:
-    """The results, from what a kernel wrote on the merged axes. This combines a fold's chunks."""
+    """The results, from what a kernel wrote on the merged axes. This combines any chunks."""
 
     def finish(result: Result, x: Array, shape: Shape) -> Array:
         lengths = zip(x.shape, geometry.merged(shape), strict=True)
         axes = tuple(axis for axis, (own, final) in enumerate(lengths) if own != final)
-        return _folded(result, place, x, axes).reshape(shape)
+        return _over_columns(result, place, x, axes).reshape(shape)
 
     pairs = zip(geometry.program.results, arrays, strict=True)
     return [finish(result, x, result.shape(geometry.full)) for result, x in pairs]

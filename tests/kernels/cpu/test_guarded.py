@@ -44,7 +44,7 @@ def test_the_chains_of_models(rng, target, name, shape):
 
 
 @pytest.mark.parametrize("seeds", [slow_unless(i == 0, range(i, i + 12)) for i in (0, 12, 24, 36)])
-def test_random_cuts_picks_and_folds(target, seeds):
+def test_random_cuts_picks_and_column_reductions(target, seeds):
     kernels = 0
     for function, arrays in map(random_rows.draw, seeds):
         with contextlib.suppress(Inexpressible):

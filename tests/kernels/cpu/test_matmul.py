@@ -13,7 +13,7 @@ from jax_ops._kernels.xla.coded import Coded
 from jax_ops._ops.quantized_array import blocks, parts
 from tests.support import guarded
 from tests.support.arrays import assert_same, named, sample
-from tests.support.matmul import ACTIVATIONS, E4M3, E5M2, WEIGHTS, as_multiplied, assert_product
+from tests.support.matmul import ACTIVATIONS, E4M3, E5M2, WEIGHTS, as_multiplied, assert_matmul
 from tests.support.rows import slow_unless
 
 f32 = np.float32
@@ -70,7 +70,7 @@ def test_every_format_in_both_layouts(rng, multiply, options, activations, shape
     w = ops.dynamic_quantize(sample(rng, (depth, columns), f32), 0, **options)
     x = as_multiplied(sample(rng, (rows, depth), f32), w, activations)
     result = multiply(x, w, False)
-    assert_product(result, x, w)
+    assert_matmul(result, x, w)
     assert_same(multiply(x, w, True), result)
     if x.dtype == np.int8:
         assert_same(result, ops.quantized_matmul(x, w, implementation="xla"))

@@ -9,7 +9,7 @@ import pytest
 import jax_ops as ops
 from tests.support import oracle
 from tests.support.arrays import assert_same, named, sample
-from tests.support.matmul import assert_product
+from tests.support.matmul import assert_matmul
 from tests.support.meshes import automatic, explicit, on
 from tests.support.programs import Program
 
@@ -78,7 +78,7 @@ def test_the_product(rng, devices, options, depth, spec):
         return ops.quantized_matmul(x, ops.dynamic_quantize(w, 0, **options))
 
     result = jax.jit(product)(devices.put(x, None, spec[0]), devices.put(w, *spec))
-    assert_product(result, ops.dynamic_quantize(x), ops.dynamic_quantize(w, 0, **options))
+    assert_matmul(result, ops.dynamic_quantize(x), ops.dynamic_quantize(w, 0, **options))
 
 
 @pytest.mark.thorough

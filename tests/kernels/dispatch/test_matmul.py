@@ -9,7 +9,7 @@ from jax.sharding import PartitionSpec as P
 
 import jax_ops as ops
 from tests.support.arrays import assert_same, sample
-from tests.support.matmul import UINT8, as_multiplied, assert_product, coded, exactly
+from tests.support.matmul import UINT8, as_multiplied, assert_matmul, coded, exactly
 from tests.support.meshes import MESHES, SHARD, explicit, on, on_every_kind
 from tests.support.programs import Program, generated_kernels
 
@@ -37,9 +37,9 @@ def with_gradient(layer):
     return compute
 
 
-def assert_product_and_gradient(program, x, w):
+def assert_matmul_and_gradient(program, x, w):
     result, gradient = program.result
-    assert_product(result, coded(x, -1), w)
+    assert_matmul(result, coded(x, -1), w)
     np.testing.assert_allclose(gradient, np.broadcast_to(exactly(w).sum(1), x.shape), atol=1e-5)
 
 
@@ -48,7 +48,7 @@ def assert_product_and_gradient(program, x, w):
 def test_a_product_of_sharded_rows_needs_no_collective(devices, x, w):
     layer = devices.mapped(jax.vmap(ops.quantized_matmul, (0, None)), w)
     program = Program.run(with_gradient(layer), devices.by_rows(x), devices.put(w))
-    assert_product_and_gradient(program, x, w)
+    assert_matmul_and_gradient(program, x, w)
     assert (program.collectives, program.kernel_inputs) == ({}, {SHARD})
 
 
@@ -57,7 +57,7 @@ def test_a_product_of_sharded_rows_needs_no_collective(devices, x, w):
 def test_a_split_contraction_costs_all_reduces_of_the_result(devices, x, w):
     layer = with_gradient(devices.mapped(lambda x, w: ops.quantized_matmul(x, w, 0.0), w))
     program = Program.run(layer, devices.by_columns(x), split_contraction(devices, w))
-    assert_product_and_gradient(program, x, w)
+    assert_matmul_and_gradient(program, x, w)
     assert program.only_all_reduces(8 * 12)
 
 
@@ -74,7 +74,7 @@ def test_an_eager_product_with_a_split_contraction_has_the_bits_of_one_device(de
 def test_a_product_with_sharded_weight_columns_needs_no_collective(devices, x, w):
     bias = devices.put(np.zeros(12, f32), "b")
     program = Program.run(ops.quantized_matmul, devices.put(x), devices.put(w, None, "b"), bias)
-    assert_product(program.result, coded(x, -1), w)
+    assert_matmul(program.result, coded(x, -1), w)
     assert not program.collectives
     assert program.result.addressable_shards[0].data.shape == (8, 3)
 
@@ -84,7 +84,7 @@ def test_a_product_with_every_operand_sharded_over_one_explicit_axis(rng, x):
     layer = with_gradient(lambda x, weights: ops.quantized_matmul(x, *weights))
     weights = devices.put(w, None, "b"), devices.put(np.zeros(12, f32), "b")
     program = Program.run(layer, devices.by_rows(x), weights)
-    assert_product_and_gradient(program, x, w)
+    assert_matmul_and_gradient(program, x, w)
 
 
 @on("automatic", "explicit")
@@ -92,7 +92,7 @@ def test_a_product_with_groups_that_span_two_devices(devices, rng, x):
     w = coded(sample(rng, (64, 12), f32), 0, group_size=32)
     placed = ops.QuantizedArray(devices.put(w.values, "b"), devices.put(w.scale))
     program = Program.run(with_gradient(ops.quantized_matmul), devices.by_columns(x), placed)
-    assert_product_and_gradient(program, x, w)
+    assert_matmul_and_gradient(program, x, w)
     assert set(program.collectives) == {"all-reduce"}
 
 
@@ -102,7 +102,7 @@ def test_a_manual_product_with_rows_and_columns_on_different_mesh_axes(x, w):
     program = Program.run(
         with_gradient(jax.shard_map(ops.quantized_matmul, mesh=mesh, **specs)), x, w
     )
-    assert_product_and_gradient(program, x, w)
+    assert_matmul_and_gradient(program, x, w)
     assert program.only_all_reduces(x.size // 2)
 
 
@@ -138,7 +138,7 @@ def test_the_kernel_runs_on_each_shard(rng, devices, transposed, split, options,
     rows = devices.put(x, *{"rows": ["b"], "columns": [], "K": [None, "b"]}[split])
     layer = functools.partial(ops.quantized_matmul, activations=activations, transposed=transposed)
     program = Program.run(layer, rows, stored)
-    assert_product(program.result, as_multiplied(x, w, activations), w)
+    assert_matmul(program.result, as_multiplied(x, w, activations), w)
     assert program.only_all_reduces(8 * 256) if split == "K" else not program.collectives
     assert generated_kernels(jax.jit(layer).lower(rows, stored).compile())
 
@@ -156,7 +156,7 @@ def test_a_split_integer_sum_keeps_the_bits_of_the_kernel(rng, devices, options)
 def test_a_short_last_group_is_not_split(rng, devices):
     x, w = sample(rng, (8, 128), f32), wide(rng, group_size=40)
     result = ops.quantized_matmul(devices.by_columns(x), placed(devices, w, 0))
-    assert_product(result, coded(x, -1), w)
+    assert_matmul(result, coded(x, -1), w)
 
 
 @on_every_kind
@@ -165,6 +165,6 @@ def test_the_gradient_of_a_weight_only_product(devices, rng):
     layer = devices.mapped(functools.partial(ops.quantized_matmul, activations="float"), w)
     program = Program.run(with_gradient(layer), devices.by_rows(x), devices.put(w))
     result, gradient = program.result
-    assert_product(result, as_multiplied(x, w, "float"), w)
+    assert_matmul(result, as_multiplied(x, w, "float"), w)
     np.testing.assert_allclose(gradient, np.broadcast_to(exactly(w).sum(1), x.shape), atol=1e-4)
     assert not program.collectives

@@ -40,7 +40,7 @@ def extremes_over_two_axes(count, xp, x):
 
 
 @dataclasses.dataclass(frozen=True)
-class Fold:
+class ColumnReduction:
     """A fused `function`. With no `room` in shared memory, even a few sums lie in the results."""
 
     function: Callable
@@ -65,15 +65,23 @@ class Fold:
 
 # A short row takes one warp or less, so an odd number of them leaves three warps spare.
 WITH_SPARE_THREADS = {
-    Fold(sums, 1, (9, 96)): "shared memory",
-    Fold(sums, 1, (9, 96), room=False): "array",
+    ColumnReduction(sums, 1, (9, 96)): "shared memory",
+    ColumnReduction(sums, 1, (9, 96), room=False): "array",
 }
-PAST_96_KIB = {Fold(sums, 25, (9, 1024)): "array"}
+PAST_96_KIB = {ColumnReduction(sums, 25, (9, 1024)): "array"}
 _BOTH = [sums, sums_after_a_reduction]
-FOLDS = [
-    *(Fold(f, 2, shape) for f in _BOTH for shape in [(19, 7), (18, 1076), (9, 9001), (9, 16384)]),
-    *(Fold(f, 2, shape, room=False) for f in _BOTH for shape in [(19, 2), (18, 64), (36, 1024)]),
-    *(Fold(extremes_over_two_axes, 1, (9, 5, 128), room) for room in (True, False)),
+CASES = [
+    *(
+        ColumnReduction(f, 2, shape)
+        for f in _BOTH
+        for shape in [(19, 7), (18, 1076), (9, 9001), (9, 16384)]
+    ),
+    *(
+        ColumnReduction(f, 2, shape, room=False)
+        for f in _BOTH
+        for shape in [(19, 2), (18, 64), (36, 1024)]
+    ),
+    *(ColumnReduction(extremes_over_two_axes, 1, (9, 5, 128), room) for room in (True, False)),
 ]
 SOFTMAX = [(9002, bfloat16), (9001, f32)]
 
@@ -115,7 +123,7 @@ def through_matrices():
 
 LAUNCHES = Launches(
     {
-        **{str(fold): fold for fold in [*WITH_SPARE_THREADS, *PAST_96_KIB, *FOLDS]},
+        **{str(case): case for case in [*WITH_SPARE_THREADS, *PAST_96_KIB, *CASES]},
         **{f"softmax {case[0]}": functools.partial(softmax, *case) for case in SOFTMAX},
         "matrices": through_matrices,
     }
@@ -129,29 +137,29 @@ def compile_calls(*calls):
 
 
 @pytest.mark.parametrize(
-    "folds", [WITH_SPARE_THREADS, slow_unless(False, PAST_96_KIB)], ids=["small", "past 96 KiB"]
+    "cases", [WITH_SPARE_THREADS, slow_unless(False, PAST_96_KIB)], ids=["small", "past 96 KiB"]
 )
-def test_spare_threads_add_between_barriers(folds):
-    batch = compile_calls(*folds)
+def test_spare_threads_add_between_barriers(cases):
+    batch = compile_calls(*cases)
     without = {
         name: dataclasses.replace(batch[name], ptx=re.sub(r"bar\.sync.*", "", batch[name].ptx))
         for name in batch
     }
-    for fold, memory in folds.items():
-        fold.check(batch)
+    for case, memory in cases.items():
+        case.check(batch)
         with pytest.raises(emulator.Fault, match=f"in {memory}.* no barrier"):
-            fold.check(without)
+            case.check(without)
 
 
 @pytest.fixture(scope="module")
-def compiled_folds():
-    return compile_calls(*FOLDS)
+def compiled_cases():
+    return compile_calls(*CASES)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("fold", FOLDS, ids=str)
-def test_a_fold_has_no_race(compiled_folds, fold):
-    fold.check(compiled_folds)
+@pytest.mark.parametrize("case", CASES, ids=str)
+def test_a_column_reduction_has_no_race(compiled_cases, case):
+    case.check(compiled_cases)
 
 
 @pytest.mark.thorough

@@ -31,14 +31,14 @@ def kernels(function, *specs):
 def planned(function, *specs):
     from jax_ops._kernels.pallas.rows import schedule as rows
 
-    plans = []
+    schedules = []
 
-    def plan(*arrays):
+    def schedule_of(*arrays):
         reading, _, operands = read(function, *arrays)
-        plans.append(rows.plan_for(reading.program, [x.shape for x in operands]))
+        schedules.append(rows.schedule_for(reading.program, [x.shape for x in operands]))
 
-    jax.eval_shape(plan, *specs)
-    return plans[0]
+    jax.eval_shape(schedule_of, *specs)
+    return schedules[0]
 
 
 SHAPES = itertools.product([1, 2, 3, 8, 24, 33, 128, 136, 257, 2056, *WIDTHS], [1, 3, 1001])

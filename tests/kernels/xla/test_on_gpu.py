@@ -16,7 +16,7 @@ import jax_ops as ops
 from tests.support.arrays import NEWER_FORMATS, SCHEMES, assert_same, mode_for, named, sample
 from tests.support.gpu import compiler, hlo
 from tests.support.gpu.compiler import Case, spec
-from tests.support.matmul import symmetric_product
+from tests.support.matmul import symmetric_matmul
 from tests.support.rounding_chains import INEXACT, NUMPY, STEPS, chain
 
 f32 = np.float32
@@ -79,7 +79,7 @@ QUICK = {
     "float64 and back": on_both(lambda m, x: m.cast(m.cast(x, f32), np.float64), "float64", 1),
     "product": Check(
         lambda x, w, scale: ops.cast(ops.quantized_matmul(x, _weights(ops, w, scale)), f32),
-        lambda x, w, scale: symmetric_product(x, _weights(NUMPY, w, scale), f32(0)).astype(f32),
+        lambda x, w, scale: symmetric_matmul(x, _weights(NUMPY, w, scale), f32(0)).astype(f32),
         "bfloat16",
         3,
     ),

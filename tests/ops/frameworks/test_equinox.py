@@ -8,7 +8,7 @@ import numpy as np
 import jax_ops as ops
 from tests.support.arrays import assert_same, sample
 from tests.support.layers import call, norm_total, total
-from tests.support.matmul import coded, exactly, symmetric_product
+from tests.support.matmul import coded, exactly, symmetric_matmul
 from tests.support.oracle import round_trip
 
 f32 = np.float32
@@ -27,7 +27,7 @@ class EquinoxLinear(eqx.Module):
 
 def test_a_layer_runs_eagerly_and_under_jit(x, weights, bias):
     layer = EquinoxLinear(weights, bias)
-    expected = symmetric_product(x, coded(weights, 0), bias)
+    expected = symmetric_matmul(x, coded(weights, 0), bias)
     assert_same([layer(x), eqx.filter_jit(call)(layer, x)], [expected] * 2)
 
 
@@ -59,7 +59,7 @@ def test_equinox_builds_an_ensemble_and_saves_it(rng, x, tmp_path):
     loaded = eqx.tree_deserialise_leaves(tmp_path / "layers.eqx", build(0 * weights, 0 * biases))
     results = eqx.filter_vmap(call, in_axes=(0, None))(loaded, x)
     for result, w, bias in zip(results, weights, biases, strict=True):
-        assert_same(result, symmetric_product(x, coded(w, 0), bias))
+        assert_same(result, symmetric_matmul(x, coded(w, 0), bias))
 
 
 def test_a_fused_equinox_module_has_gradients(x):

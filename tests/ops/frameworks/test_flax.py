@@ -10,7 +10,7 @@ from tests.support import oracle
 from tests.support.arrays import assert_same, sample
 from tests.support.flax import require_flax
 from tests.support.layers import call, norm_total, total
-from tests.support.matmul import coded, exactly, symmetric_product
+from tests.support.matmul import coded, exactly, symmetric_matmul
 
 require_flax()
 from flax import nnx  # noqa: E402
@@ -47,7 +47,7 @@ class BareNnxLinear(nnx.Module):
 @pytest.mark.parametrize("module", [NnxLinear, BareNnxLinear])
 def test_a_layer_runs_eagerly_and_under_jit(module, x, weights, bias):
     layer = module(weights, bias)
-    expected = symmetric_product(x, coded(weights, 0), bias)
+    expected = symmetric_matmul(x, coded(weights, 0), bias)
     assert_same([layer(x), nnx.jit(call)(layer, x)], [expected] * 2)
 
 
@@ -58,7 +58,7 @@ def test_nnx_state_holds_the_codes_and_the_calibration(x, weights, bias):
     assert_same(frozen, oracle.dynamic_quantize(weights, 0))
     restored = nnx.merge(definition, frozen, rest)
     assert_same(restored.largest[...], abs(x).max())
-    assert_same(restored(x), symmetric_product(x, coded(weights, 0), bias))
+    assert_same(restored(x), symmetric_matmul(x, coded(weights, 0), bias))
 
 
 def test_nnx_trains_what_lies_before_frozen_int8_weights(x, weights, bias):
@@ -74,7 +74,7 @@ def test_nnx_scans_over_a_stack_of_layers(rng, x):
     stack = nnx.vmap(lambda w, b: NnxLinear(w, b))(weights, biases)
     result = nnx.scan(call, in_axes=(0, nnx.Carry), out_axes=nnx.Carry)(stack, x)
     for w, bias in zip(weights, biases, strict=True):
-        x = symmetric_product(x, coded(w, 0), bias)
+        x = symmetric_matmul(x, coded(w, 0), bias)
     assert_same(result, x)
 
 

@@ -12,7 +12,7 @@ import jax_ops as ops
 from tests.support.arrays import assert_same
 from tests.support.documented import documented
 from tests.support.flax import require_flax
-from tests.support.matmul import coded, symmetric_product
+from tests.support.matmul import coded, symmetric_matmul
 from tests.support.oracle import BLOCK_FORMATS, CODE_RANGES, dynamic_quantize
 
 
@@ -30,7 +30,7 @@ def test_nnx_updates_a_layer_and_no_other_that_shares_its_weights(nnx, x, weight
     other.w8.set_value(layer.w8.get_value())
     nnx.update(layer, nnx.state(layer))
     nnx.update(layer, nnx.state(linear(weights, bias)))
-    assert_same(layer(x), symmetric_product(x, coded(weights, 0), bias))
+    assert_same(layer(x), symmetric_matmul(x, coded(weights, 0), bias))
     assert_same(other(x), np.tile(bias, (len(x), 1)))
 
 
@@ -43,7 +43,7 @@ def test_the_nnx_layer_loads_a_checkpoint_of_bare_data(nnx, x, weights, bias, tm
         checkpointer.wait_until_finished()
         fields = checkpointer.restore(tmp_path / "layer")["w8"]
     layer.w8.set_value(dataclasses.replace(layer.w8.get_value(), **fields))
-    assert_same(layer(x), symmetric_product(x, coded(weights, 0), bias))
+    assert_same(layer(x), symmetric_matmul(x, coded(weights, 0), bias))
 
 
 @pytest.mark.parametrize("name", [*CODE_RANGES, *BLOCK_FORMATS])

@@ -1,4 +1,4 @@
-"""A product as one FFI call of a generated kernel."""
+"""A matmul as one FFI call of a generated kernel."""
 
 import math
 

@@ -1,4 +1,4 @@
-"""The loops of a product: over strips, tiles, panels, bands, pieces and words, in that order."""
+"""The loops of a matmul: over strips, tiles, panels, bands, pieces and words, in that order."""
 
 import functools
 import itertools
@@ -17,7 +17,7 @@ from jax_ops._kernels.cpu.matmul.activations import Activations
 from jax_ops._kernels.cpu.matmul.tiling import VECTORS, Problem, Tiling, ceil_div
 from jax_ops._kernels.cpu.matmul.weights import Tile, Weights
 
-# In a model the threads are still awake from the last product, so 128 Ki codes are worth sharing.
+# In a model the threads are still awake from the last matmul, so 128 Ki codes are worth sharing.
 _BYTES_PER_CODE = 8
 # For each term, its vectors across a panel.
 _Terms = Iterable[Sequence[Vector]]
@@ -47,7 +47,7 @@ def operands(problem: Problem) -> dict[str, jax.ShapeDtypeStruct]:
 
 
 def build(problem: Problem, target: Target) -> image.Image:
-    """The kernel, whose results are the product and a workspace. It needs a panel of columns."""
+    """The kernel, whose results are the matmul's and a workspace. It needs a panel of columns."""
     writer = _Writer(problem, target)
     stages = writer.write()
     shape = problem.stack, problem.rows, problem.columns

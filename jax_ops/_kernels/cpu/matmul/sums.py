@@ -1,4 +1,4 @@
-"""The arithmetic of a product, in integers or in floats, as `xla/matmul.py` defines it."""
+"""The arithmetic of a matmul, in integers or in floats, as `xla/matmul.py` defines it."""
 
 import math
 from abc import ABC, abstractmethod

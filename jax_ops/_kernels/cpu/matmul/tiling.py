@@ -1,4 +1,4 @@
-"""How a product is cut up, and where the pieces lie in memory.
+"""How a matmul is cut up, and where the pieces lie in memory.
 
 A lane of a vector is always one column of the result, so no sum crosses lanes, and each runs in the
 order of K, whatever the layout of the weights.
@@ -9,6 +9,9 @@ order of K, whatever the layout of the weights.
 - A *tile* is the part of a panel that is rearranged into words at a time. It has whole chunks, or
   else it lies within one. A *piece* is the smaller of the two.
 - A *band* is the rows that are multiplied at once, and a *block* the bands that share a tile.
+
+In the terms of a blocked GEMM, a band is MR, a panel NR, a block MC, a strip NC, and a tile's depth
+KC. A tile is a packed micro-panel of B, and a word the group along K that VNNI multiplies at once.
 """
 
 import functools
@@ -41,7 +44,7 @@ def ceil_div(a: int, b: int) -> int:
 
 @dataclass(frozen=True)
 class Problem:
-    """A `stack` of products of [rows, depth] by [depth, columns], or by its transpose.
+    """A `stack` of matmuls of [rows, depth] by [depth, columns], or by its transpose.
 
     `x_group` and `w_group` terms share a scale, and so do `w_block` columns. Rows of float32 have
     no scale. The scales of `w` lie as its codes do.

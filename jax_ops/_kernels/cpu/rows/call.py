@@ -29,7 +29,7 @@ def drawback(program: RowProgram, *operands: Any) -> str | None:
     """Why XLA measures faster for an elementary program on such operands, or None."""
     geometry = Geometry(program, [x.shape for x in operands])
     (*leading, width), reasons = geometry.shape, []
-    reduces = program.reduces or all(result.folded for result in program.results)
+    reduces = program.reduces or all(result.reduced for result in program.results)
     if not reduces and width < NARROWEST and math.prod(leading) > 1:
         reasons.append(f"a broadcast over rows of {width}, which leave a vector mostly empty")
     for step in program.steps:
@@ -49,7 +49,7 @@ def run(program: RowProgram, place: Place, *operands: Array) -> list[Array]:
     arrays = [operands[i].astype(spec.dtype) for i, spec in kernel.inputs.items()]
     types = [(spec.shape, spec.dtype) for spec in kernel.results]
     for i, result in enumerate(program.results):
-        if not result.folded:  # unmerged, as merging may leave one axis
+        if not result.reduced:  # unmerged, as merging may leave one axis
             types[i] = result.shape(geometry.full), types[i][1]
     results = calls.call("jax_ops_rows", arrays, types, kernel=kernel.content)
     pairs = zip(results[: len(program.results)], kernel.results, strict=False)

@@ -28,8 +28,8 @@ class Cursor:
         used = {(b.array, b.offset): b for b in (*self.inputs, *self.outputs)}
         self._starts = {key: memory.start(b, row.number) for key, b in used.items()}
         self._fetches = self._plan_fetches()
-        if self.geometry.fold_axis is not None:
-            position = memory.position(self.geometry.fold_axis, row.number)
+        if self.geometry.chunk_axis is not None:
+            position = memory.position(self.geometry.chunk_axis, row.number)
             self._starts_chunk = (position % self.layout.chunk).equals(0)
 
     def _address(self, buffer: Buffer, column: Vector) -> str:
@@ -63,16 +63,17 @@ class Cursor:
         for buffers in in_turns.values():
             first, address = buffers[0], self._address(buffers[0], column)
             values = [read(buffer.value) for buffer in buffers]
-            if is_folded := first.array in self.geometry.chunked:
+            if is_chunked := first.array in self.geometry.chunked:
                 values = [
-                    self._fold(b, address, count, x) for b, x in zip(buffers, values, strict=True)
+                    self._accumulate(b, address, count, x)
+                    for b, x in zip(buffers, values, strict=True)
                 ]
             bits = [self.memory.converter.to_bits(x, first.dtype) for x in values]
             stored = interleave_first(bits, count)
             stored = packed(stored) if first.is_packed else stored
-            self._store(address, stored, count == self.layout.lanes and not is_folded)
+            self._store(address, stored, count == self.layout.lanes and not is_chunked)
 
-    def _fold(self, buffer: Buffer, address: str, count: int, x: Vector) -> Vector:
+    def _accumulate(self, buffer: Buffer, address: str, count: int, x: Vector) -> Vector:
         """`x` combined with the earlier rows of its chunk, which the result holds."""
         reducer = self.geometry.result_at(buffer.array).reducer
         assert reducer

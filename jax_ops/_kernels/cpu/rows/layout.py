@@ -22,8 +22,8 @@ MOST_LANES = 64
 SUM_LANES, SEGMENT = 32, 4096
 # Short rows are taken in blocks, so that one vector holds a number for each of them.
 _BLOCK_ELEMENTS, _LONGEST_BLOCK, BLOCK_ROWS = 2048, 128, 16
-# A fold adds up chunks of rows, as many as this if their lengths allow. So its order, too, depends
-# on the shape alone. The longest leave 1/256 of the rows for XLA to combine.
+# A column reduction takes chunks of rows, as many as this if their lengths allow. So its order
+# too depends on the shape alone. The longest leave 1/256 of the rows for XLA to combine.
 _CHUNKS, _SHORTEST_CHUNK, _LONGEST_CHUNK = 32, 32, 256
 # A longer row is computed again in each sweep, unless there are so many that the code would swell.
 _KEPT_BYTES, _MOST_REPEATED_SWEEPS = 512 * 1024, 6
@@ -40,7 +40,7 @@ class Layout:
     before the next, and values wait in a workspace. Either memory has `size` bytes and holds, at
     the offset in `slots`, a number or a row for each of its rows. A reduction's `partials` hold a
     number for each segment of a split row, or else some lanes for each row of one segment.
-    With a fold, a unit goes on for a `chunk` of the fold axis.
+    With a column reduction, a unit goes on for a `chunk` of rows.
     """
 
     geometry: Geometry
@@ -107,7 +107,7 @@ class Layout:
 
 
 def _chunks(geometry: Geometry, chunk: int) -> int:
-    return 1 if geometry.fold_axis is None else -(-geometry.shape[geometry.fold_axis] // chunk)
+    return 1 if geometry.chunk_axis is None else -(-geometry.shape[geometry.chunk_axis] // chunk)
 
 
 def _segments(width: int) -> int:
@@ -134,7 +134,7 @@ def lay_out(geometry: Geometry, register_bytes: int) -> Layout:
     rows, width, outputs = math.prod(shape[:-1]), shape[-1], geometry.wide_outputs
 
     units, chunk = rows, 1
-    if (axis := geometry.fold_axis) is not None:
+    if (axis := geometry.chunk_axis) is not None:
         chunk = min(max(math.prod(shape[: axis + 1]) // _CHUNKS, _SHORTEST_CHUNK), _LONGEST_CHUNK)
         units = math.prod(shape[:axis]) * _chunks(geometry, chunk)
     few = units < _ROWS_PER_THREAD * (os.cpu_count() or 1)
@@ -147,7 +147,7 @@ def lay_out(geometry: Geometry, register_bytes: int) -> Layout:
         block = min(_LONGEST_BLOCK, ceil_power_of_two(min(rows, _BLOCK_ELEMENTS // padded(width))))
         held_rows = block
 
-    order = sweeps.schedule(program, wide, outputs, sweeps.needed_again(program, wide, outputs))
+    order = sweeps.schedule(program, wide, outputs, sweeps.shared_by_sweeps(program, wide, outputs))
     slots, size = _row_slots(order, held_rows * padded(width))
     if size and (split or size > _KEPT_BYTES) and len(order) <= _MOST_REPEATED_SWEEPS:
         order, slots, size = sweeps.schedule(program, wide, outputs, {}), {}, 0

@@ -72,9 +72,9 @@ class _Writer:
     def _runs(self, length: int) -> tuple[int, Callable[[Vector], tuple[Vector, Vector]]]:
         """How many runs of rows the threads share, and the first row and the end of each.
 
-        A run has `length` rows, or with a fold all the rows of a chunk.
+        A run has `length` rows, or with a column reduction all the rows of a chunk.
         """
-        layout, axis = self.layout, self.layout.geometry.fold_axis
+        layout, axis = self.layout, self.layout.geometry.chunk_axis
         if axis is None:
             return -(-layout.rows // length), lambda run: (
                 run * length,

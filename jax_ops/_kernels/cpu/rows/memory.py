@@ -112,7 +112,7 @@ class Memory:
     def start(self, buffer: Buffer, row: Vector) -> str:
         """The address of a row in a buffer, which may broadcast along any axes."""
         offset, is_regular = self.code.index(buffer.offset), self._is_regular(buffer)
-        chunked = self.geometry.fold_axis if buffer.array in self.geometry.chunked else None
+        chunked = self.geometry.chunk_axis if buffer.array in self.geometry.chunked else None
         if is_regular:
             offset += row * buffer.strides[-2]
         for axis, length in enumerate(() if is_regular else buffer.shape[:-1]):

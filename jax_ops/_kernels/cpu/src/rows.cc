@@ -22,7 +22,7 @@ constexpr std::string_view kArchitecture = "other";
 constexpr int64_t kCacheLine = 64;
 
 // Each thread keeps scratch memory of up to this size. From malloc it would often come out of
-// another core's cache, which takes longer than a small product.
+// another core's cache, which takes longer than a small matmul.
 constexpr size_t kMostKept = 1 << 20;
 
 class Scratch {

@@ -171,13 +171,13 @@ struct Kernels {
   // Halves `rows` rows of kLength bytes in place until each is one key. Two shuffles and a maximum
   // serve every row in a pair of vectors, which is what keeps short rows at memory speed.
   template <int kLength>
-  JAX_OPS_INLINE static void Fold(Full* keys, int64_t rows) {
+  JAX_OPS_INLINE static void Halve(Full* keys, int64_t rows) {
     if constexpr (kLength > sizeof(T)) {
       for (int64_t i = 0; 2 * i * kVectorBytes < rows * kLength; ++i) {
         const Full a = keys[2 * i], b = keys[2 * i + 1];
         keys[i] = Max(Alternate<kLength / 2, 0>(a, b), Alternate<kLength / 2, 1>(a, b));
       }
-      Fold<kLength / 2>(keys, rows);
+      Halve<kLength / 2>(keys, rows);
     }
   }
 
@@ -201,7 +201,7 @@ struct Kernels {
         Store(buffer + row * kBytes, Narrow(order, block.reading, in + row * length, length));
       }
       __builtin_memset(buffer + rows * kBytes, 0, 2 * kVectorBytes);
-      Fold<kBytes>(keys, rows);
+      Halve<kBytes>(keys, rows);
       Finish(order, buffer, block.out + first * sizeof(T), rows * sizeof(T), block.accumulate);
     }
   }

@@ -86,7 +86,7 @@ def _body(tiling: Tiling, kind: Kind, x_ref: Any, out_ref: Any) -> None:
         values = values.astype(_register_dtype(values.dtype))
         return lax.abs(values) if kind == "absmax" else values
 
-    def fold(values: Array) -> Array:
+    def finish(values: Array) -> Array:
         across_threads = jnp.min if kind == "min" else jnp.max
         return across_threads(values.astype(out_ref.dtype), len(before))
 
@@ -107,8 +107,8 @@ def _body(tiling: Tiling, kind: Kind, x_ref: Any, out_ref: Any) -> None:
         if tiling.realigned:
             # Less than two vectors were trimmed from either end of the row.
             ends = [load(target, start, Axis(WARP, WARP)) for start in (0, x_ref.shape[1] - WARP)]
-            values = functools.reduce(combine, ends, fold(values).astype(values.dtype))
-        compat.store_to_global(out_ref.at[(split, *target)], fold(values))
+            values = functools.reduce(combine, ends, finish(values).astype(values.dtype))
+        compat.store_to_global(out_ref.at[(split, *target)], finish(values))
 
 
 def _divmod(index: Array, divisor: int) -> tuple[Array, Array]:

@@ -11,7 +11,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax_ops._kernels import compat
 from jax_ops._kernels.ir.steps import Step, Value
 from jax_ops._kernels.pallas.rows import steps as row_steps
-from jax_ops._kernels.pallas.rows.schedule import Plan
+from jax_ops._kernels.pallas.rows.schedule import Schedule
 from jax_ops._kernels.pallas.rows.tiles import Piece
 from jax_ops._kernels.passes.bounds import bounds
 from jax_ops._kernels.passes.shapes import Access
@@ -21,27 +21,27 @@ AXIS = "block"
 _Values = dict[Value, Array]
 
 
-def body(plan: Plan, *refs: Any) -> None:
+def body(schedule: Schedule, *refs: Any) -> None:
     """The kernel. `refs` are the buffers, and shared memory for what is summed and what is kept."""
     number, block = lax.axis_index(AXIS), list[Array]()
-    for length in plan.grid[:0:-1]:
+    for length in schedule.grid[:0:-1]:
         block.insert(0, lax.rem(number, np.int32(length)))
         number = lax.div(number, np.int32(length))
     block.insert(0, number)
-    axis, rows = plan.geometry.fold_axis, plan.geometry.shape[-2]
+    axis, rows = schedule.geometry.chunk_axis, schedule.geometry.shape[-2]
     if axis is not None:
-        begin = block[axis] * plan.chunk
-        end = lax.min(begin + plan.chunk, np.int32(plan.tiles[axis]))
-    elif rows % plan.tiling.rows:
+        begin = block[axis] * schedule.chunk
+        end = lax.min(begin + schedule.chunk, np.int32(schedule.tiles[axis]))
+    elif rows % schedule.tiling.rows:
         # The rows left over overlap the last tile. One block takes both, so no two blocks race.
         axis, begin = len(block) - 2, block[-2]
-        end = begin + lax.select(begin == plan.tiles[-2] - 1, np.int32(2), np.int32(1))
+        end = begin + lax.select(begin == schedule.tiles[-2] - 1, np.int32(2), np.int32(1))
     else:
-        return _Tile(plan, refs, block, block, (True, True)).run()
+        return _Tile(schedule, refs, block, block, (True, True)).run()
 
     def work(at: Array, _: None) -> None:
         tile = [*block[:axis], at, *block[axis + 1 :]]
-        _Tile(plan, refs, block, tile, (at == begin, at == end - 1)).run()
+        _Tile(schedule, refs, block, tile, (at == begin, at == end - 1)).run()
 
     lax.fori_loop(begin, end, work, None)
 
@@ -50,40 +50,47 @@ class _Tile:
     """The rows of one tile. `ends` says whether it is the first of its block, and the last."""
 
     def __init__(
-        self, plan: Plan, refs: Sequence[Any], block: list[Array], tile: list[Array], ends: Any
+        self,
+        schedule: Schedule,
+        refs: Sequence[Any],
+        block: list[Array],
+        tile: list[Array],
+        ends: Any,
     ) -> None:
-        self.plan, self.geometry, self.tiling = plan, plan.geometry, plan.tiling
+        self.schedule, self.geometry, self.tiling = schedule, schedule.geometry, schedule.tiling
         self.block, self.tile, self.span = block, tile, tile[-1]
         self.is_first, self.is_last = ends
         rows = self.tiling.rows
         self.first = lax.min(tile[-2] * rows, np.int32(self.geometry.shape[-2] - rows))
         rest = iter(refs)
         self.refs = dict(zip(self.geometry.buffers, rest, strict=False))
-        self.sums = dict(zip(plan.summed, rest, strict=False))
-        self.shared = dict(zip(plan.kept, rest, strict=False))
+        self.sums = dict(zip(schedule.summed, rest, strict=False))
+        self.shared = dict(zip(schedule.kept, rest, strict=False))
         self.registers: dict[int, _Values] = {}
-        self.bounds = bounds(plan.program)
-        self.guarded = row_steps.guarded_products(plan.program)
+        self.bounds = bounds(schedule.program)
+        self.guarded = row_steps.guarded_products(schedule.program)
         self.per_row: _Values = {}
 
     def run(self) -> None:
         for value, access in self.geometry.read.items():
-            if not self.plan.is_wide(access):
+            if not self.schedule.is_wide(access):
                 self.per_row[value] = self._load(value, None)
-        for sweep in self.plan.sweeps:
+        for sweep in self.schedule.sweeps:
             self._evaluate(sweep.prologue, self.per_row, None)
             for step in sweep.over_groups:
                 x = self._read(step.operands[0], self.per_row, None)
                 self.per_row[step.result] = self._spread(step.reducer.finish(x, (0,)), (), None)
-            if not self.plan.program.reduces:
+            if not self.schedule.program.reduces:
                 self._map(sweep)
             elif sweep.reductions or sweep.outputs or sweep.keeps:
                 self._sweep(sweep)
 
-        @pl.when(True if self.plan.grid[-1] == 1 else self.span == 0)
+        @pl.when(True if self.schedule.grid[-1] == 1 else self.span == 0)
         def _() -> None:
-            for value, access in zip(self.plan.program.outputs, self.geometry.outputs, strict=True):
-                if not self.plan.is_wide(access):
+            for value, access in zip(
+                self.schedule.program.outputs, self.geometry.outputs, strict=True
+            ):
+                if not self.schedule.is_wide(access):
                     _store(self._window(access, None), self._read(value, self.per_row, None))
 
     def _span(self, index: Any) -> Piece:
@@ -113,38 +120,40 @@ class _Tile:
 
     def _visit(self, sweep: Sweep, piece: Piece, partials: Sequence[Any]) -> list[Array]:
         """Do a sweep's work on one piece, and give the partial results of its reductions."""
-        first = sweep is self.plan.sweeps[0]
+        first = sweep is self.schedule.sweeps[0]
         values = {
             value: self._recall(value, piece)
-            if value in self.plan.kept and not first
+            if value in self.schedule.kept and not first
             else self._load(value, piece)
             for value in sweep.reads
         }
         self._evaluate(sweep.steps, values, piece)
         for i in sweep.outputs:
-            value = self._read(self.plan.program.outputs[i], values, piece)
-            if i in self.plan.folds:
-                self._fold(i, value, piece)
+            value = self._read(self.schedule.program.outputs[i], values, piece)
+            if i in self.schedule.column_reductions:
+                self._accumulate(i, value, piece)
             else:
                 _store(self._window(self.geometry.outputs[i], piece), value)
         if first:
             self._keep(values, piece)
-        folded = []
+        following = []
         for step, partial in zip(sweep.reductions, partials, strict=True):
             x = self._read(step.operands[0], values, piece)
             if piece.overlap and not step.reducer.ignores_repeats:
                 x = self._without_overlap(row_steps.widen(x), piece)
-            folded.append(row_steps.fold(step, x, partial, self.tiling.lanes * piece.vector))
-        return folded
+            following.append(
+                row_steps.accumulate(step, x, partial, self.tiling.lanes * piece.vector)
+            )
+        return following
 
-    def _fold(self, output: int, x: Array, piece: Piece) -> None:
+    def _accumulate(self, output: int, x: Array, piece: Piece) -> None:
         """Combine `x` with the earlier tiles of this block."""
         access = self.geometry.outputs[output]
         sums = window = self._window(access, piece)
         if output in self.sums:
             # A map's block has one span, and the rest of the row follows that.
             is_rest = any(piece is other for other in self.tiling.rest)
-            skipped = self.tiling.columns - self.plan.summed_columns
+            skipped = self.tiling.columns - self.schedule.summed_columns
             start = piece.start + piece.overlap - skipped if is_rest or not skipped else 0
             sums = self.sums[output].at[:, pl.ds(start, piece.columns)]
         reducer = self.geometry.result_at(access.array).reducer
@@ -194,7 +203,7 @@ class _Tile:
     def _window(self, access: Access, piece: Piece | None) -> Any:
         """This tile's part of an array. An array that all rows share loses the axis of rows."""
         geometry, index = self.geometry, list[Any](access.at)
-        chunked = geometry.fold_axis if access.array in geometry.chunked else None
+        chunked = geometry.chunk_axis if access.array in geometry.chunked else None
         *outer, rows, last = geometry.kept
         for axis, at in enumerate(outer):
             position = (self.block if axis == chunked else self.tile)[axis]
@@ -208,7 +217,7 @@ class _Tile:
         return self.refs[access.array].at[tuple(index)]
 
     def _load(self, value: Value, piece: Piece | None) -> Array:
-        if piece and value is self.plan.program.column:
+        if piece and value is self.schedule.program.column:
             return self._columns(piece) + piece.start
         window, dtype = self._window(self.geometry.read[value], piece), value.dtype
         if not window.shape:
@@ -227,7 +236,7 @@ class _Tile:
     def _keep(self, values: _Values, piece: Piece) -> None:
         for value in self.shared:
             _store(self._slot(value, piece), values[value])
-        if self.plan.kept and not self.shared:
+        if self.schedule.kept and not self.shared:
             self.registers[piece.start] = values
 
     def _recall(self, value: Value, piece: Piece) -> Array:

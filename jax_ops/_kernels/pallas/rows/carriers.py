@@ -43,14 +43,14 @@ def with_carriers(program: RowProgram) -> RowProgram:
     for step in program.steps:
         formula = _formula(step)
         if formula and step.operands[0].constant is None:
-            x = step.reading(same).operands[0]
+            x = step.substitute(same).operands[0]
             scalar = Value(x.dtype)
             inner, (result,) = jaxprs.trace(formula, [scalar], step.source)
-            steps += (part.reading({scalar: x}) for part in inner)
+            steps += (part.substitute({scalar: x}) for part in inner)
             same[step.result] = x if result is scalar else result
         else:
             steps.append(
-                step if any(x.dtype in _CARRIERS for x in step.values) else step.reading(same)
+                step if any(x.dtype in _CARRIERS for x in step.values) else step.substitute(same)
             )
     if not same:
         return program

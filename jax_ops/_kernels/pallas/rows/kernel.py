@@ -16,7 +16,7 @@ from jax_ops._kernels.ir.program import RowProgram, Shape, View
 from jax_ops._kernels.pallas.buffers import on_own_buffers
 from jax_ops._kernels.pallas.rows import block, carriers
 from jax_ops._kernels.pallas.rows import steps as row_steps
-from jax_ops._kernels.pallas.rows.schedule import Plan, plan_for, stored_dtype
+from jax_ops._kernels.pallas.rows.schedule import Schedule, schedule_for, stored_dtype
 from jax_ops._kernels.pallas.rows.tiles import INDEX_LIMIT, THREADS
 from jax_ops._kernels.xla.replay import from_kernel, viewed
 
@@ -38,7 +38,7 @@ def refusal(program: RowProgram, *operands: Any) -> str | None:
     views = (*program.views, *program.places)
     if any(cut.step for view in views for cut in view.slices.values()):
         return "the GPU kernel cannot express a strided slice, or rows that interleave"
-    return _misfit(plan_for(*_inside(program, [x.shape for x in operands])))
+    return _misfit(schedule_for(*_inside(program, [x.shape for x in operands])))
 
 
 def _inside(program: RowProgram, shapes: Sequence[Shape]) -> tuple[RowProgram, list[Shape]]:
@@ -51,11 +51,11 @@ def _inside(program: RowProgram, shapes: Sequence[Shape]) -> tuple[RowProgram, l
     return dataclasses.replace(program, views=tuple(views)), shapes
 
 
-def _misfit(plan: Plan) -> str | None:
-    geometry, tiling, shape = plan.geometry, plan.tiling, plan.geometry.full
+def _misfit(schedule: Schedule) -> str | None:
+    geometry, tiling, shape = schedule.geometry, schedule.tiling, schedule.geometry.full
     if (
         max(max(shape) for shape in geometry.arrays) >= INDEX_LIMIT
-        or math.prod(plan.grid) >= INDEX_LIMIT
+        or math.prod(schedule.grid) >= INDEX_LIMIT
     ):
         return f"the GPU kernel counts each axis and its blocks in 32 bits, too few for {shape}"
     if len(geometry.group_axes) > 1:
@@ -65,7 +65,11 @@ def _misfit(plan: Plan) -> str | None:
         return (
             f"a row of {geometry.groups} groups of {geometry.shape[-1]} does not fit in registers"
         )
-    if plan.folds and not plan.summed and any(piece.overlap for piece in tiling.rest):
+    if (
+        schedule.column_reductions
+        and not schedule.summed
+        and any(piece.overlap for piece in tiling.rest)
+    ):
         return f"the sums of ragged rows of {geometry.shape[-1]} do not fit in shared memory"
     return None
 
@@ -73,26 +77,26 @@ def _misfit(plan: Plan) -> str | None:
 def run(program: RowProgram, place: Place, *operands: Array) -> list[Array]:
     """The results of an elementary program that has no `refusal`."""
     program, operands = carriers.with_carriers(program), tuple(map(carriers.carried, operands))
-    plan = plan_for(*_inside(program, [x.shape for x in operands]))
+    schedule = schedule_for(*_inside(program, [x.shape for x in operands]))
     padded = (view for view in program.views if view.overhangs(operands[view.array].shape))
     operands = (*operands, *[viewed(view, operands) for view in padded])
-    geometry, tiling = plan.geometry, plan.tiling
+    geometry, tiling = schedule.geometry, schedule.tiling
     accesses = {x.array: x for x in (*geometry.inputs, *geometry.outputs)}
     types = {
-        array: jax.ShapeDtypeStruct(plan.ref_shape(accesses[array]), stored_dtype(value.dtype))
+        array: jax.ShapeDtypeStruct(schedule.ref_shape(accesses[array]), stored_dtype(value.dtype))
         for array, value in geometry.buffers.items()
     }
     made = [array for array in types if array >= len(operands)]
     shared = [
-        *((plan.summed_columns, program.outputs[i]) for i in plan.summed),
-        *((tiling.columns, value) for value in plan.kept if tiling.spans > 1),
+        *((schedule.summed_columns, program.outputs[i]) for i in schedule.summed),
+        *((tiling.columns, value) for value in schedule.kept if tiling.spans > 1),
     ]
     has_spare_threads = tiling.abreast * tiling.lanes < THREADS
     kernel = plgpu.kernel(
-        functools.partial(block.body, plan),
+        functools.partial(block.body, schedule),
         out_type=[types[array] for array in made],
         scratch_types=[plgpu.SMEM((tiling.rows, n), stored_dtype(x.dtype)) for n, x in shared],
-        grid=(math.prod(plan.grid),),
+        grid=(math.prod(schedule.grid),),
         grid_names=(block.AXIS,),
         kernel_name="jax_ops_rows" if program.reduces else "jax_ops_map",
         compiler_params=plgpu.CompilerParams(
@@ -100,13 +104,15 @@ def run(program: RowProgram, place: Place, *operands: Array) -> list[Array]:
             # A thread reads only the memory that it wrote, and reductions have their own barriers.
             # But a spare thread must not read a sum, in shared memory or in the result, that its
             # twin has already added to. Mosaic then puts a barrier on either side of each store.
-            unsafe_no_auto_barriers=not (plan.folds and has_spare_threads),
+            unsafe_no_auto_barriers=not (schedule.column_reductions and has_spare_threads),
         ),
     )
     taken = (array for array in types if array not in made)
     results = on_own_buffers(
         kernel, *(operands[i].reshape(types[i].shape).astype(types[i].dtype) for i in taken)
     )
-    arrays = [x.reshape(plan.array_shape(array)) for x, array in zip(results, made, strict=True)]
+    arrays = [
+        x.reshape(schedule.array_shape(array)) for x, array in zip(results, made, strict=True)
+    ]
     pairs = zip(arrays, program.results, strict=True)
     return from_kernel(geometry, place, [carriers.restored(x, to.dtype) for x, to in pairs])

@@ -21,17 +21,17 @@ _BYTES_PER_THREAD = 256
 _ELEMENTS_PER_THREAD = {True: 64, False: 32}
 # Every GPU from sm_80 on gives a block this much shared memory.
 _SHARED_BYTES = 96 * 1024
-# A fold leaves a row of sums for each block. This many blocks are about four for each processor.
-_FOLDING_BLOCKS, _SHORTEST_CHUNK = 512, 8
+# A column reduction leaves a row of sums for each block. These are about four for each processor.
+_CHUNKS, _SHORTEST_CHUNK = 512, 8
 
 
 @dataclass(frozen=True)
-class Plan:
+class Schedule:
     """A program laid out for its `geometry`, whose frame is [..., rows, width].
 
     The values in `kept` stay on the chip after the first sweep: in registers if a row is one span,
-    and else in shared memory. With a fold, a block does `chunk` tiles along the fold axis. The
-    outputs in `summed` add up in shared memory meanwhile, and any other folds in their results.
+    and else in shared memory. With a column reduction, a block does a `chunk` of tiles. Those in
+    `summed` add up in shared memory meanwhile, and any others in their results.
     """
 
     geometry: Geometry
@@ -54,11 +54,11 @@ class Plan:
     @property
     def grid(self) -> tuple[int, ...]:
         """The blocks on each axis. They are launched as one: CUDA allows the others only 65535."""
-        folded = self.geometry.fold_axis
-        return tuple(-(-n // self.chunk) if i == folded else n for i, n in enumerate(self.tiles))
+        chunked = self.geometry.chunk_axis
+        return tuple(-(-n // self.chunk) if i == chunked else n for i, n in enumerate(self.tiles))
 
     @property
-    def folds(self) -> list[int]:
+    def column_reductions(self) -> list[int]:
         return [i for i, x in enumerate(self.geometry.outputs) if x.array in self.geometry.chunked]
 
     @property
@@ -69,7 +69,7 @@ class Plan:
 
     def array_shape(self, array: int) -> Shape:
         """The shape of an operand or a result. The rows of a tile each have their own sums."""
-        axis, shape = self.geometry.fold_axis or 0, self.geometry.shape
+        axis, shape = self.geometry.chunk_axis or 0, self.geometry.shape
         return self.geometry.in_chunks(
             array, self.grid[axis] * (self.tiling.rows if axis == len(shape) - 2 else 1)
         )
@@ -88,24 +88,24 @@ def stored_dtype(dtype: np.dtype) -> np.dtype:
     return np.dtype(np.int8) if dtype == np.bool_ else dtype
 
 
-def plan_for(program: RowProgram, shapes: Sequence[Shape]) -> Plan:
-    """The plan of an elementary program for operands of these shapes."""
+def schedule_for(program: RowProgram, shapes: Sequence[Shape]) -> Schedule:
+    """The schedule of an elementary program for operands of these shapes."""
     geometry = Geometry(program, shapes, INDEX_LIMIT)
     width, wide, outputs = geometry.shape[-1], geometry.wide, geometry.wide_outputs
     inputs = {x: math.prod(a.shape) for x, a in geometry.read.items() if a.shape[-1] == width}
     streamed = [x for x, size in inputs.items() if size == max(inputs.values())]
     kept = sweeps.worth_keeping(program, wide, streamed)
     tiling = _tile(geometry, list(inputs), streamed, kept)
-    plan = Plan(geometry, tiling, [], kept, [])
+    schedule = Schedule(geometry, tiling, [], kept, [])
 
-    sums = sweeps.bytes_per_column(program.outputs[i] for i in plan.folds)
-    sums *= tiling.rows * plan.summed_columns
-    summed = plan.folds if sums <= _SHARED_BYTES else []
+    sums = sweeps.bytes_per_column(program.outputs[i] for i in schedule.column_reductions)
+    sums *= tiling.rows * schedule.summed_columns
+    summed = schedule.column_reductions if sums <= _SHARED_BYTES else []
     if tiling.columns * sweeps.bytes_per_column(kept) + sums * bool(summed) > _SHARED_BYTES:
         kept = kept if tiling.spans == 1 else []
     order = sweeps.schedule(program, wide, outputs, dict.fromkeys(kept, 0))
-    chunk = max(math.prod(plan.tiles) // _FOLDING_BLOCKS, _SHORTEST_CHUNK)
-    return replace(plan, sweeps=order, kept=kept, summed=summed, chunk=chunk)
+    chunk = max(math.prod(schedule.tiles) // _CHUNKS, _SHORTEST_CHUNK)
+    return replace(schedule, sweeps=order, kept=kept, summed=summed, chunk=chunk)
 
 
 def _tile(
@@ -131,6 +131,6 @@ def _tile(
         per_thread //= 2  # at least two spans, so that the row goes to shared memory
     per_thread = max(per_thread, THREADS // WARP)  # what a warp cannot hold must fill a block
     ragged_end = not program.reduces and not program.cut_axes and math.prod((*outer, rows)) == 1
-    if geometry.fold_axis is not None:
+    if geometry.chunk_axis is not None:
         rows &= -rows  # tiles that overlapped would count some rows twice
     return tiles.tile(rows, width, min(vector, per_thread), per_thread, ragged_end)

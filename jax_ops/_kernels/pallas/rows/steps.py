@@ -216,7 +216,7 @@ def _is_packed(x: Array) -> bool:
     return x.dtype.name in ("float16", "bfloat16")
 
 
-def fold(step: Step, x: Array, partial: Array | None, columns: int) -> Array:
+def accumulate(step: Step, x: Array, partial: Array | None, columns: int) -> Array:
     """Combine `partial` with every run of `columns` columns of `x`, within each thread."""
     reducer = step.reducer
     x = x if _is_packed(x) and reducer.ignores_repeats else widen(x)
@@ -225,6 +225,6 @@ def fold(step: Step, x: Array, partial: Array | None, columns: int) -> Array:
 
 
 def finish(step: Step, partial: Array) -> Array:
-    """The result of a reduction for each row, from what `fold` left in each thread."""
+    """The result of a reduction for each row, from what `accumulate` left in each thread."""
     total = step.reducer.finish(widen(partial), (1,))
     return convert(total, step.result.dtype)
