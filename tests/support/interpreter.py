@@ -51,7 +51,7 @@ def interpreted():
             mock.patch.object(gpu_callbacks, "GPURaceDetectionState", remembered),
             # The interpreter is XLA:CPU, which unlike Mosaic multiplies by a constant's reciprocal,
             # and on jax 0.11.2 takes `x + 2**23 - 2**23` for `x`.
-            mock.patch.dict(steps.ELEMENTWISE, div=("f", rounding.divide), sub=("iuf", _subtract)),
+            mock.patch.dict(steps.RULES, div=rounding.divide, sub=_subtract),
         ):
             try:
                 results = jax.block_until_ready(run(*operands))

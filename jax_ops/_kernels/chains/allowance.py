@@ -1,7 +1,7 @@
 """How much compiling a function's kernels may take, so that it grows as under `jax.jit`.
 
 Nothing is timed, as a function must get the same kernels in every run. Costs are estimates, in
-about milliseconds of tracing and of LLVM on one core.
+the units of `passes/costs.py`.
 """
 
 import math
@@ -10,7 +10,8 @@ from collections.abc import Collection
 from jax_ops._kernels.dispatch.job import Backend
 from jax_ops._kernels.frontend.frame import Inexpressible, Obstacle
 from jax_ops._kernels.ir.program import RowProgram
-from jax_ops._kernels.ir.steps import RESHAPES, JobStep, Step
+from jax_ops._kernels.ir.steps import Step
+from jax_ops._kernels.passes import costs
 
 TOO_LONG = Obstacle("a chain whose kernel would take too long to compile")
 # For any function, and more for each of its steps, of which XLA takes at least half a millisecond.
@@ -19,27 +20,7 @@ _BASE, _PER_STEP = 600.0, 0.25
 _PER_LOOP, _PER_REDUCING_LOOP = 20.0, 50.0
 # Beyond this LLVM's register allocator takes time with the square of the length.
 _MOST_FOR_ONE = 600.0
-_KERNEL, _BUFFER, _STEP, _REARRANGING, _READING = 15.0, 5.0, 0.9, 0.1, 0.15
-_REDUCTION, _JOB, _FUNCTION = 8.0, 25.0, 5.0
-# Each is dozens of instructions.
-_FUNCTIONS = {
-    *("exp", "exp2", "expm1", "log", "log2", "log1p", "logistic", "pow", "erf", "erfc"),
-    *("sin", "cos", "tanh", "sinh", "cosh"),
-}
-# Reading makes a cut one more input, and a join a choice by position among several.
-_MOVES = {"slice": _BUFFER, "pad": 3 * _BUFFER, "concatenate": 3 * _BUFFER}
-
-
-def _cost(step: Step) -> float:
-    if step.name in RESHAPES:
-        return _REARRANGING
-    if step.reduces:
-        return _JOB if isinstance(step, JobStep) else _REDUCTION
-    return _FUNCTION if step.name in _FUNCTIONS else _MOVES.get(step.name, _STEP)
-
-
-def _estimate(steps: Collection[Step], buffers: int) -> float:
-    return _KERNEL + _BUFFER * buffers + sum(map(_cost, steps))
+_READING = 0.15  # for each step
 
 
 class TooLong(Inexpressible):
@@ -56,11 +37,11 @@ class Allowance:
 
     @property
     def is_spent(self) -> bool:
-        return self._left < _KERNEL
+        return self._left < costs.KERNEL
 
     def begin(self, steps: Collection[Step], buffers: int) -> None:
         """Pay for reading a chain with so many inputs and outputs, even if that will fail."""
-        self._require(_estimate(steps, buffers))
+        self._require(costs.to_compile(steps, buffers))
         self._read = 0
         self.has_room(len(steps))
 
@@ -68,11 +49,11 @@ class Allowance:
         """Pay for a reading that has grown to so many steps, and say whether it may go on."""
         self._left -= _READING * max(steps - self._read, 0)
         self._read = max(steps, self._read)
-        return steps * _STEP < 2 * self._most
+        return steps * costs.STEP < 2 * self._most
 
     def compile(self, program: RowProgram) -> None:
         """Pay for a kernel. Cuts and joins may have made it longer than its chain."""
-        cost = _estimate(program.steps, len(program.inputs) + len(program.outputs))
+        cost = costs.to_compile(program.steps, len(program.inputs) + len(program.outputs))
         self.has_room(len(program.steps))
         self._require(cost)
         self._left -= cost - (_PER_REDUCING_LOOP if program.reduces else _PER_LOOP)

@@ -13,7 +13,7 @@ from jax.extend.core import jaxpr_as_fun
 from jax_ops._kernels import compat
 from jax_ops._kernels.chains import call, kernel
 from jax_ops._kernels.chains.allowance import Allowance, TooLong
-from jax_ops._kernels.chains.outline import Outline, merged
+from jax_ops._kernels.chains.outline import Outline
 from jax_ops._kernels.chains.pieces import Cutter
 from jax_ops._kernels.dispatch.job import Backend
 from jax_ops._kernels.frontend import reading
@@ -21,6 +21,7 @@ from jax_ops._kernels.frontend.frame import Inexpressible, Obstacle, refuse
 from jax_ops._kernels.ir import jaxprs, source
 from jax_ops._kernels.ir.steps import live_steps, value_of
 from jax_ops._kernels.jobs.fusion import Role
+from jax_ops._kernels.passes.cse import cse
 
 
 class Log(Protocol):
@@ -67,7 +68,7 @@ class Compiler:
         if plain.effects:
             return jaxpr_as_fun(plain)(*operands)
         inputs, outline = list(map(value_of, plain.in_avals)), Outline(self.implementation)
-        steps, outputs = merged(*outline.of(plain, inputs))
+        steps, outputs = cse(outline.of(plain, inputs))
         steps = live_steps(steps, outputs)
         cutter = Cutter(outline, self.role, Allowance(len(steps), self.implementation))
         pieces = cutter.cut(steps, outputs)

@@ -5,11 +5,12 @@ from typing import Any, NamedTuple
 
 from jax_ops._kernels import compat, x64
 from jax_ops._kernels.chains import residuals as saving
-from jax_ops._kernels.chains.outline import Outline, merged
+from jax_ops._kernels.chains.outline import Outline
 from jax_ops._kernels.dispatch.job import Backend
 from jax_ops._kernels.ir import jaxprs
 from jax_ops._kernels.ir.steps import live_steps, value_of
 from jax_ops._kernels.passes import inexact
+from jax_ops._kernels.passes.cse import cse
 
 
 class Split(NamedTuple):
@@ -36,9 +37,9 @@ def split(plain: Any, moving: Sequence[bool], implementation: Backend | None) ->
     known, unknown, is_linear, _ = compat.partial_eval_jaxpr_nounits(jvp, unknowns, is_tangent)
 
     operands, outline = list(map(value_of, plain.in_avals)), Outline(implementation)
-    steps, outputs = merged(*outline.of(known, operands))
+    steps, outputs = cse(outline.of(known, operands))
     count = len(is_linear) - sum(is_linear)
-    results, residuals = outputs[:count], outputs[count:]
+    results, residuals = list(outputs[:count]), outputs[count:]
     tangents = list(map(value_of, unknown.in_avals[len(residuals) :]))
     later, linear = outline.of(unknown, [*residuals, *tangents])
 

@@ -14,8 +14,7 @@ from jax_ops._kernels.dispatch import primitive
 from jax_ops._kernels.dispatch.job import Backend
 from jax_ops._kernels.frontend import reading
 from jax_ops._kernels.frontend.frame import Inexpressible, Obstacle, refuse
-from jax_ops._kernels.frontend.moves import MOVES
-from jax_ops._kernels.frontend.picks import PICKS
+from jax_ops._kernels.ir.facts import Kind
 from jax_ops._kernels.ir.steps import JobStep, Step, Value
 from jax_ops._kernels.jobs.fusion import Fusion, Role
 
@@ -71,11 +70,11 @@ def no_gain(steps: Sequence[Step], implementation: Backend | None) -> list[Obsta
     """Why XLA, or an operator's own kernel, is the default for these steps, if it is."""
     if implementation:
         return []
-    work = [s for s in steps if not s.rearranges and s.name not in (*MOVES, "iota")]
+    work = [s for s in steps if not s.rearranges and s.kind not in (Kind.MOVE, Kind.IOTA)]
     if len(work) == 1 and isinstance(work[0], JobStep):
         return [Obstacle(f"nothing but a {work[0].name}, which has a faster kernel of its own")]
     largest = max(x.size for step in steps for x in step.values)
-    if all(s.name in PICKS or max(x.size for x in s.values) * 8 <= largest for s in work):
+    if all(s.kind is Kind.PICK or max(x.size for x in s.values) * 8 <= largest for s in work):
         return [Obstacle("results that only copy, pick or repeat values")]
     return []
 

@@ -1,6 +1,6 @@
 """A function as steps that can be cut apart and run again, with its custom derivatives intact."""
 
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
@@ -10,6 +10,7 @@ from jax_ops._kernels.dispatch.job import Backend
 from jax_ops._kernels.frontend import reading
 from jax_ops._kernels.ir import jaxprs, source
 from jax_ops._kernels.ir.jaxprs import FUSED_CALL
+from jax_ops._kernels.ir.rewrite import Code
 from jax_ops._kernels.ir.steps import Step, Value
 from jax_ops._kernels.passes import inexact
 
@@ -23,7 +24,7 @@ class Outline:
         self._with_bodies: dict[Step, list[Step]] = {}
         self._fits: dict[Step, bool] = {}
 
-    def of(self, jaxpr: Any, arguments: Sequence[Value]) -> tuple[list[Step], list[Value]]:
+    def of(self, jaxpr: Any, arguments: Sequence[Value]) -> Code:
         """The steps and outputs of a jaxpr."""
 
         def opens(step: Step) -> bool:
@@ -63,25 +64,6 @@ def _with_bodies(steps: Sequence[Step]) -> Iterator[Step]:
         for body in jaxprs.bodies_of(step.name, step.params):
             operands = step.operands[::-1][: len(compat.open_jaxpr(body)[0].invars)][::-1]
             yield from _with_bodies(jaxprs.flatten(body, operands, step.source)[0])
-
-
-def merged(steps: Sequence[Step], outputs: Sequence[Value]) -> tuple[list[Step], list[Value]]:
-    """The steps and outputs with work that is written twice done once, as XLA has it."""
-    first: dict[Hashable, Step] = {}
-    same: dict[Value, Value] = {}
-    for step in (step.substitute(same) for step in steps):
-        # A constant's type may be weak, and its mesh axes may vary.
-        operands = ((x.identity, x.aval) for x in step.operands)
-        work = (step.operation, step.equation.ctx, *operands) if _may_merge(step) else step
-        if (earlier := first.setdefault(work, step)) is not step:
-            same.update(zip(step.results, earlier.results, strict=True))
-    return list(first.values()), [same.get(x, x) for x in outputs]
-
-
-def _may_merge(step: Step) -> bool:
-    """A checkpoint and a barrier repeat on purpose, and `rng_uniform` has a hidden state."""
-    is_repeat = step.params.get("differentiated") or step.name == "optimization_barrier"
-    return not (is_repeat or step.name == "rng_uniform" or step.equation.effects)
 
 
 def _is_for_xla(step: Step) -> bool:

@@ -10,13 +10,10 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 
 from jax_ops._kernels.chains.outline import Outline
-from jax_ops._kernels.frontend.axes import ELEMENTWISE, is_basic
-from jax_ops._kernels.frontend.moves import MOVES
+from jax_ops._kernels.frontend.axes import is_basic
+from jax_ops._kernels.ir.facts import Kind, Trait
 from jax_ops._kernels.ir.steps import Step, Value, live_steps
 from jax_ops._kernels.passes import inexact
-
-# No result of these is one of the operands' elements.
-_BLENDS = ("reduce_sum", "dot_general", "quantized_matmul", "conv_general_dilated")
 
 
 def saved(
@@ -43,7 +40,7 @@ def saved(
             if all(kept.isdisjoint(s.results) and _stays_in_rows(outline, s) for s in pickers):
                 repeated.update(x for picker in pickers for x in picker.results)
             else:
-                kept.update(step.results if step.name in inexact.COMPARISONS else operands)
+                kept.update(step.results if step.has(Trait.COMPARES) else operands)
 
 
 def _costly(outline: Outline, steps: Sequence[Step], repeated: set[Value]) -> set[Value]:
@@ -54,7 +51,7 @@ def _costly(outline: Outline, steps: Sequence[Step], repeated: set[Value]) -> se
             stored.update(step.results)
         elif not repeated.isdisjoint(step.values):
             repeated.update(step.results)
-        elif step.name not in MOVES:
+        elif step.kind is not Kind.MOVE:
             largest = max((x.size for x in step.operands), default=0)
             stored.update(x for x in step.results if x.size < largest)
     return stored
@@ -103,7 +100,7 @@ class _Copies:
                 _union(of[x] for x in step.operands)
                 for of in (self.fresh, self.picked, self.blended)
             )
-            held = picked | blended if step.name in inexact.COMPARISONS else picked & ~casts
+            held = picked | blended if step.has(Trait.COMPARES) else picked & ~casts
             if step in recomputed and (both := fresh & held):
                 operands = [x for x in step.operands if self.fresh[x] & both]
                 yield step, operands, self._savers(step, both)
@@ -117,7 +114,7 @@ class _Copies:
             if value not in self.stored:
                 self.fresh[value] = fresh | self.work[step]
                 self.picked[value], self.blended[value] = picked, blended & ~fresh
-            elif step.name in _BLENDS or (step.name in ELEMENTWISE and self.work[step]):
+            elif step.has(Trait.BLENDS) or (step.kind is Kind.ELEMENTWISE and self.work[step]):
                 self.picked[value], self.blended[value] = self._masked(step), fresh
             elif inexact.is_float(value) or value.dtype in dtypes:  # no index
                 self.picked[value] = fresh | picked | self.work[step]

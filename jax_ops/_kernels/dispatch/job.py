@@ -9,6 +9,7 @@ from jax import Array
 from jax.core import ShapedArray
 
 Backend = Literal["xla", "native", "pallas"]
+PLATFORMS: dict[Backend, str] = {"native": "cpu", "pallas": "cuda"}
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,16 @@ class Place:
     across: tuple[Hashable, ...] = ()
     exported: bool = False
     layout: tuple[tuple[Hashable, ...], ...] = ()
+
+    @property
+    def max_keeps_nan(self) -> bool:
+        """Whether XLA's own maximum does so within one device."""
+        return self.platform == PLATFORMS["pallas"]
+
+    @property
+    def may_hold_default_kernels(self) -> bool:
+        """Whether other parts of the program may have got kernels that nobody named."""
+        return self.platform in (PLATFORMS["native"], None) and not self.exported
 
     def splitting(self, axes: Iterable[int]) -> tuple[Hashable, ...]:
         """The mesh axes that split any of these axes."""

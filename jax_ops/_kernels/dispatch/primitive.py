@@ -10,8 +10,8 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from jax_ops._kernels import compat
-from jax_ops._kernels.dispatch import bodies, routing, sharding
-from jax_ops._kernels.dispatch.job import Backend, Job, Transformable
+from jax_ops._kernels.dispatch import bodies, sharding
+from jax_ops._kernels.dispatch.job import PLATFORMS, Backend, Job, Transformable
 
 kernel_p = Primitive("jax_ops_kernel")
 kernel_p.multiple_results = True
@@ -67,5 +67,5 @@ bodies.lower_inside_as(kernel_p, _lower_to_xla)
 batching.primitive_batchers[kernel_p] = _batch
 ad.primitive_jvps[kernel_p] = _jvp
 mlir.register_lowering(kernel_p, functools.partial(sharding.lower, None))
-for _platform in set(routing.PLATFORMS.values()):
+for _platform in set(PLATFORMS.values()):
     mlir.register_lowering(kernel_p, functools.partial(sharding.lower, _platform), _platform)

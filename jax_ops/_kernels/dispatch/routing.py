@@ -12,9 +12,8 @@ from jax import Array
 from jax_ops._errors import UnsupportedError
 from jax_ops._kernels import compat
 from jax_ops._kernels.dispatch import devices
-from jax_ops._kernels.dispatch.job import Backend, Job, Place
+from jax_ops._kernels.dispatch.job import PLATFORMS, Backend, Job, Place
 
-PLATFORMS: dict[Backend, str] = {"native": "cpu", "pallas": "cuda"}
 BACKENDS: tuple[Backend, ...] = ("xla", *PLATFORMS)
 
 

@@ -6,23 +6,13 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from jax_ops._kernels.frontend.moves import MOST_PARTS, Move
-from jax_ops._kernels.ir.steps import RESHAPES, Step, Value
-
-ELEMENTWISE = {
-    *("add", "add_any", "sub", "mul", "div", "rem", "neg", "abs", "sign", "max", "min", "clamp"),
-    *("pow", "integer_pow", "square", "one_minus_square", "sqrt", "rsqrt", "cbrt"),
-    *("exp", "exp2", "expm1", "log", "log2", "log1p", "logistic", "erf", "erfc", "erf_inv"),
-    *("sin", "cos", "tan", "tanh", "sinh", "cosh", "asin", "acos", "atan", "atan2"),
-    *("round", "floor", "ceil", "is_finite", "eq", "ne", "lt", "le", "gt", "ge", "select_n"),
-    *("and", "or", "xor", "not", "shift_left", "shift_right_logical", "shift_right_arithmetic"),
-    *("convert_element_type", "bitcast_convert_type", "jax_ops_opaque", "jax_ops_bounded"),
-    *("real", "imag", "complex", "conj"),
-}
+from jax_ops._kernels.ir.facts import Kind
+from jax_ops._kernels.ir.steps import Step, Value
 
 
 def is_basic(step: Step) -> bool:
-    """Whether a step needs no rewriting to be part of a row program."""
-    return step.name in ELEMENTWISE or step.name in RESHAPES or step.name == "iota" or step.reduces
+    """Whether a step needs no decomposing to be part of a row program."""
+    return step.kind in (Kind.ELEMENTWISE, Kind.RESHAPE, Kind.IOTA) or step.reduces
 
 
 def not_basic(step: Step) -> str:
@@ -111,7 +101,7 @@ class Axes:
                 targets = [step.params["broadcast_dimensions"][i] for i in own]
             elif name == "bitcast_convert_type" and x.shape != result.shape:
                 return f"a bitcast from {x.dtype} to {result.dtype}"
-            elif name in ELEMENTWISE:
+            elif step.kind is Kind.ELEMENTWISE:
                 targets = own
             elif name in ("transpose", "reshape"):
                 own = step.params.get("permutation") or step.params.get("dimensions") or own

@@ -16,8 +16,9 @@ from jax_ops._kernels.frontend.moves import Move
 from jax_ops._kernels.frontend.storage import Storage
 from jax_ops._kernels.frontend.windows import Window
 from jax_ops._kernels.ir import jaxprs
+from jax_ops._kernels.ir.facts import Kind
 from jax_ops._kernels.ir.program import Result, RowProgram, View, part_slices
-from jax_ops._kernels.ir.reducers import REDUCERS
+from jax_ops._kernels.ir.reducers import MAX
 from jax_ops._kernels.ir.steps import JobStep, Step, Value, inputs_of, live_steps
 from jax_ops._kernels.xla.replay import viewed
 
@@ -101,11 +102,9 @@ class Builder:
         return self.counters[axis]
 
     def _apply(self, function: Callable[..., Array], step: Step, *operands: Value) -> Value:
-        scalars = [Value(x.dtype) for x in operands]
-        steps, (result,) = jaxprs.trace(function, scalars, step.source)
-        same = dict(zip(scalars, operands, strict=True))
-        self.steps += (inner.substitute(same) for inner in steps)
-        return same.get(result, result)
+        steps, (result,) = jaxprs.trace(function, operands, step.source)
+        self.steps += steps
+        return result
 
     def _convert(self, step: Step, x: Value, dtype: np.dtype) -> Value:
         return x if x.dtype == dtype else self._apply(lambda x: x.astype(dtype), step, x)
@@ -114,7 +113,7 @@ class Builder:
         """One part of each result of a step."""
         if isinstance(step, Move):
             return [self._moved(step, at)]
-        if step.name == "iota":
+        if step.kind is Kind.IOTA:
             return [self._iota(step, at)]
         if step.rearranges:
             return [self._part(step.operands[0], at)]
@@ -179,7 +178,7 @@ class Builder:
             # The groups of a row may all have one number, of which any will do.
             if alike := self.frame.leading - self.frame.of(value):
                 reduced = sorted(map(self.storage.position, alike))
-                result = replace(result, reducer=REDUCERS["reduce_max"], reduced=tuple(reduced))
+                result = replace(result, reducer=MAX, reduced=tuple(reduced))
             return result, [self._part(value, at) for at in _each(stored.parts)]
         reduced = sorted(map(self.storage.position, self.frame.reduced(step) & self.frame.leading))
         parts = [self.parts[step, *self._key(step.result, at)] for at in _each(stored.parts)]

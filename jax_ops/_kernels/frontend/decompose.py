@@ -13,6 +13,8 @@ from jax_ops._kernels.frontend import moves, picks
 from jax_ops._kernels.frontend.moves import Move
 from jax_ops._kernels.frontend.windows import Slicer
 from jax_ops._kernels.ir import jaxprs
+from jax_ops._kernels.ir.facts import Kind
+from jax_ops._kernels.ir.rewrite import Code, Maker, Rewriter
 from jax_ops._kernels.ir.steps import JobStep, Step, Value, instead_of
 
 _MOST_GROWTH = 16
@@ -25,15 +27,13 @@ def _polynomial(x: Array, *coefficients: Array) -> Array:
     return jnp.broadcast_arrays(total, x)[0].astype(x.dtype)
 
 
-# Element-wise primitives that are no more than a formula of others.
-_FORMULAS: dict[str, Callable[..., Array]] = {
+_POLYNOMIALS: dict[str, Callable[..., Array]] = {
     "polynomial": _polynomial,
     "fmuladd": lambda x, y, z: _polynomial(x, z, y),
 }
-REWRITTEN = (*moves.MOVES, *picks.PICKS, *picks.ARG_EXTREMES, *_FORMULAS)
 
 
-class Rewriting:
+class Decomposition:
     """`steps` with the results of the original ones, in which the jobs in `opened` are spelt out.
 
     `origins` has the original step that each comes from. No slice reaches behind a `given` value.
@@ -47,36 +47,30 @@ class Rewriting:
         opened: Collection[Step],
         has_room: Callable[[int], bool],
     ) -> None:
-        self.steps: list[Step] = []
-        self._positions: dict[Value, int] = {}
-        self.slicer = Slicer(self.steps, self._positions, self._add)
+        rewriter = Rewriter(self._rule)
+        self.steps, self.slicer = rewriter.steps, Slicer(rewriter, given)
         self.origins: dict[Step, Step] = {}
         self._makers = {x: step for step in original for x in step.results}
-        self._given, self._opened, self._has_room = given, opened, has_room
+        self._opened, self._has_room = opened, has_room
         self._most = _MOST_GROWTH * (len(original) + 16)
         for step in original:
             done = len(self.steps)
-            self._add(step)
+            rewriter.add(step)
             self.origins.update(dict.fromkeys(self.steps[done:], step))
 
-    def _add(self, step: Step) -> None:
-        if instead := self._instead(step):
-            for part in instead_of(step, *instead):
-                self._add(part)
-        else:
-            self._positions.update(
-                (x, len(self.steps)) for x in step.results if x not in self._given
-            )
-            self.steps.append(step)
+    def _rule(self, step: Step, _: Maker) -> Code | None:
+        """The results stay, as XLA runs the original steps before and after the kernel."""
+        code = self._instead(step)
+        return code and Code(instead_of(step, *code), step.results)
 
-    def _instead(self, step: Step) -> tuple[list[Step], list[Value]] | None:
+    def _instead(self, step: Step) -> Code | None:
         if odd_type(step) or not any(x.size for x in step.results):
             return None
         if isinstance(step, Move):
             # Each slice of a slice repeats all the steps before it.
             may_grow = len(self.steps) < self._most and self._has_room(len(self.steps))
             return self.slicer.instead_of(step) if may_grow and not step.fits(step.unit) else None
-        if step.name in moves.MOVES:
+        if step.kind is Kind.MOVE:
             return moves.as_moves(step)
         if isinstance(step, JobStep) and (
             step in self._opened
@@ -85,12 +79,12 @@ class Rewriting:
             or not step.reduced_axes
         ):
             return jaxprs.trace(step.job.definition, step.operands, step.source)
-        if step.name in _FORMULAS:
-            return jaxprs.trace(_FORMULAS[step.name], step.operands, step.source)
-        if step.name in picks.ARG_EXTREMES:
+        if step.kind is Kind.POLYNOMIAL:
+            return jaxprs.trace(_POLYNOMIALS[step.name], step.operands, step.source)
+        if step.kind is Kind.ARG_REDUCTION:
             formula = functools.partial(picks.arg_extreme, step)
             return jaxprs.trace(formula, step.operands, step.source)
-        is_pick = step.name in picks.PICKS and step.operands[0].dtype.kind != "c"
+        is_pick = step.kind is Kind.PICK and step.operands[0].dtype.kind != "c"
         if is_pick and (pick := picks.find_pick(step, self._makers)):
             return jaxprs.trace(picks.formula(step, pick), step.operands, step.source)
         return None

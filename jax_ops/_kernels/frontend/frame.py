@@ -12,12 +12,12 @@ from typing import NamedTuple
 
 from jax_ops._kernels.frontend.axes import Axes, Axis, classes, join, lengths
 from jax_ops._kernels.frontend.moves import MOST_PARTS
+from jax_ops._kernels.ir.facts import Kind, Trait
 from jax_ops._kernels.ir.steps import JobStep, Step, Value, inputs_of
 
 # One thread, or one block of a GPU, takes all the groups of a row.
 _MOST_GROUPED_ELEMENTS = 2**17
-# Where the rows share such a value, XLA computes it once before the kernel.
-_COSTLY = ("pow", "sin", "cos", "tan", "exp", "exp2", "log", "log1p", "sqrt", "rsqrt", "logistic")
+# So many rows must share a value for it to be hoisted.
 _FEWEST_SHARING_ROWS = 4
 
 
@@ -85,13 +85,13 @@ class Frame:
         touched = defaultdict(set, self.varies)  # the axes of all that a value was made from
         for step in steps:
             along = set().union(*(self.varies[x] for x in step.operands))
-            if step.name == "iota":
+            if step.kind is Kind.IOTA:
                 along = self.of(step.result, [step.params["dimension"]])
             seen = along.union(*(touched[x] for x in step.operands))
             for value in step.results:
                 own, touched[value] = self.of(value), seen
                 sharing = math.prod(lengths(self.leading - seen - own))
-                repeated = step.name in _COSTLY and self.row in along
+                repeated = step.has(Trait.HOISTED) and self.row in along
                 is_early = (repeated and sharing >= _FEWEST_SHARING_ROWS) or (
                     self.reduced(step) & self.leading and len(seen) < len(self.order)
                 )
@@ -141,7 +141,7 @@ def find_frame(
     separable: Collection[Value],
     given: Collection[Value],
 ) -> Frame:
-    """The frame of rewritten steps, or raise `Inexpressible`. The `odd` ones are obstacles."""
+    """The frame of decomposed steps, or raise `Inexpressible`. The `odd` ones are obstacles."""
     axes = Axes([step for step in steps if step not in odd])
     found = (odd.get(step) or Obstacle(axes.link(step) or "", step) for step in steps)
     refuse(obstacle for obstacle in found if obstacle.text)

@@ -7,11 +7,11 @@ from dataclasses import dataclass
 import numpy as np
 from jax import lax
 
+from jax_ops._kernels.ir.rewrite import Code
 from jax_ops._kernels.ir.steps import Step, Value
 
 # Each part repeats the steps that act on it, so this bounds the size of the code.
 MOST_PARTS = 16
-MOVES = ("slice", "split", "unstack", "concatenate", "stack", "pad", "rev", "tile")
 
 # The number of an operand, and some positions along its axis. A scalar repeats for each.
 _Run = tuple[int, range]
@@ -161,9 +161,9 @@ def _positions(step: Step) -> list[range]:
     return list(map(range, start, limit, strides or [1] * len(start)))
 
 
-def as_moves(step: Step) -> tuple[list[Step], list[Value]]:
-    """The steps and the outputs that stand for one of `MOVES`."""
+def as_moves(step: Step) -> Code:
+    """The code that stands for a traced step of this kind."""
     mover = _Mover(step)
     write: Callable[..., list[Value]] = getattr(mover, step.name)
     outputs = write(*step.operands)
-    return mover.steps, outputs
+    return Code(mover.steps, outputs)

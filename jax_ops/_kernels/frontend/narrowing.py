@@ -13,8 +13,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jax_ops._kernels import x64
-from jax_ops._kernels.frontend.axes import ELEMENTWISE
 from jax_ops._kernels.ir import jaxprs
+from jax_ops._kernels.ir.facts import Kind
 from jax_ops._kernels.ir.steps import Step, Value, instead_of
 from jax_ops._kernels.xla import replay
 
@@ -41,7 +41,9 @@ def narrowed(steps: Sequence[Step]) -> list[Step] | None:
             if shape != step.result.shape:
                 place = partial(lax.broadcast_in_dim, shape=shape, broadcast_dimensions=axes)
                 narrow[step.result] = add(step, place, *operands)
-        elif step.name in ELEMENTWISE and _joint_shape(operands) != _joint_shape(step.operands):
+        elif step.kind is Kind.ELEMENTWISE and _joint_shape(operands) != _joint_shape(
+            step.operands
+        ):
             narrow[step.result] = add(step, partial(_apply, step), *operands)
             whole = add(step, partial(_spread, step.result), narrow[step.result])
             found += instead_of(step, [], [whole])

@@ -12,14 +12,13 @@ from jax_ops._kernels.formats import working_dtype
 from jax_ops._kernels.frontend.counting import counted_axis
 from jax_ops._kernels.ir.steps import Step, Value
 
-ARG_EXTREMES = {"argmax": lax.reduce_max, "argmin": lax.reduce_min}
-PICKS = ("gather", "scatter", "scatter-add")
+_EXTREMES = {"argmax": lax.reduce_max, "argmin": lax.reduce_min}
 
 
 def arg_extreme(step: Step, x: Array) -> Array:
     """The first position that holds NaN, or else the extreme."""
     (axis,) = step.params["axes"]
-    extreme = lax.expand_dims(ARG_EXTREMES[step.name](x, (axis,)), (axis,))
+    extreme = lax.expand_dims(_EXTREMES[step.name](x, (axis,)), (axis,))
     positions = lax.broadcasted_iota(np.int32, x.shape, axis)
     found = jnp.where((x == extreme) | (x != x), positions, np.int32(x.shape[axis]))
     return lax.reduce_min(found, (axis,)).astype(step.result.dtype)
@@ -116,5 +115,5 @@ def _scatter(step: Step, pick: Pick, x: Array, indices: Array, updates: Array) -
 
 
 def formula(step: Step, pick: Pick) -> Callable[..., Array]:
-    """One of `PICKS` as a function of its operands, in element-wise steps and reductions."""
+    """A gather or a scatter as a function of its operands, in simpler steps."""
     return functools.partial(_gather if step.name == "gather" else _scatter, step, pick)

@@ -8,13 +8,14 @@ import jax
 from jax import Array, lax
 
 from jax_ops._kernels.dispatch.job import Backend
-from jax_ops._kernels.frontend.axes import is_basic, not_basic
+from jax_ops._kernels.frontend.axes import not_basic
 from jax_ops._kernels.frontend.builder import Builder, Operand
-from jax_ops._kernels.frontend.decompose import REWRITTEN, Rewriting, odd_type
+from jax_ops._kernels.frontend.decompose import Decomposition, odd_type
 from jax_ops._kernels.frontend.frame import Frame, Inexpressible, Obstacle, find_frame, refuse
 from jax_ops._kernels.frontend.narrowing import narrowed
 from jax_ops._kernels.frontend.storage import Stored
 from jax_ops._kernels.ir import jaxprs
+from jax_ops._kernels.ir.facts import Kind
 from jax_ops._kernels.ir.jaxprs import FUSED_CALL
 from jax_ops._kernels.ir.program import RowProgram
 from jax_ops._kernels.ir.steps import JobStep, Step, Value, inputs_of, live_steps
@@ -79,7 +80,7 @@ def is_known(step: Step, implementation: Backend | None) -> bool:
     """Whether nothing in the step alone keeps it out of a row program."""
     if any(_odd_steps([step], implementation)):
         return False
-    return is_basic(step) or step.name in REWRITTEN
+    return step.kind is not Kind.FOREIGN or step.reduces
 
 
 def foreign_steps(steps: Sequence[Step], implementation: Backend | None) -> Iterator[Obstacle]:
@@ -109,19 +110,19 @@ def _frame_of(
     opened: Collection[Step],
     own: Backend | None,
     has_room: Callable[[int], bool],
-) -> tuple[Rewriting, Frame]:
-    rewriting = Rewriting(steps, given, opened, has_room)
-    rewritten = rewriting.steps = live_steps(rewriting.steps, outputs)
-    odd = {obstacle.step: obstacle for obstacle in _odd_steps(rewritten, own)}
+) -> tuple[Decomposition, Frame]:
+    decomposed = Decomposition(steps, given, opened, has_room)
+    live = decomposed.steps = live_steps(decomposed.steps, outputs)
+    odd = {obstacle.step: obstacle for obstacle in _odd_steps(live, own)}
     try:
-        frame = find_frame(rewritten, odd, {x for step in steps for x in step.results}, given)
+        frame = find_frame(live, odd, {x for step in steps for x in step.results}, given)
     except Inexpressible as error:
         # A row program may hold complex numbers, but no kernel does, so they would come next.
         found = ((s, x.dtype) for s in steps for x in s.results if "complex" in str(x.dtype))
         hints = (Obstacle(step.at_source(f"{step.name} of {dtype}")) for step, dtype in found)
-        traced_as = (o._replace(step=rewriting.origins.get(o.step)) for o in error.args)
+        traced_as = (o._replace(step=decomposed.origins.get(o.step)) for o in error.args)
         raise Inexpressible(*traced_as, *hints) from None
-    return rewriting, frame
+    return decomposed, frame
 
 
 def read(
@@ -137,18 +138,18 @@ def read(
     """
     steps = live_steps(steps, outputs)
     refuse([] if steps else [Obstacle("a function that computes nothing")])
-    rewriting, frame = _frame_of(steps, outputs, given, (), implementation, has_room)
-    jobs = (step for step in rewriting.steps if isinstance(step, JobStep))
+    decomposed, frame = _frame_of(steps, outputs, given, (), implementation, has_room)
+    jobs = (step for step in decomposed.steps if isinstance(step, JobStep))
     if opened := {step for step in jobs if not frame.keeps_job(step)}:
-        rewriting, frame = _frame_of(steps, outputs, given, opened, implementation, has_room)
-    by_column = _column_reductions(frame, rewriting.steps)
-    made = _made_by_kernel(frame, steps, rewriting.steps, outputs, by_column)
+        decomposed, frame = _frame_of(steps, outputs, given, opened, implementation, has_room)
+    by_column = _column_reductions(frame, decomposed.steps)
+    made = _made_by_kernel(frame, steps, decomposed.steps, outputs, by_column)
     refuse([] if made else [Obstacle("results that only copy or repeat values")])
-    if twice := _computed_twice(steps, outputs, rewriting, frame, made):
+    if twice := _computed_twice(steps, outputs, decomposed, frame, made):
         if narrow := narrowed(steps):
             return read(narrow, outputs, implementation, given, has_room)
         return read(steps, outputs, implementation, {*given, *twice}, has_room)
-    builder = Builder(frame, rewriting.steps, rewriting.slicer.windows, made, by_column)
+    builder = Builder(frame, decomposed.steps, decomposed.slicer.windows, made, by_column)
     stored = {value: builder.storage.of(value) for value in made}
     return Reading(steps, outputs, builder.program, builder.operands, stored)
 
@@ -156,12 +157,12 @@ def read(
 def _computed_twice(
     steps: Sequence[Step],
     outputs: Sequence[Value],
-    rewriting: Rewriting,
+    decomposed: Decomposition,
     frame: Frame,
     made: Sequence[Value],
 ) -> list[Value]:
     """The inexact values of the program that XLA would compute too, before it or after it."""
-    program, slicer = live_steps(rewriting.steps, made, frame.early), rewriting.slicer
+    program, slicer = live_steps(decomposed.steps, made, frame.early), decomposed.slicer
     taken = (slicer.windows[x].array if x in slicer.windows else x for x in inputs_of(program))
     in_xla = [*live_steps(steps, taken), *live_steps(steps, outputs, set(made))]
     if not any(map(inexact.may_differ, in_xla)):

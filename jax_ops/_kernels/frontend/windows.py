@@ -6,7 +6,7 @@ operands, which then reach past their ends. What lies there is computed and neve
 
 import functools
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -14,9 +14,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jax_ops._kernels.frontend.axes import ELEMENTWISE, is_basic
+from jax_ops._kernels.frontend.axes import is_basic
 from jax_ops._kernels.frontend.moves import MOST_PARTS, Move
 from jax_ops._kernels.ir import jaxprs
+from jax_ops._kernels.ir.facts import Kind
+from jax_ops._kernels.ir.rewrite import Code, Rewriter
 from jax_ops._kernels.ir.steps import Step, Value
 
 
@@ -32,21 +34,19 @@ _Cut = tuple[int, range]
 
 
 class Slicer:
-    """Slices the values of `steps` by handing further steps to `add`.
+    """Slices the values of a `rewriter` by adding steps to it. The `given` are read as inputs.
 
-    `positions` has the step that makes each value, unless it is to be read as an input. `windows`
-    are new inputs, and `wholes` has the value of which each other new one is a slice.
+    `windows` are new inputs, and `wholes` has the value of which each other new one is a slice.
     """
 
-    def __init__(
-        self, steps: Sequence[Step], positions: Mapping[Value, int], add: Callable[[Step], None]
-    ) -> None:
-        self.steps, self.positions, self.add = steps, positions, add
+    def __init__(self, rewriter: Rewriter, given: Collection[Value]) -> None:
+        self.steps, self.positions, self.add = rewriter.steps, rewriter.positions, rewriter.add
+        self.given = given
         self.windows: dict[Value, Window] = {}
         self.wholes: dict[Value, Value] = {}
         self._slices: dict[tuple[Value, _Cut | None], Value] = {}
 
-    def instead_of(self, move: Move) -> tuple[list[Step], list[Value]] | None:
+    def instead_of(self, move: Move) -> Code | None:
         """The steps and the output that stand for a move, if its operands can be sliced."""
         if move.stride > 1 or move.skips or len(move.runs) > MOST_PARTS:
             return None
@@ -69,7 +69,7 @@ class Slicer:
             x, own = wanted = pending.pop()
             if wanted in self._slices or wanted in todo:
                 continue
-            if x not in self.positions:
+            if x in self.given or x not in self.positions:
                 self._slices[wanted] = self._window(x, *own)
                 continue
             step = self.steps[self.positions[x]]
@@ -146,7 +146,7 @@ def _of_operands(step: Step, axis: int, positions: range) -> list[_Cut | None] |
             targets = list(step.params["broadcast_dimensions"])
         elif step.name == "transpose":
             targets = np.argsort(step.params["permutation"]).tolist()
-        elif step.name not in ELEMENTWISE and not isinstance(step, Move):
+        elif step.kind is not Kind.ELEMENTWISE and not isinstance(step, Move):
             kept = [1 if i in step.axes else n for i, n in enumerate(x.shape)]
             wanted = math.prod(step.result.shape[:axis]), step.result.shape[axis]
             targets = [

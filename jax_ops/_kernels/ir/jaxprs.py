@@ -11,6 +11,7 @@ from jax_ops._kernels import compat, x64
 from jax_ops._kernels.dispatch.job import RowJob
 from jax_ops._kernels.dispatch.primitive import kernel_p
 from jax_ops._kernels.ir import source
+from jax_ops._kernels.ir.rewrite import Code
 from jax_ops._kernels.ir.steps import JobStep, Step, Value, instead_of, live_steps, value_of
 
 FUSED_CALL, HI_CALL = "jax_ops_fused_call", "call_hi_primitive"
@@ -53,7 +54,7 @@ def flatten(
     arguments: Sequence[Value],
     caller: Any = None,
     opens: Callable[[Step], bool] = lambda _: True,
-) -> tuple[list[Step], list[Value]]:
+) -> Code:
     """The steps and outputs of a jaxpr applied to `arguments`, with the calls it `opens` inlined.
 
     A library function is traced once for all its callers, so its steps get the stack of `caller`.
@@ -73,7 +74,7 @@ def flatten(
             continue
         operands, params = tuple(map(read, equation.invars)), equation.params
         stack = inherited or equation.source_info.traceback
-        results = [value_of(var.aval) for var in equation.outvars]
+        results: Sequence[Value] = [value_of(var.aval) for var in equation.outvars]
         fields = equation.primitive, params, operands, tuple(results), stack
         if equation.primitive is kernel_p and isinstance(params["job"], RowJob):
             step: Step = JobStep(*fields, **params, equation=equation)
@@ -85,17 +86,15 @@ def flatten(
         else:
             steps.append(step)
         values.update(zip(equation.outvars, results, strict=True))
-    return steps, [read(atom) for atom in jaxpr.outvars]
+    return Code(steps, [read(atom) for atom in jaxpr.outvars])
 
 
-def trace(
-    function: Callable[..., Any], operands: Sequence[Value], caller: Any
-) -> tuple[list[Step], list[Value]]:
+def trace(function: Callable[..., Any], operands: Sequence[Value], caller: Any) -> Code:
     """The steps and outputs of one of our own functions, applied to `operands`."""
     with x64.mode_for(operands):
         specs = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in operands]
         steps, outputs = flatten(jax.make_jaxpr(lambda *xs: function(*xs))(*specs), operands)
-    return [replace(step, source=caller, keeps_nan=True) for step in steps], outputs
+    return Code([replace(step, source=caller, keeps_nan=True) for step in steps], outputs)
 
 
 def opened(step: Step, opens: Callable[[Step], bool]) -> list[Step]:

@@ -15,6 +15,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jax_ops._kernels.ir.reducers import Reducer
+from jax_ops._kernels.ir.rewrite import Code, Key, Rule, rewrite
 from jax_ops._kernels.ir.steps import Step, Value, live_steps
 
 Shape = tuple[int, ...]
@@ -130,10 +131,14 @@ class RowProgram:
         """The frame for operands of these shapes."""
         return np.broadcast_shapes(*(view.shape(shapes[view.array]) for view in self.views))
 
-    def with_steps(self, steps: Sequence[Step], same: Mapping[Value, Value]) -> "RowProgram":
-        """The program with other steps, in which `same` has replaced some values."""
-        outputs = tuple(same.get(value, value) for value in self.outputs)
-        return replace(self, steps=tuple(live_steps(steps, outputs)), outputs=outputs)
+    def rewritten(
+        self, rule: Rule, key: Key | None = None, inputs: Mapping[Value, Value] | None = None
+    ) -> "RowProgram":
+        """The program through the rewrite driver, perhaps with other values for some `inputs`."""
+        steps, outputs = rewrite(Code(self.steps, self.outputs), rule, key, inputs)
+        taken = tuple((inputs or {}).get(x, x) for x in self.inputs)
+        live = tuple(live_steps(steps, outputs))
+        return replace(self, inputs=taken, steps=live, outputs=tuple(outputs))
 
     def __repr__(self) -> str:
         return f"RowProgram({len(self.steps)} steps)"

@@ -12,13 +12,9 @@ from jax.extend.core import Primitive
 from jax_ops._kernels.dispatch.job import Backend, RowJob
 from jax_ops._kernels.dispatch.primitive import kernel_p
 from jax_ops._kernels.ir import source
-from jax_ops._kernels.ir.reducers import OF_BOOL, REDUCERS, Reducer
-
-# Primitives that only rearrange or retype. A row program has no need of them.
-RESHAPES = {
-    *("broadcast_in_dim", "reshape", "squeeze", "transpose", "copy", "stop_gradient", "name"),
-    *("pvary", "reshard"),
-}
+from jax_ops._kernels.ir.facts import Facts, Kind, Trait
+from jax_ops._kernels.ir.primitives import FOREIGN, PRIMITIVES
+from jax_ops._kernels.ir.reducers import FOR_BOOL, Reducer
 
 
 @dataclass(frozen=True, eq=False)
@@ -74,6 +70,17 @@ class Step:
         return self.params["job"].name if self.primitive is kernel_p else self.primitive.name
 
     @property
+    def facts(self) -> Facts:
+        return PRIMITIVES.get(self.name, FOREIGN)
+
+    @property
+    def kind(self) -> Kind:
+        return self.facts.kind
+
+    def has(self, trait: Trait) -> bool:
+        return trait in self.facts.traits
+
+    @property
     def result(self) -> Value:
         (result,) = self.results
         return result
@@ -94,11 +101,13 @@ class Step:
 
     @property
     def reduces(self) -> bool:
-        return self.name in REDUCERS
+        return self.kind is Kind.REDUCTION
 
     @property
     def reducer(self) -> Reducer:
-        return (OF_BOOL if self.result.dtype == np.bool_ else REDUCERS)[self.name]
+        own = self.facts.reducer
+        assert own
+        return FOR_BOOL.get(own, own) if self.result.dtype == np.bool_ else own
 
     @property
     def axes(self) -> Sequence[int]:
@@ -112,7 +121,7 @@ class Step:
     @property
     def rearranges(self) -> bool:
         """Whether the traced step computes nothing, as a sum over an axis of length 1."""
-        return self.name in RESHAPES or (self.name in REDUCERS and not self.reduced_axes)
+        return self.kind is Kind.RESHAPE or (self.kind is Kind.REDUCTION and not self.reduced_axes)
 
     def at_source(self, text: str) -> str:
         """`text`, followed by the line of the user's code that this step comes from."""
@@ -120,7 +129,8 @@ class Step:
 
     def substitute(self, same: Mapping[Value, Value]) -> Self:
         """The step with each operand that is in `same` replaced by the value it stands for."""
-        return replace(self, operands=tuple(same.get(x, x) for x in self.operands))
+        operands = tuple(same.get(x, x) for x in self.operands)
+        return self if operands == self.operands else replace(self, operands=operands)
 
 
 @dataclass(frozen=True, eq=False)

@@ -28,12 +28,15 @@ from jax_ops._kernels.xla.reduce import Kind
 
 
 def _on_shard(
-    search: Callable[["ArgReduction", Array], Array], job: "ArgReduction", place: Place, x: Array
+    search: Callable[["ArgReduction", Place, Array], Array],
+    job: "ArgReduction",
+    place: Place,
+    x: Array,
 ) -> list[Array]:
     """`search` finds the extremes of one shard, and the shards then compare theirs."""
     if x.size == 0:
         return [jnp.zeros(kept_shape(x.shape, job.axes), job.dtype)]
-    local = search(job, x)
+    local = search(job, Place(place.platform), x)
     if not place.across:
         return [local]
     at = [lax.broadcasted_iota(job.dtype, local.shape, axis) for axis in range(x.ndim)]
@@ -46,11 +49,11 @@ def _on_shard(
     return [xla.among_shards(x[tuple(at)], index, job.kind, place.across)]
 
 
-def _with_xla(job: "ArgReduction", x: Array) -> Array:
+def _with_xla(job: "ArgReduction", _place: Place, x: Array) -> Array:
     return job.definition(x)[0]
 
 
-def _natively(job: "ArgReduction", x: Array) -> Array:
+def _natively(job: "ArgReduction", _place: Place, x: Array) -> Array:
     lengths, shape = collapse(x.shape, job.axes), kept_shape(x.shape, job.axes)
     if len(lengths) > 3:  # a vmap has put its axis between those of a slice
         x = jnp.moveaxis(x, job.axes, range(-len(job.axes), 0))
@@ -80,22 +83,22 @@ def _pallas_refusal(job: "ArgReduction", _place: Place, x: Array) -> str | None:
     )
 
 
-def _with_pallas(job: "ArgReduction", x: Array) -> Array:
+def _with_pallas(job: "ArgReduction", place: Place, x: Array) -> Array:
     from jax_ops._kernels.pallas.rows import kernel
 
     rows = _as_rows(job, x)
     assert rows
     matrix, found = rows
     operands = found.prepare({matrix: x.reshape(matrix.shape)})
-    (index,) = kernel.run(found.program, Place("cuda"), *operands)
+    (index,) = kernel.run(found.program, place, *operands)
     return index.reshape(kept_shape(x.shape, job.axes)).astype(job.dtype)
 
 
-def _in_two_passes(job: "ArgReduction", x: Array) -> Array:
+def _in_two_passes(job: "ArgReduction", place: Place, x: Array) -> Array:
     """Pallas finds the extremes, and XLA where they are."""
     route = Route(Reduction(job.kind, job.axes), (), ("pallas",), "pallas")
     ordered = xla.keys(x, job.kind)
-    (best,) = route.run(Place("cuda"), ordered)
+    (best,) = route.run(place, ordered)
     return xla.first(ordered == best, job.axes, job.dtype)
 
 

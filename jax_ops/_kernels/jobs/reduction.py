@@ -18,8 +18,7 @@ from jax_ops._kernels.xla import reduce as xla
 
 
 def _with_xla(job: "Reduction", place: Place, x: Array) -> list[Array]:
-    # XLA:GPU's own max keeps NaN within one device.
-    define = xla.plain if place.platform == "cuda" else xla.keeping_nan
+    define = xla.plain if place.max_keeps_nan else xla.keeping_nan
     return [xla.across_shards(define(x, job.kind, job.axes), job.kind, place.across)]
 
 

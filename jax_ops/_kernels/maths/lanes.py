@@ -1,6 +1,7 @@
 """The numbers that the formulas compute with, whatever a back end makes of them."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from typing import Any, Self
 
 import numpy as np
@@ -45,6 +46,10 @@ class Lanes(ABC):
 
     def equals(self, other: Self | float) -> Self:
         return self.apply("eq", other)
+
+    def but_rarely(self, where: Self, other: Callable[[], Self]) -> Self:
+        """`where.select(other(), self)`. A back end may skip `other` if no lane needs it."""
+        return where.select(other(), self)
 
     def at_least(self, other: Self | float) -> Self:
         """The larger one, and `self` if either is NaN."""

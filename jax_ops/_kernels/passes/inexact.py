@@ -9,14 +9,8 @@ from collections.abc import Hashable, Iterable, Mapping, Sequence
 
 import jax.numpy as jnp
 
-from jax_ops._kernels.frontend.axes import ELEMENTWISE
-from jax_ops._kernels.frontend.moves import MOVES
-from jax_ops._kernels.ir.reducers import REDUCERS
+from jax_ops._kernels.ir.facts import Kind, Trait
 from jax_ops._kernels.ir.steps import Step, Value
-
-COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
-_CHOICES = ("select_n", "max", "min", "clamp", "gather", "jax_ops_bounded", "jax_ops_opaque")
-_EXACT = {*MOVES, *_CHOICES, "iota", "neg", "abs", "sign"}
 
 
 def is_float(x: Value) -> bool:
@@ -28,7 +22,7 @@ def is_exact(step: Step) -> bool:
     if step.name == "convert_element_type" and is_float(step.result):
         before, after = (x.dtype.itemsize for x in step.values)
         return before < after or before == after >= 4 or _only_retypes(step)
-    return step.name in _EXACT or step.rearranges or not any(map(is_float, step.results))
+    return step.has(Trait.EXACT) or step.rearranges or not any(map(is_float, step.results))
 
 
 def widens(step: Step) -> bool:
@@ -64,17 +58,17 @@ def numbered(steps: Sequence[Step]) -> dict[Step, int]:
         if step.rearranges or _only_retypes(step):
             known[step.result] = operands[0]
             continue
-        number = numbers.setdefault((*_kind(step), *operands), len(numbers))
+        number = numbers.setdefault((*_operation(step), *operands), len(numbers))
         known.update((x, (number, i)) for i, x in enumerate(step.results))
         if may_differ(step):
             found[step] = number
     return found
 
 
-def _kind(step: Step) -> tuple[Hashable, ...]:
-    if step.name in ELEMENTWISE:
+def _operation(step: Step) -> tuple[Hashable, ...]:
+    if step.kind is Kind.ELEMENTWISE:
         return step.operation
-    if step.name in REDUCERS:
+    if step.kind is Kind.REDUCTION:
         lengths = enumerate(step.operands[0].shape)
         return step.name, tuple((n, axis in step.axes) for axis, n in lengths if n != 1)
     return step.operation, *(x.shape for x in step.values)

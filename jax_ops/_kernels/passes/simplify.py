@@ -1,15 +1,15 @@
 """Dropping the steps that only XLA needs, for a compiler that rounds where it is told to."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from dataclasses import replace
 
 import jax.numpy as jnp
 import numpy as np
 
+from jax_ops._kernels.ir.facts import Trait
 from jax_ops._kernels.ir.program import RowProgram
+from jax_ops._kernels.ir.rewrite import Code, Maker, just
 from jax_ops._kernels.ir.steps import Step, Value
-
-_PASS_NAN_ON = {"add", "sub", "mul", "div"}
 
 
 def without_opaque(program: RowProgram) -> RowProgram:
@@ -17,33 +17,14 @@ def without_opaque(program: RowProgram) -> RowProgram:
 
     A value that was wide may become a constant, or one with a number for each row.
     """
-    return _rewrite(program, lambda step, _: _seen_through(step) or step)
+    return program.rewritten(_seen_through, _work_of)
 
 
 def without_guards(program: RowProgram) -> RowProgram:
     """Such a program without idle casts and the selects of `rounded`, which keep off an FMA."""
-    return _rewrite(
-        program,
-        lambda step, made_by: _unguarded(step, made_by) or _without_widening(step, made_by) or step,
+    return program.rewritten(
+        lambda step, maker: _unguarded(step, maker) or _without_widening(step, maker), _work_of
     )
-
-
-def _rewrite(
-    program: RowProgram, rule: Callable[[Step, dict[Value, Step]], Step | Value]
-) -> RowProgram:
-    """`rule` gives a step to run, or a constant or earlier value that the result always equals."""
-    made_by: dict[Value, Step] = {}
-    same: dict[Value, Value] = {}
-    first: dict[Hashable, Value] = {}
-    for step in (step.substitute(same) for step in program.steps):
-        instead = rule(step, made_by)
-        if isinstance(instead, Value):
-            same[step.result] = instead
-        elif (earlier := first.setdefault(_work_of(instead), step.result)) is not step.result:
-            same[step.result] = earlier
-        else:
-            made_by[step.result] = instead
-    return program.with_steps(list(made_by.values()), same)
 
 
 def _work_of(step: Step) -> Hashable:
@@ -59,52 +40,53 @@ def _is_choice(step: Step) -> bool:
     )
 
 
-def _seen_through(step: Step) -> Value | None:
+def _seen_through(step: Step, _: Maker) -> Code | None:
     first, *others = step.operands
     if step.name == "jax_ops_opaque":
-        return first
+        return just(first)
     if step.name == "and" and others[0].constant is not None and not others[0].constant:
-        return others[0]
+        return just(others[0])
     if _is_choice(step) and first.constant is not None:
-        return others[bool(first.constant)]
+        return just(others[bool(first.constant)])
     return None
 
 
-def _unguarded(step: Step, made_by: dict[Value, Step]) -> Value | None:
+def _unguarded(step: Step, maker: Maker) -> Code | None:
     first, *others = step.operands
     dtype = step.result.dtype
     if step.name == "convert_element_type":
         if first.dtype == dtype:
-            return first
+            return just(first)
         if first.constant is not None and dtype == np.float32:
-            return Value(dtype, (), first.number)
-    if _is_choice(step) and _is_nan(others[1]) and _implies_nan(first, others[0], made_by):
-        return others[0]
+            return just(Value(dtype, (), first.number))
+    if _is_choice(step) and _is_nan(others[1]) and _implies_nan(first, others[0], maker):
+        return just(others[0])
     return None
 
 
-def _without_widening(step: Step, made_by: dict[Value, Step]) -> Step | None:
+def _without_widening(step: Step, maker: Maker) -> Code | None:
     """For a cast back from a sine that was taken in float32, the sine of the narrow value."""
-    sine = made_by.get(step.operands[0]) if step.name == "convert_element_type" else None
+    sine = maker(step.operands[0]) if step.name == "convert_element_type" else None
     if not sine or sine.name not in ("sin", "cos") or sine.result.dtype != np.float32:
         return None
-    cast = made_by.get(sine.operands[0])
+    cast = maker(sine.operands[0])
     if not cast or cast.name != step.name or cast.operands[0].dtype != step.result.dtype:
         return None
     is_narrow = step.result.dtype in (np.float16, jnp.bfloat16)
-    return replace(sine, operands=cast.operands, results=step.results) if is_narrow else None
+    narrow = replace(sine, operands=cast.operands, results=step.results)
+    return Code([narrow], step.results) if is_narrow else None
 
 
 def _is_nan(value: Value) -> bool:
     return value.constant is not None and bool(value.number != value.number)
 
 
-def _implies_nan(condition: Value, value: Value, made_by: dict[Value, Step]) -> bool:
+def _implies_nan(condition: Value, value: Value, maker: Maker) -> bool:
     """Whether the condition only asks if `value`, or an operand that it inherits from, is NaN."""
-    maker = made_by.get(value)
-    sources = {value, *(maker.operands if maker and maker.name in _PASS_NAN_ON else ())}
-    either = made_by.get(condition)
-    tests = map(made_by.get, either.operands if either and either.name == "or" else [condition])
+    made = maker(value)
+    sources = {value, *(made.operands if made and made.has(Trait.PASSES_NAN) else ())}
+    either = maker(condition)
+    tests = map(maker, either.operands if either and either.name == "or" else [condition])
     return all(
         test and test.name == "ne" and any(_alike(x, *test.operands) for x in sources)
         for test in tests

@@ -1,6 +1,6 @@
 """A row program as ordinary JAX operations on any number of rows."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import replace
 
 import jax.numpy as jnp
@@ -10,11 +10,15 @@ from jax_ops._kernels import compat, x64
 from jax_ops._kernels.dispatch import primitive, routing
 from jax_ops._kernels.dispatch.job import Place
 from jax_ops._kernels.ir.program import Result, RowProgram, Shape, View, positions
-from jax_ops._kernels.ir.reducers import Reducer
+from jax_ops._kernels.ir.reducers import MAX, MIN, SUM, Reducer
 from jax_ops._kernels.ir.steps import JobStep, Step, Value
 from jax_ops._kernels.passes import inexact
 from jax_ops._kernels.passes.shapes import Geometry
+from jax_ops._kernels.xla.reduce import Kind, across_shards, keeping_nan
 from jax_ops._kernels.xla.rounding import rounded
+
+# XLA may lose NaN in these.
+_EXTREMES: dict[Reducer, Kind] = {MAX: "max", MIN: "min"}
 
 
 def viewed(view: View, operands: Sequence[Array]) -> Array:
@@ -33,7 +37,7 @@ def replay(program: RowProgram, place: Place, *operands: Array) -> list[Array]:
     frame = program.frame([x.shape for x in operands])
     arrays = {x: viewed(v, operands) for x, v in zip(program.inputs, program.views, strict=True)}
 
-    beside_kernels = place.platform in ("cpu", None) and not place.exported
+    beside_kernels = place.may_hold_default_kernels
 
     def read(value: Value, along: Sequence[int] = ()) -> Array:
         """A value, repeated if need be so that it has the frame's length `along` some axes."""
@@ -97,24 +101,32 @@ def _reduce(step: Step, place: Place, x: Array, axes: tuple[int, ...]) -> list[A
         place = replace(place, across=across)
         return routing.choose(job, step.implementation, place, [x]).run(place, x)
     # The user's own reduction is as fast, and keeps NaN as well, as it does outside `fuse`.
-    partial = _over(step.reducer, x, axes, step.keeps_nan and place.platform != "cuda")
-    return [step.reducer.collective(partial, across) if across else partial]
+    partial = _over(step.reducer, x, axes, step.keeps_nan and not place.max_keeps_nan)
+    return [_collective(step.reducer, partial, across) if across else partial]
 
 
 def _over(reducer: Reducer, x: Array, axes: tuple[int, ...], seek_nan: bool) -> Array:
-    if seek_nan and reducer.keeping_nan:
-        return reducer.keeping_nan(x, axes)
-    is_float_sum = reducer.combine is lax.add_p and jnp.issubdtype(x.dtype, jnp.floating)
+    if seek_nan and reducer in _EXTREMES:
+        return keeping_nan(x, _EXTREMES[reducer], axes)
+    is_float_sum = reducer is SUM and jnp.issubdtype(x.dtype, jnp.floating)
     if is_float_sum and x.ndim >= compat.RANK_OF_CRASHING_SUMS:
         x = rounded(x)  # so XLA sees no product
     return lax.expand_dims(reducer.finish(x, axes), axes)
 
 
+def _collective(reducer: Reducer, x: Array, across: tuple[Hashable, ...]) -> Array:
+    if reducer in _EXTREMES:
+        return across_shards(x, _EXTREMES[reducer], across)
+    if reducer is SUM:
+        return lax.psum(x, across)
+    return reducer.finish(lax.all_gather(x, across), (0,))
+
+
 def _over_columns(result: Result, place: Place, x: Array, axes: tuple[int, ...]) -> Array:
     if result.reducer:
-        x = _over(result.reducer, x, axes, place.platform != "cuda")
+        x = _over(result.reducer, x, axes, not place.max_keeps_nan)
         if across := place.splitting(result.reduced):
-            x = result.reducer.collective(x, across)
+            x = _collective(result.reducer, x, across)
     return x.astype(result.dtype)
 
 

@@ -14,7 +14,8 @@ import pytest
 from jax import lax
 
 import jax_ops as ops
-from jax_ops._kernels.ir.reducers import REDUCERS
+from jax_ops._kernels.ir.facts import Source
+from jax_ops._kernels.ir.primitives import PRIMITIVES
 from jax_ops._kernels.passes import elementary
 from jax_ops._kernels.xla.bounded import bounded
 from jax_ops._ops.elementwise import TABLE
@@ -214,8 +215,6 @@ def test_a_gradient_as_the_chain(rng):
 
 
 def test_these_tests_reach_every_step_that_the_kernel_accepts():
-    from jax_ops._kernels.pallas.rows import steps as row_steps
-
     reached = set()
     for function, dtypes in [
         *((exact_steps, [dtype] * 2) for dtype in ("float32", "int32", "uint32", "bool")),
@@ -226,7 +225,8 @@ def test_these_tests_reach_every_step_that_the_kernel_accepts():
         arrays = [np.ones((2, 2), dtype) for dtype in dtypes]
         reading, *_ = read(function, *arrays)
         reached |= {step.primitive.name for step in elementary.elementary(reading.program).steps}
-    assert {*row_steps.ELEMENTWISE, *REDUCERS} - reached == set()
+    accepted = {name for name, row in PRIMITIVES.items() if {*row.gpu.values()} - {Source.LIBRARY}}
+    assert accepted - reached == set()
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,7 @@ import numpy as np
 from jax_ops._kernels.cpu.llvm.packing import high_halves
 from jax_ops._kernels.cpu.llvm.vector import BOOL, Vector
 from jax_ops._kernels.formats import E8M0, working_dtype
-from jax_ops._kernels.passes.bounds import UNBOUNDED, Bounds
+from jax_ops._kernels.ir.intervals import UNBOUNDED, Bounds
 
 F32, WORD = np.dtype(np.float32), np.dtype(np.int32)
 HALVES = np.dtype(np.float16), np.dtype(jnp.bfloat16)

@@ -140,6 +140,11 @@ class Vector(Lanes):
         model = yes if isinstance(yes, Vector) else no
         return model.of(f"select {self.scalar or self}, {model._beside(yes)}, {model._beside(no)}")
 
+    def but_rarely(self, where: Self, other: Callable[[], Self]) -> Any:
+        return self.code.changed_when(
+            where.any(), [self], lambda: [where.select(other(), self)], True
+        )[0]
+
     def astype(self, dtype: Any) -> Self:
         dtype = np.dtype(dtype)
         if dtype == self.dtype:

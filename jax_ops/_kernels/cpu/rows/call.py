@@ -9,13 +9,12 @@ from jax_ops._kernels.cpu import calls
 from jax_ops._kernels.cpu.llvm import dtypes, host
 from jax_ops._kernels.cpu.rows import loops, steps
 from jax_ops._kernels.dispatch.job import Place
+from jax_ops._kernels.ir.facts import Trait
 from jax_ops._kernels.ir.program import RowProgram
 from jax_ops._kernels.passes.shapes import Extent, Geometry
 from jax_ops._kernels.xla.replay import from_kernel
 
 NARROWEST = 8
-# Where the kernel calls the C library for these, XLA is up to 40 times as fast.
-_VECTORS_IN_XLA = ("sin", "cos", "asin", "acos", "atan", "erf", "erfc", "erf_inv")
 
 
 def refusal(program: RowProgram) -> str | None:
@@ -37,7 +36,7 @@ def drawback(program: RowProgram, *operands: Any) -> str | None:
         one_by_one = not steps.obstacle(step) and steps.calls_library(step)
         if extent is Extent.COLUMN and (one_by_one or step.name == "pow"):
             reasons.append(step.at_source(f"{step.name} that the kernel would repeat in each row"))
-        elif extent is Extent.ELEMENT and one_by_one and step.name in _VECTORS_IN_XLA:
+        elif extent is Extent.ELEMENT and one_by_one and step.has(Trait.VECTORS_IN_XLA):
             reasons.append(step.at_source(f"{step.name} of {step.result.dtype}, faster in XLA"))
     return "\n".join(dict.fromkeys(reasons)) or None
 

@@ -1,7 +1,5 @@
 """The steps of a row program as LLVM vectors, with the results that XLA defines."""
 
-import functools
-import math
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -10,9 +8,11 @@ from jax import lax
 from jax_ops._kernels.cpu.llvm import dtypes
 from jax_ops._kernels.cpu.llvm.dtypes import F32, Converter
 from jax_ops._kernels.cpu.llvm.vector import BOOL, Vector
+from jax_ops._kernels.ir.facts import Rule, Source, Trait, rule_for
+from jax_ops._kernels.ir.intervals import UNBOUNDED, Bounds
 from jax_ops._kernels.ir.steps import Step
 from jax_ops._kernels.maths import functions as maths
-from jax_ops._kernels.passes.bounds import UNBOUNDED, Bounds, makes_payload
+from jax_ops._kernels.passes.bounds import makes_payload
 
 # The functions of `src/library.cc`, in its order. They take one float64 at a time.
 _LIBRARY = (
@@ -31,17 +31,11 @@ def _from_library(name: str, *operands: Vector) -> Vector:
     return code.load(slots[0], np.dtype(np.float64), x.count).astype(x.dtype)
 
 
-def _up_to(limit: float, x: Vector, near: Vector, far: Callable[[], Vector]) -> Vector:
-    """`near` up to the limit. `far()` is computed only for a vector with a lane beyond it."""
-    beyond = x > limit
-    return x.code.changed_when(beyond.any(), [near], lambda: [beyond.select(far(), near)], True)[0]
-
-
 def _exp(x: Vector) -> Vector:
     """Without AVX-512, scaling by any power of two takes a third of the instructions."""
     if x.code.target.instruction_set == "avx512":
         return maths.exp(x)
-    return _up_to(maths.EXP_LIMIT, x, maths.moderate_exp(x), lambda: maths.exp(x))
+    return maths.moderate_exp(x).but_rarely(x > maths.EXP_LIMIT, lambda: maths.exp(x))
 
 
 _HALF_TURNS = {"sin": 0, "cos": 0.5}
@@ -50,29 +44,12 @@ _HALF_TURNS = {"sin": 0, "cos": 0.5}
 def _sine(name: str, x: Vector) -> Vector:
     """Huge arguments need hundreds of bits of pi, which the C library has."""
     near = maths.sine(x, _HALF_TURNS[name])
-    return _up_to(maths.SINE_LIMIT, abs(x), near, lambda: _from_library(name, x))
+    return near.but_rarely(abs(x) > maths.SINE_LIMIT, lambda: _from_library(name, x))
 
 
 def _short_sine(name: str, x: Vector) -> Vector:
     near = maths.short_sine(x, _HALF_TURNS[name])
-    return _up_to(maths.SHORT_SINE_LIMIT, abs(x), near, lambda: _sine(name, x))
-
-
-_FLOAT32: dict[str, Callable[..., Vector]] = {
-    **{name: functools.partial(_sine, name) for name in _HALF_TURNS},
-    "exp": _exp,
-    "pow": maths.power,
-    "erf": maths.erf,
-    "erfc": maths.erfc,
-}
-
-
-def calls_library(step: Step) -> bool:
-    """Whether the step is computed one element at a time."""
-    held = dtypes.in_registers(step.result.dtype)
-    return (
-        step.name in _LIBRARY and held.kind == "f" and not (held == F32 and step.name in _FLOAT32)
-    )
+    return near.but_rarely(abs(x) > maths.SHORT_SINE_LIMIT, lambda: _sine(name, x))
 
 
 def _integer_pow(x: Vector, y: int) -> Vector:
@@ -104,10 +81,6 @@ def _divide(name: str, x: Vector, y: Vector) -> Vector:
     return x - quotient * y
 
 
-def _sign(x: Vector) -> Vector:
-    return (x > 0).select(1, (x < 0).select(-1, x))
-
-
 def _round(x: Vector, rounding_method: lax.RoundingMethod) -> Vector:
     if rounding_method == lax.RoundingMethod.TO_NEAREST_EVEN:
         return x.nearest()
@@ -122,8 +95,9 @@ def _select(which: Vector, *cases: Vector) -> Vector:
     return result
 
 
-def _shift(name: str, x: Vector, count: Vector, bits: int) -> Vector:
+def _shift(step: Step, x: Vector, count: Vector) -> Vector:
     """LLVM leaves a count beyond the width undefined, where XLA shifts every bit out."""
+    name, bits = step.name, dtypes.bit_width(step.result.dtype)
     spare, count = 8 * x.dtype.itemsize - bits, count.view(f"u{x.dtype.itemsize}")
     if spare and name != "shift_left":
         x = (x << spare).apply(name, spare)
@@ -131,41 +105,38 @@ def _shift(name: str, x: Vector, count: Vector, bits: int) -> Vector:
     return shifted if name == "shift_right_arithmetic" else (count < bits).select(shifted, 0)
 
 
-_DIRECT = (
-    *("add", "sub", "mul", "neg", "abs", "max", "min", "sqrt", "floor", "ceil"),
-    *("eq", "ne", "lt", "le", "gt", "ge", "and", "or", "xor", "not"),
-)
-_SHIFTS = ("shift_left", "shift_right_logical", "shift_right_arithmetic")
-_MATHS = ("exp", "exp2", "expm1", "log", "log2", "log1p", "logistic", "tanh", "sinh", "cosh")
-# Each takes the operands, and then the parameters of the primitive that `_PARAMETERS` names.
-_FORMULAS: dict[str, Callable[..., Vector]] = {
-    **{name: lambda x, *others, name=name: x.apply(name, *others) for name in _DIRECT},
-    **{name: getattr(maths, name) for name in _MATHS},
-    **{name: functools.partial(_divide, name) for name in ("div", "rem")},
-    "add_any": lambda x, y: x | y if x.dtype == BOOL else x + y,
-    "square": lambda x: x * x,
-    "one_minus_square": lambda x: (x + 1) * (1 - x),
-    "rsqrt": lambda x: 1 / x.apply("sqrt"),
-    "integer_pow": _integer_pow,
-    "sign": _sign,
-    "clamp": lambda low, x, high: x.apply("max", low).apply("min", high),
-    "round": _round,
-    "is_finite": lambda x: abs(x) < math.inf,
-    "select_n": _select,
+def _any_sine(step: Step, x: Vector) -> Vector:
+    return (_short_sine if step.result.dtype.itemsize < 4 else _sine)(step.name, x)
+
+
+# The `OWN` rules that are more than one instruction. Each takes the step and its operands.
+RULES: dict[str, Callable[..., Vector]] = {
+    **dict.fromkeys(("div", "rem"), lambda step, x, y: _divide(step.name, x, y)),
+    **dict.fromkeys(("shift_left", "shift_right_logical", "shift_right_arithmetic"), _shift),
+    **dict.fromkeys(_HALF_TURNS, _any_sine),
+    "exp": lambda _, x: _exp(x),
+    "rsqrt": lambda _, x: 1 / x.apply("sqrt"),
+    "integer_pow": lambda step, x: _integer_pow(x, step.params["y"]),
+    "round": lambda step, x: _round(x, step.params["rounding_method"]),
+    "select_n": lambda _, *operands: _select(*operands),
 }
-_PARAMETERS = ("y", "rounding_method")
-# These give one of their operands, which needs no rounding.
-_PICKS = ("select_n", "max", "min", "clamp")
-# Nor do these, except in the narrower floats, which may lack -0 or a sign altogether.
-_EXACT_IN_16_BITS = ("neg", "abs", "sign", "floor", "ceil", "round")
+
+
+def _rule(step: Step) -> Rule | None:
+    return rule_for(step.facts.cpu, step.operands[0].dtype)
+
+
+def calls_library(step: Step) -> bool:
+    """Whether the step is computed one element at a time."""
+    return _rule(step) is Source.LIBRARY
 
 
 def obstacle(step: Step) -> str | None:
     """What keeps a step out of the kernel, or None."""
-    for value in (*step.operands, *step.results):
+    for value in step.values:
         if not dtypes.is_real(value.dtype):
             return f"{step.name} of {value.dtype}"
-    return None
+    return None if _rule(step) else f"{step.name} of {step.operands[0].dtype}"
 
 
 def evaluate(
@@ -183,16 +154,15 @@ def evaluate(
         return converter.from_bits(converter.to_bits(x, step.operands[0].dtype), dtype)
     if step.params.get("out_dtype") is not None:
         operands = [converter.convert(operand, dtype) for operand in operands]
-    if calls_library(step):
+    if callable(rule := _rule(step)):
+        result = rule(*operands)
+    elif rule is Source.LIBRARY:
         result = _from_library(name, *operands)
-    elif name in _HALF_TURNS and dtype.itemsize < 4:
-        result = _short_sine(name, x)
-    elif name in _SHIFTS:
-        result = _shift(name, x, operands[1], dtypes.bit_width(dtype))
+    elif name in RULES:
+        result = RULES[name](step, *operands)
     else:
-        parameters = [step.params[key] for key in _PARAMETERS if key in step.params]
-        formulas = _FLOAT32 if x.dtype == F32 and name in _FLOAT32 else _FORMULAS
-        result = formulas[name](*operands, *parameters)
-    exact = name in _PICKS or (name in _EXACT_IN_16_BITS and dtype in dtypes.HALVES)
+        result = operands[0].apply(name, *operands[1:])
+    if step.has(Trait.CHOOSES) or (step.has(Trait.STAYS_IN_16_BITS) and dtype in dtypes.HALVES):
+        return result
     within = UNBOUNDED._replace(has_payload=makes_payload(step, known))
-    return result if exact else converter.narrow(result, dtype, within)
+    return converter.narrow(result, dtype, within)

@@ -4,7 +4,6 @@ XLA converts between the two on the way in and out.
 """
 
 from collections.abc import Callable
-from dataclasses import replace
 
 import jax.numpy as jnp
 import numpy as np
@@ -13,6 +12,7 @@ from jax import Array, lax
 from jax_ops._kernels.formats import CODES, E2M1, E4M3, E8M0, FLOAT32
 from jax_ops._kernels.ir import jaxprs
 from jax_ops._kernels.ir.program import RowProgram
+from jax_ops._kernels.ir.rewrite import Code, Maker, rewrite
 from jax_ops._kernels.ir.steps import Step, Value
 from jax_ops._kernels.xla.quantize import nearest
 
@@ -37,28 +37,30 @@ def restored(x: Array, dtype: np.dtype) -> Array:
 
 
 def with_carriers(program: RowProgram) -> RowProgram:
-    """An elementary program whose casts use carriers. Any other step keeps its dtypes."""
+    """An elementary program whose casts use carriers. It is right only if none are `uncarried`."""
+    formulas = {step.result: _formula(step) for step in program.steps}
+
+    def cast(step: Step, _: Maker) -> Code | None:
+        if not (formula := formulas.get(step.result)):
+            return None
+        scalar = Value(step.operands[0].dtype)
+        return rewrite(
+            jaxprs.trace(formula, [scalar], step.source), same={scalar: step.operands[0]}
+        )
+
     inputs = {x: Value(_CARRIERS[x.dtype]) for x in program.inputs if x.dtype in _CARRIERS}
-    same, steps = dict(inputs), list[Step]()
-    for step in program.steps:
-        formula = _formula(step)
-        if formula and step.operands[0].constant is None:
-            x = step.substitute(same).operands[0]
-            scalar = Value(x.dtype)
-            inner, (result,) = jaxprs.trace(formula, [scalar], step.source)
-            steps += (part.substitute({scalar: x}) for part in inner)
-            same[step.result] = x if result is scalar else result
-        else:
-            steps.append(
-                step if any(x.dtype in _CARRIERS for x in step.values) else step.substitute(same)
-            )
-    if not same:
-        return program
-    renamed = replace(program, inputs=tuple(inputs.get(x, x) for x in program.inputs))
-    return renamed.with_steps(steps, same)
+    return program.rewritten(cast, inputs=inputs)
+
+
+def uncarried(program: RowProgram) -> list[Step]:
+    """The steps that do more with such a dtype than cast it."""
+    steps = (step for step in program.steps if any(x.dtype in _CARRIERS for x in step.values))
+    return [step for step in steps if not _formula(step)]
 
 
 def _formula(step: Step) -> Callable[[Array], Array] | None:
+    if step.operands[0].constant is not None:
+        return None
     source, dtype = step.operands[0].dtype, step.result.dtype
     if step.name == "bitcast_convert_type" and {source, dtype} == {_BYTE, E8M0}:
         return lambda x: x

@@ -26,8 +26,9 @@ _MOST_GROUPED_PER_THREAD = 128
 
 def refusal(program: RowProgram, *operands: Any) -> str | None:
     """Why the kernel cannot run an elementary program on such operands, or None."""
-    program = carriers.with_carriers(program)
-    found = (step.at_source(why) for step in program.steps if (why := row_steps.obstacle(step)))
+    uncarried, program = carriers.uncarried(program), carriers.with_carriers(program)
+    steps = *uncarried, *program.steps
+    found = (step.at_source(why) for step in steps if (why := row_steps.obstacle(step)))
     if obstacles := dict.fromkeys(found):
         return "\n".join(f"the GPU kernel cannot express {obstacle}" for obstacle in obstacles)
     if odd := [x.dtype for x in program.outputs if not row_steps.holds(x.dtype)]:

@@ -12,23 +12,23 @@ from jax_ops._kernels.maths.lanes import Lanes
 
 @dataclass(eq=False)
 class Registers(Lanes):
-    """`formulas` has, by name, those primitives for which Mosaic's own will not do."""
+    """`rules` has, by name, those primitives for which Mosaic's own will not do."""
 
     array: Array
-    formulas: Mapping[str, tuple[str, Callable[..., Array] | None]]
+    rules: Mapping[str, Callable[..., Array]]
 
     def __post_init__(self) -> None:
         self.dtype = self.array.dtype
 
     def like(self, number: Any, dtype: Any = None) -> Self:
         dtype = self.dtype if dtype is None else dtype
-        return replace(self, array=lax.full(self.array.shape, np.array(number, dtype)))
+        return replace(self, array=lax.full(self.array.shape, np.array(number).astype(dtype)))
 
     def _beside(self, other: Any) -> Array:
         return (other if isinstance(other, Registers) else self.like(other)).array
 
     def apply(self, name: str, *others: Any) -> Self:
-        formula = None if name.startswith("shift") else self.formulas[name][1]
+        formula = None if name.startswith("shift") else self.rules.get(name)
         formula = formula or getattr(lax, f"bitwise_{name}", None) or getattr(lax, name)
         return replace(self, array=formula(self.array, *map(self._beside, others)))
 

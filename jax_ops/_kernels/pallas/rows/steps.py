@@ -13,18 +13,17 @@ import numpy as np
 from jax import Array, lax
 
 from jax_ops._kernels import x64
+from jax_ops._kernels.ir.facts import Rule, Source, letter, rule_for
+from jax_ops._kernels.ir.intervals import UNBOUNDED, Bounds
 from jax_ops._kernels.ir.program import RowProgram
 from jax_ops._kernels.ir.steps import Step, Value
 from jax_ops._kernels.maths import functions as maths
 from jax_ops._kernels.pallas.rows.lanes import Registers
-from jax_ops._kernels.passes.bounds import UNBOUNDED, Bounds
 
 FLOAT8S = ("float8_e4m3fn", "float8_e5m2")
-_KINDS = {
-    "bool": "b",
-    **dict.fromkeys(("int8", "int16", "int32", "int64"), "i"),
-    **dict.fromkeys(("uint8", "uint16", "uint32", "uint64"), "u"),
-    **dict.fromkeys((*FLOAT8S, "float16", "bfloat16", "float32", "float64"), "f"),
+_HELD = {
+    *("bool", "int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64"),
+    *(*FLOAT8S, "float16", "bfloat16", "float32", "float64"),
 }
 
 
@@ -41,11 +40,6 @@ def _floor(x: Array) -> Array:
     return _select(nearest > x, nearest - 1, nearest)
 
 
-def _sign(x: Array) -> Array:
-    """Mosaic's own gives 1 for NaN."""
-    return _select(x > 0, _like(x, 1), _select(x < 0, -lax.full_like(x, 1), x))
-
-
 def _integer_pow(x: Array, y: int) -> Array:
     """Mosaic's own has no exponents below 2."""
     if y < 0:
@@ -60,55 +54,38 @@ def _shift(shift: Callable[..., Array], x: Array, count: Array) -> Array:
     return _select(valid, shift(x, count & most), shift(shift(x, most), _like(x, 1)))
 
 
-def _from_maths(function: Callable[..., Registers], *operands: Array, **_: object) -> Array:
-    """A function that Mosaic lacks. The float32 power works in float64."""
-    with x64.mode(function is maths.power):
-        return function(*(Registers(x, ELEMENTWISE) for x in operands)).array
-
-
-_MATHS = {name: getattr(maths, name) for name in ("erf", "erfc", "log1p", "expm1", "sinh", "cosh")}
-_MATHS["pow"] = maths.power
-_ONLY_IN_FLOAT32 = ("erf", "erfc", "pow")
-# For each primitive, the kinds of operand that it takes, and a formula if Mosaic's will not do.
-ELEMENTWISE: dict[str, tuple[str, Callable[..., Array] | None]] = {
-    **dict.fromkeys(("add", "sub", "mul", "neg", "abs"), ("iuf", None)),
-    **dict.fromkeys(("max", "min", "eq", "ne", "lt", "le", "gt", "ge"), ("biuf", None)),
-    **dict.fromkeys(("and", "or", "xor", "not"), ("biu", None)),
-    **dict.fromkeys(("div", "sqrt", "rsqrt", "exp", "exp2", "log", "log2"), ("f", None)),
-    **dict.fromkeys(("sin", "cos", "tanh", "logistic", "round"), ("f", None)),
-    **dict.fromkeys(("select_n", "convert_element_type", "bitcast_convert_type"), ("biuf", None)),
-    **{name: ("f", functools.partial(_from_maths, function)) for name, function in _MATHS.items()},
-    "add_any": ("iuf", lax.add),
-    "jax_ops_bounded": ("f", lambda x, **_: x),
-    "square": ("iuf", lambda x: x * x),
-    "one_minus_square": ("f", lambda x: (1 + x) * (1 - x)),
-    "integer_pow": ("iuf", _integer_pow),
-    "sign": ("iuf", _sign),
-    "clamp": ("iuf", lambda low, x, high: lax.min(lax.max(x, low), high)),
-    "floor": ("f", _floor),
-    "ceil": ("f", lambda x: -_floor(-x)),
-    "is_finite": ("f", lambda x: abs(x) < np.inf),
-    "shift_left": ("iu", functools.partial(_shift, lax.shift_left)),
-    "shift_right_logical": ("u", functools.partial(_shift, lax.shift_right_logical)),
-    "shift_right_arithmetic": ("i", functools.partial(_shift, lax.shift_right_arithmetic)),
+# The `OWN` rules for which Mosaic's will not do. Each takes the primitive's parameters too.
+RULES: dict[str, Callable[..., Array]] = {
+    "jax_ops_bounded": lambda x, **_: x,
+    "integer_pow": _integer_pow,
+    "floor": _floor,
+    "ceil": lambda x: -_floor(-x),
+    "shift_left": functools.partial(_shift, lax.shift_left),
+    "shift_right_logical": functools.partial(_shift, lax.shift_right_logical),
+    "shift_right_arithmetic": functools.partial(_shift, lax.shift_right_arithmetic),
 }
 
 
+def _rule(step: Step) -> Rule | None:
+    """A GPU has no C library."""
+    rule = rule_for(step.facts.gpu, step.operands[0].dtype)
+    return None if rule is Source.LIBRARY else rule
+
+
 def holds(dtype: np.dtype) -> bool:
-    return dtype.name in _KINDS
+    return dtype.name in _HELD
 
 
 def obstacle(step: Step) -> str | None:
     """What keeps a step out of the kernel, or None."""
-    name, dtype = step.name, step.operands[0 if step.name == "pow" else -1].dtype
-    kinds, _ = ("biuf", None) if step.reduces else ELEMENTWISE.get(name, ("", None))
-    if not kinds:
+    name = step.name
+    if not step.facts.gpu:
         return name
     for value in (*step.operands, *step.results):
         if not holds(value.dtype):
             return f"{name} of {value.dtype}"
-    if _KINDS[dtype.name] not in kinds or (name in _ONLY_IN_FLOAT32 and dtype.itemsize > 4):
-        return f"{name} of {dtype}"
+    if not _rule(step):
+        return f"{name} of {step.operands[0].dtype}"
     if name == "select_n" and (step.operands[0].dtype != bool or len(step.operands) != 3):
         return "select_n other than between two cases by a bool"
     for option, chosen in _options(step).items():
@@ -144,7 +121,7 @@ def working_dtype(dtype: np.dtype) -> np.dtype:
     """The type of at least 32 bits that holds every value of `dtype`."""
     if dtype.itemsize >= 4:
         return dtype
-    return np.dtype({"f": np.float32, "u": np.uint32}.get(_KINDS[dtype.name], np.int32))
+    return np.dtype({"f": np.float32, "u": np.uint32}.get(letter(dtype), np.int32))
 
 
 def widen(x: Array) -> Array:
@@ -161,7 +138,7 @@ def convert(x: Array, dtype: np.dtype, within: Bounds = UNBOUNDED) -> Array:
     x = widen(x)
     if dtype == np.bool_:
         return x != 0
-    if _KINDS[dtype.name] != "f":
+    if letter(dtype) not in "fd":
         return _to_integer(x, dtype, within) if x.dtype.kind == "f" else x.astype(dtype)
     x = lax.convert_element_type(x, working_dtype(dtype))
     return _to_float8(x, dtype, within) if dtype.name in FLOAT8S else x.astype(dtype)
@@ -207,8 +184,12 @@ def evaluate(step: Step, operands: Sequence[Array], within: Bounds) -> Array:
         return step.primitive.bind(*operands, **step.params)
     if name == "select_n":
         return convert(lax.select_n(operands[0], *map(widen, operands[1:])), dtype)
-    formula = ELEMENTWISE[name][1] or step.primitive.bind
-    return convert(formula(*map(widen, operands), **_options(step)), dtype)
+    if not callable(formula := _rule(step)):
+        own = RULES.get(name, step.primitive.bind)
+        return convert(own(*map(widen, operands), **_options(step)), dtype)
+    with x64.mode(formula is maths.power):  # which works in float64
+        result = formula(*(Registers(widen(x), RULES) for x in operands)).array
+    return convert(result, dtype)
 
 
 def _is_packed(x: Array) -> bool:
