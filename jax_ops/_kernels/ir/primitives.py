@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from jax_ops._kernels.ir import intervals, reducers
 from jax_ops._kernels.ir.facts import Facts, Kind, Rules, Source, Trait
-from jax_ops._kernels.maths import functions
+from jax_ops._kernels.maths import functions, gamma
 
 OWN, LIBRARY = Source.OWN, Source.LIBRARY
 _ANY: Rules = {"biufd": OWN}
@@ -83,6 +83,9 @@ PRIMITIVES: dict[str, Facts] = {
     "sinh": _map({"fd": functions.sinh}, cost=_LONG),
     "cosh": _map({"fd": functions.cosh}, cost=_LONG),
     "tanh": _map({"fd": functions.tanh}, cost=_LONG, gpu=_FLOATS),
+    "asinh": _map({"fd": functions.asinh}, Trait.HOISTED, 2 * _LONG),
+    "acosh": _map({"fd": functions.acosh}, Trait.HOISTED, 2 * _LONG),
+    "atanh": _map({"fd": functions.atanh}, Trait.HOISTED, _LONG),
     # Trigonometry
     **dict.fromkeys(
         ("sin", "cos"),
@@ -95,10 +98,13 @@ PRIMITIVES: dict[str, Facts] = {
     "erf": _map({"f": functions.erf, "d": LIBRARY}, Trait.VECTORS_IN_XLA, _LONG),
     "erfc": _map({"f": functions.erfc, "d": LIBRARY}, Trait.VECTORS_IN_XLA, _LONG),
     "erf_inv": _map(_IN_C, Trait.VECTORS_IN_XLA, gpu={}),
+    "lgamma": _map({"fd": gamma.lgamma}, Trait.HOISTED, 4 * _LONG),
+    "digamma": _map({"fd": gamma.digamma}, Trait.HOISTED, 4 * _LONG),
     # Reductions
     "reduce_max": _reduction(reducers.MAX, Trait.KEEPS_PAYLOAD),
     "reduce_min": _reduction(reducers.MIN, Trait.KEEPS_PAYLOAD),
     "reduce_sum": _reduction(reducers.SUM, Trait.BLENDS),
+    "reduce_prod": replace(_reduction(reducers.PROD, Trait.BLENDS), gpu={}),  # Mosaic lacks it
     "reduce_or": _reduction(reducers.OR),
     "reduce_and": _reduction(reducers.AND),
     **dict.fromkeys(("argmax", "argmin"), Facts(Kind.ARG_REDUCTION)),

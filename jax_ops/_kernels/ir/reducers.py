@@ -28,5 +28,6 @@ MIN = Reducer(lax.reduce_min_p, lax.min_p, lax.reduce_min, math.inf, ignores_rep
 OR = Reducer(lax.reduce_or_p, lax.or_p, lax.reduce_or, 0, ignores_repeats=True)
 AND = Reducer(lax.reduce_and_p, lax.and_p, lax.reduce_and, -1, ignores_repeats=True)
 SUM = Reducer(lax.reduce_sum_p, lax.add_p, lax.reduce_sum, 0, ignores_repeats=False)
+PROD = Reducer(lax.reduce_prod_p, lax.mul_p, lax.reduce_prod, 1, ignores_repeats=False)
 # These are an all-reduce across shards, and Mosaic lowers them.
 FOR_BOOL = {OR: MAX, AND: MIN}

@@ -85,7 +85,7 @@ def _precision(x: Lanes) -> _Precision:
     return _PRECISIONS[x.dtype.itemsize]
 
 
-def _polynomial(x: L, coefficients: Sequence[float]) -> L:
+def polynomial(x: L, coefficients: Sequence[float]) -> L:
     total = x.like(coefficients[-1])
     for coefficient in coefficients[-2::-1]:
         total = total.multiply_add(x, coefficient)
@@ -107,7 +107,7 @@ def _remainder(x: L, n: L) -> L:
 
 
 def _small_exp(r: L) -> L:
-    return _polynomial(r, (1, 1, *_precision(r).exp))
+    return polynomial(r, (1, 1, *_precision(r).exp))
 
 
 def exp(x: L, halvings: int = 0) -> L:
@@ -134,7 +134,7 @@ def _expm1(x: L, halvings: int = 0) -> L:
     """`(e^x - 1) / 2^halvings`, where the power of two in that is a normal number."""
     n, scale = _nearest(x, 1 / math.log(2), halvings)
     r = _remainder(x, n)
-    small = _polynomial(r, _precision(x).exp).multiply_add(r * r, r)
+    small = polynomial(r, _precision(x).exp).multiply_add(r * r, r)
     return small.multiply_add(scale, scale - 0.5**halvings)
 
 
@@ -170,7 +170,7 @@ def _split_log(x: L) -> tuple[L, L]:
     n = (x.bits - x.like(math.sqrt(0.5)).bits) >> precision.mantissa
     f = (x.bits - (n << precision.mantissa)).view(x.dtype) - 1
     s = f / (f + 2)
-    correction = _polynomial(s * s, precision.log).multiply_add(s * s, -f)
+    correction = polynomial(s * s, precision.log).multiply_add(s * s, -f)
     return n.astype(np.int32).astype(x.dtype), s.multiply_add(correction, f)
 
 
@@ -196,6 +196,29 @@ def log1p(x: L) -> L:
     return (abs(x) < 2.0**-60).select(x, log(total, (x - (total - 1)) / total))
 
 
+def _log1p_or_of_double(x: L, argument: L) -> L:
+    """`log1p(argument)`, or where `x` is too large to be squared, `log(2 x)`."""
+    is_huge = x > 2.0**60
+    return log1p(is_huge.select(x, argument)) + is_huge.select(x.like(math.log(2)), 0)
+
+
+def asinh(x: L) -> L:
+    size, square = abs(x), x * x
+    excess = size + square / ((square + 1).apply("sqrt") + 1)
+    return _log1p_or_of_double(size, excess).times_sign_of(x)
+
+
+def acosh(x: L) -> L:
+    above = x - 1
+    excess = above + (above * (x + 1)).apply("sqrt")
+    return (x < 1).select(math.nan, _log1p_or_of_double(x, excess))
+
+
+def atanh(x: L) -> L:
+    size = abs(x)
+    return (log1p((size + size) / (1 - size)) * 0.5).times_sign_of(x)
+
+
 def power(x: L, y: L) -> L:
     """`x^y` for a float32 `x`, with the special cases of C's `pow`."""
     base, y = x.astype(np.float64), y.astype(np.float64)
@@ -211,8 +234,8 @@ def erf(x: L) -> L:
     """For float32."""
     size = abs(x).at_most(4)
     lifted = size * 2.0**32  # or an eighth of 2e-38 would count as zero
-    near_zero = _polynomial(size * size, _ERF).multiply_add(lifted, lifted) * 2.0**-32
-    logarithm = _polynomial(size - 1, _LOG_ERFC)
+    near_zero = polynomial(size * size, _ERF).multiply_add(lifted, lifted) * 2.0**-32
+    logarithm = polynomial(size - 1, _LOG_ERFC)
     n, scale = _nearest(logarithm, 1 / math.log(2))
     far = _small_exp(_remainder(logarithm, n)).multiply_add(-scale, 1)
     return (size < 1).select(near_zero, far).times_sign_of(x)
@@ -225,7 +248,7 @@ def erfc(x: L) -> L:
     low = (high - size) * (high + size)
     (n, _), (ln2_high, ln2_low) = _nearest(size * size, -1 / math.log(2)), _precision(x).ln2
     r = n.multiply_add(-ln2_high, -(high * high)) + n.multiply_add(-ln2_low, low)
-    slow_part = _polynomial((size - 2) / (size + 2), _ERFC) / (size + 2)
+    slow_part = polynomial((size - 2) / (size + 2), _ERFC) / (size + 2)
     tail = _small_exp(r).scaled(n) * slow_part
     return (x < 0).select(2 - tail, tail)
 
@@ -241,7 +264,7 @@ def _sine(x: L, half_turns: float, pi: Sequence[float], coefficients: Sequence[f
     for part in pi:
         x = n.multiply_add(-part, x)
     signed = (x.bits ^ (shifted.bits << (8 * x.dtype.itemsize - 1))).view(x.dtype)
-    return _polynomial(x * x, coefficients) * signed
+    return polynomial(x * x, coefficients) * signed
 
 
 def sine(x: L, half_turns: float) -> L:

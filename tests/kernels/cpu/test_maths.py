@@ -39,6 +39,9 @@ FUNCTIONS = {
     "tanh": (lax.tanh, np.tanh, 3, 3),
     "sinh": (lax.sinh, np.sinh, 3, 3),
     "cosh": (lax.cosh, np.cosh, 2, 2),
+    "asinh": (lax.asinh, np.arcsinh, 2.5, 2.5),
+    "acosh": (lax.acosh, np.arccosh, 3.5, 3.5),
+    "atanh": (lax.atanh, np.arctanh, 3, 3),
     "rsqrt": (lax.rsqrt, lambda x: 1 / np.sqrt(x), 1.5, 1.5),
     "sin": (lax.sin, np.sin, 1, 1),
     "cos": (lax.cos, np.cos, 1, 1),
@@ -54,6 +57,7 @@ FUNCTIONS = {
 SPECIAL = [0, 0.5, 1, 2, 3, 2.5, 1e30, np.inf, np.nan]
 # Where results overflow or vanish, and where an algorithm changes.
 SEAMS = [0.3466, 1, 4, 9.1, 10.1, 19.25, 41, 87.34, 88.72, 89.42, 128, 708.4, 709.78, 710.47, 2**20]
+SEAMS += [2**60]
 
 
 @oracle.quietly

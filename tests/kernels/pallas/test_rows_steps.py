@@ -12,6 +12,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 from jax import lax
+from scipy import special
 
 import jax_ops as ops
 from jax_ops._kernels.ir.facts import Source
@@ -111,6 +112,11 @@ APPROXIMATE = {
         name: (getattr(jnp, name), getattr(np, name)) for name in ("log1p", "expm1", "sinh", "cosh")
     },
     **{name: (getattr(ops, name), getattr(np, name)) for name in ("sin", "cos", "tanh")},
+    "asinh": (lax.asinh, np.arcsinh),
+    "acosh": (lambda x: lax.acosh(jnp.ceil(x)), lambda x: np.arccosh(np.ceil(x))),
+    "atanh": (lambda x: lax.atanh(x / 8), lambda x: np.arctanh(x / 8)),
+    "lgamma": (lax.lgamma, special.gammaln),
+    "digamma": (lambda x: lax.digamma(x / 8), lambda x: special.digamma(x / 8)),
     "rsqrt": (lax.rsqrt, lambda x: x**-0.5),
     "logistic": (lax.logistic, lambda x: 1 / (1 + np.exp(-x))),
     "reciprocal": (lambda x: x**-1, lambda x: 1 / x),
@@ -233,6 +239,7 @@ def test_these_tests_reach_every_step_that_the_kernel_accepts():
     ("function", "dtype", "named"),
     [
         (jnp.arctan, "float32", "atan"),
+        (lambda x: x.prod(-1), "float32", "reduce_prod"),
         (lambda x: lax.div(x, x), "int32", "div of int32"),
         (lambda x: x * x, "complex64", "mul of complex64"),
         (lambda x: x.astype(jnp.int4), "int8", "convert_element_type of int4"),

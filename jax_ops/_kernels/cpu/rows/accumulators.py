@@ -10,10 +10,12 @@ from jax_ops._kernels.cpu.llvm import dtypes
 from jax_ops._kernels.cpu.llvm.dtypes import Converter
 from jax_ops._kernels.cpu.llvm.vector import BOOL, Vector
 from jax_ops._kernels.ir.program import RowProgram
-from jax_ops._kernels.ir.reducers import Reducer
+from jax_ops._kernels.ir.reducers import PROD, Reducer
 from jax_ops._kernels.ir.steps import Step, Value
 
 _KEY, _MAGNITUDE = np.dtype(np.int16), 0x7FFF
+# The factors that are multiplied as a tree. Every target's vectors hold as many.
+_RUN = 8
 
 
 class Accumulator:
@@ -25,8 +27,9 @@ class Accumulator:
         self._combine, self._result = reducer.combine.name, dtype
         self.dtype = np.dtype(np.uint8) if dtype == BOOL else dtypes.in_registers(dtype)
         self.is_ordered = self._combine == "add" and self.dtype.kind == "f"
-        # Float sums of whole segments are added up in float64.
-        self.total_dtype = np.dtype(np.float64) if self.is_ordered else self.dtype
+        self._rounds = self._combine in ("add", "mul") and self.dtype.kind == "f"
+        # The results of whole segments are combined in this.
+        self.total_dtype = np.dtype(np.float64) if self._rounds else self.dtype
         self.identity = reducer.identity
         if self.dtype.kind != "f" and math.isinf(self.identity):
             limits = (0, 1) if dtype == BOOL else (jnp.iinfo(dtype).min, jnp.iinfo(dtype).max)
@@ -41,13 +44,17 @@ class Accumulator:
         return converter.convert(total, self._result)
 
     def combine(self, partial: Vector, x: Vector) -> Vector:
-        if self._combine == "add" or x.dtype.kind != "f":
+        if self._rounds or x.dtype.kind != "f":
             return partial.apply(self._combine, x)
         if self._of_magnitudes and self._combine == "max":
             return partial.bits.apply("max", x.bits).view(x.dtype)  # NaN has the largest bits
         # Unlike `lax.max`, this does not order the zeros, and takes two instructions for five.
         extreme = partial.at_least(x) if self._combine == "max" else partial.at_most(x)
         return x.is_nan.select(x, extreme)
+
+    def advance(self, partial: Vector, x: Vector) -> Vector:
+        """The partial results with the row's next elements."""
+        return self.combine(partial, x)
 
     def finish(self, partials: Sequence[Vector], lanes: int = 1) -> Vector:
         """So many lanes from more, by halves. Rotating the lanes or the list changes no bit."""
@@ -92,6 +99,26 @@ class _OfKeys(Accumulator):
         return converter.from_bits(bits.view(np.uint16), self._float)
 
 
+class _OfFactors(Accumulator):
+    """A float product, in float64 and in the first lane. It multiplies neighbours first.
+
+    With a partial product in each lane, [2, 0.5, 2, 0.5, ...] would give infinity times 0.
+    """
+
+    def __init__(self, reducer: Reducer, dtype: np.dtype) -> None:
+        super().__init__(reducer, dtype)
+        self.dtype = self.total_dtype
+
+    def advance(self, partial: Vector, x: Vector) -> Vector:
+        runs = max(partial.count // _RUN, 1)
+        while x.count > runs:
+            x = x.shuffle(range(0, x.count, 2)) * x.shuffle(range(1, x.count, 2))
+        total = partial.shuffle([0])
+        for lane in range(runs):
+            total *= x.shuffle([lane])
+        return total.resized(partial.count, 1)
+
+
 def _mirrored(bits: Vector) -> Vector:
     return bits ^ ((bits >> 15) & _MAGNITUDE)
 
@@ -99,6 +126,8 @@ def _mirrored(bits: Vector) -> Vector:
 def for_step(step: Step, program: RowProgram) -> Accumulator:
     """The accumulator of a reduction along the row. Keys pay where the row is read as it lies."""
     (x,), dtype = step.operands, step.result.dtype
+    if step.reducer is PROD and dtypes.is_float(dtype):
+        return _OfFactors(PROD, dtype)
     maker = program.steps[program.positions[x]] if x in program.positions else None
     of_magnitudes = maker is not None and maker.name == "abs"
     source: Value = maker.operands[0] if maker and of_magnitudes else x

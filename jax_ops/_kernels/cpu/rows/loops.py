@@ -286,7 +286,7 @@ class _Writer:
             for s, value, (first, *others) in zip(sums, reduced, by_owner(partials), strict=True):
                 x = s.element(self._read(value, values, lanes), self.converter)
                 x = x.resized(count).resized(lanes, s.identity)
-                following += [*others, s.combine(first, x)]
+                following += [*others, s.advance(first, x)]
             self.lines_per_element += (
                 len(code.lines) - start if count == lanes or width < lanes else 0
             )

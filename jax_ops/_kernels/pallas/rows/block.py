@@ -140,7 +140,7 @@ class _Tile:
         for step, partial in zip(sweep.reductions, partials, strict=True):
             x = self._read(step.operands[0], values, piece)
             if piece.overlap and not step.reducer.ignores_repeats:
-                x = self._without_overlap(row_steps.widen(x), piece)
+                x = self._without_overlap(row_steps.widen(x), piece, step.reducer.identity)
             following.append(
                 row_steps.accumulate(step, x, partial, self.tiling.lanes * piece.vector)
             )
@@ -169,8 +169,8 @@ class _Tile:
         shape = self.tiling.rows, piece.columns
         return self._laid_out(lax.broadcasted_iota(np.int32, shape, 1), piece)
 
-    def _without_overlap(self, x: Array, piece: Piece) -> Array:
-        return lax.select(self._columns(piece) >= piece.overlap, x, lax.full_like(x, 0))
+    def _without_overlap(self, x: Array, piece: Piece, identity: float) -> Array:
+        return lax.select(self._columns(piece) >= piece.overlap, x, lax.full_like(x, identity))
 
     def _evaluate(self, steps: Sequence[Step], values: _Values, piece: Piece | None) -> None:
         for step in steps:
