@@ -1,7 +1,7 @@
 """What a function called while it was traced."""
 
 import contextlib
-from collections.abc import Hashable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,6 +10,7 @@ import numpy as np
 
 from jax_ops._chips import mark, target
 from jax_ops._chips.call import Call, Operand
+from jax_ops._kernels.chains.log import Log
 
 # It is part of JAX's cache keys, so a function that was traced before is seen to make its calls.
 _record = jax.make_user_context(None)
@@ -19,15 +20,12 @@ _record = jax.make_user_context(None)
 class Record:
     """The distinct operator calls and the fused functions of one function, in order.
 
-    A fused function adds the `jobs` that it became, and the `obstacles` that left it to XLA. It is
-    `partial` if XLA computes some results beside its job. `for_report`, it is left as written.
+    A fused function has a `title` and a `log`. `for_report`, it is left as written.
     """
 
     title: str = ""
     entries: "dict[Call | Record, None]" = field(default_factory=dict)
-    jobs: list[Hashable] = field(default_factory=list)
-    obstacles: list[str] = field(default_factory=list)
-    partial: bool = False
+    log: Log = field(default_factory=Log)
     for_report: bool = False
 
     def calls(self) -> Iterator[Call]:

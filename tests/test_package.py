@@ -46,7 +46,7 @@ def public_surface():
 
 
 def test_public_names_and_signatures_are_pinned():
-    """Programs rely on every line of the file. Add to it, but change or remove nothing."""
+    """So that a change to them is a deliberate one. CONTRIBUTING.md says when one may be made."""
     assert list(public_surface()) == (ROOT / "tests/public_api.txt").read_text().splitlines()
 
 

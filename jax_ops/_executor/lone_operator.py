@@ -30,7 +30,7 @@ def fused_if_alone(trace: Trace) -> Trace:
         closed = jax.make_jaxpr(fuse(trace.evaluate))(*trace.inputs)
     (chain,) = record.entries
     assert isinstance(chain, Record)
-    if chain.obstacles:
+    if chain.log.obstacles:
         return trace
     chain.title = str(entries[0])
     jaxpr, constants = compat.open_jaxpr(closed)

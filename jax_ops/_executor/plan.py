@@ -97,6 +97,7 @@ class Plan:
         self._wide, self._array_type = traced.wide, _array_type()
         self._flat = all(isinstance(spec, jax.ShapeDtypeStruct) for spec in traced.inputs)
         self._text = summary.describe_plan(traced, allocating.routes, self.workspace_size, trials)
+        self._listings = functools.partial(summary.listings, traced.record, allocating.routes)
 
         title = f"plan of {traced.name}:"
         names = [f"{title} argument {name}" for name in traced.input_names]
@@ -134,6 +135,17 @@ class Plan:
         updated = self._out.check_out(out, leaves)
         with x64.mode(self._wide):
             return self._reusing(updated).compiled(out, *executable.without(updated, leaves))
+
+    def explain(self) -> str:
+        """The printed plan, and then each row program with its source lines and its sweeps.
+
+        The text is for people, and its form may change.
+
+        >>> centre = fuse(lambda x: x - x.max(-1, keepdims=True))
+        >>> "reduce_max(v0)" in plan(centre, jnp.ones((8, 64))).explain()
+        True
+        """
+        return "\n\n".join([self._text, *self._listings()])
 
     def __repr__(self) -> str:
         return self._text

@@ -1,6 +1,7 @@
 """What a plan prints."""
 
-from collections import Counter
+import textwrap
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
@@ -9,6 +10,9 @@ import jax
 from jax_ops._chips.call import describe
 from jax_ops._executor.trace import Trace
 from jax_ops._executor.tuning import Trial
+from jax_ops._kernels.chains import log
+from jax_ops._kernels.chains.kernel import Kernel
+from jax_ops._kernels.dispatch.job import Job
 from jax_ops._kernels.dispatch.routing import Route
 from jax_ops._kernels.formats import nbytes
 from jax_ops._kernels.jobs.fusion import STEPWISE, Fusion
@@ -56,35 +60,65 @@ def _entries(
 
 
 def _chain(chain: Record, routes: Sequence[Route], around: str | None) -> Iterator[tuple[str, str]]:
-    """What ran for a fused function, with its obstacles and its calls indented below."""
-    uses = Counter[Any](chain.jobs)
-    own = [route for route in routes if route.job in uses]
-    counted = Counter[tuple[str, str, str]]()
+    """What ran for a fused function, with its obstacles, XLA's share and its calls below."""
+    uses = Counter[Job](kernel.job for kernel in chain.log.kernels)
+    kernels: dict[Job, Kernel] = {kernel.job: kernel for kernel in chain.log.kernels}
+    own = [route for route in routes if route.job in kernels]
+    alike = defaultdict[tuple[str, str | None], list[tuple[Route, Kernel]]](list)
     for route in own:
-        counted[route.ran, _role(route), route.obstacles or ""] += uses[route.job]
-    outcomes = [
-        (ran + role + f", {count} times" * (count > 1), tuple(obstacles.splitlines()))
-        for (ran, role, obstacles), count in counted.items()
-    ]
+        alike[_outcome(route), route.obstacles].append((route, kernels[route.job]))
+    outcomes, is_shared = [], bool(chain.log.obstacles)
+    for (ran, obstacles), pairs in alike.items():
+        count = sum(uses[route.job] for route, _ in pairs)
+        shares = [line for pair in pairs for line in _shares_of_xla(*pair)]
+        lines = [*_obstacles((obstacles or "").splitlines()), *shares]
+        outcomes.append((ran + f", {count} times" * (count > 1), lines))
+        is_shared |= any(any(log.beside(kernel)) for _, kernel in pairs)
     if not own and around:
-        outcomes.append(("part of that chain", ()))
-    elif chain.obstacles:
-        rest = "xla, for the rest" if own else "xla"
-        outcomes.append((rest, tuple(dict.fromkeys(chain.obstacles))))
-    for ran, obstacles in outcomes or [("nothing uses its results", ())]:
+        outcomes.append(("part of that chain", []))
+    elif chain.log.obstacles:
+        outcomes.append(("xla, for the rest" if own else "xla", _obstacles(chain.log.obstacles)))
+    for ran, lines in outcomes or [("nothing uses its results", [])]:
         yield chain.title, ran
-        yield from ((f"  obstacle: {obstacle}", "") for obstacle in obstacles)
+        yield from ((f"  {line}", "") for line in dict.fromkeys(lines))
     if own:
-        kernels = [route.ran != STEPWISE for route in own]
-        alone = all(kernels) and not chain.obstacles and not chain.partial
-        around = "in that kernel" if alone else "in the kernel or in xla" if any(kernels) else "xla"
+        ran_one = [route.ran != STEPWISE for route in own]
+        alone = all(ran_one) and not is_shared
+        around = "in that kernel" if alone else "in the kernel or in xla" if any(ran_one) else "xla"
     yield from ((f"  {left}", right) for left, right in _entries(chain, routes, around))
 
 
-def _role(route: Route) -> str:
-    return (
-        f" ({route.job.role})" if isinstance(route.job, Fusion) and route.job.is_derivative else ""
-    )
+def _obstacles(texts: Iterable[str]) -> list[str]:
+    return [f"obstacle: {text}" for text in texts]
+
+
+def _shares_of_xla(route: Route, kernel: Kernel) -> Iterator[str]:
+    if route.ran != STEPWISE:
+        before, after = log.beside(kernel)
+        yield from (f"xla, before it: {work}" for work in (*before, *route.noted.before))
+        yield from (f"xla, after it: {work}" for work in (*route.noted.after, *after))
+
+
+def _outcome(route: Route) -> str:
+    job = route.job
+    return route.ran + (f" ({job.role})" if isinstance(job, Fusion) and job.is_derivative else "")
+
+
+def listings(record: Record, routes: Sequence[Route]) -> Iterator[str]:
+    """A paragraph for each row program of a plan."""
+    titles = dict(_titles(record))
+    for route in routes:
+        texts = [listing() for listing in route.noted.listings]
+        if isinstance(route.job, Fusion) and not texts:
+            texts = ["row program\n" + textwrap.indent(str(route.job.program), "  ")]
+        title = titles.get(route.job) or f"{route.operator}({describe(route.operands)})"
+        yield from (f"{title}: {_outcome(route)}\n{textwrap.indent(x, '  ')}" for x in texts)
+
+
+def _titles(record: Record) -> Iterator[tuple[Job, str]]:
+    yield from ((kernel.job, record.title) for kernel in record.log.kernels)
+    for entry in record.entries:
+        yield from _titles(entry) if isinstance(entry, Record) else ()
 
 
 def _typed(spec: Any) -> str:

@@ -15,7 +15,6 @@ from jax_ops._chips.product import Product
 from jax_ops._chips.report import PortabilityReport
 from jax_ops._errors import ArgumentError, NarrowingError
 from jax_ops._executor import arrays
-from jax_ops._executor.trace_cache import forget_library_traces
 from jax_ops._kernels import compat, x64
 from jax_ops._kernels.ir.source import call_for_user
 from jax_ops._ops import arguments
@@ -60,7 +59,6 @@ def trace(
     """Trace `fn` under the active target, in 64-bit mode if it needs that."""
     if not callable(fn):
         raise ArgumentError(f"{caller}: fn must be a function, but got {type(fn).__name__}.")
-    forget_library_traces()
     wide = jax.enable_x64.value or x64.needed_for(jax.tree.leaves(_specs(caller, args)))
     if not wide:
         # 64-bit mode changes what `jnp` makes of Python numbers, so it is not the rule. But

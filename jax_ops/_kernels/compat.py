@@ -20,7 +20,6 @@ from jax._src.interpreters.mlir import iota as iota
 from jax._src.interpreters.partial_eval import (
     partial_eval_jaxpr_nounits as partial_eval_jaxpr_nounits,
 )
-from jax._src.interpreters.partial_eval import trace_to_jaxpr
 from jax._src.lib import _jax
 from jax.extend.core import Primitive
 
@@ -36,11 +35,11 @@ def show_devices_to_lowering(primitive: Primitive) -> None:
     prim_requires_devices_during_lowering.add(primitive)
 
 
-def checkify_as(primitive: Primitive, parameter: str) -> None:
-    """Have `checkify` replace the primitive by the closed jaxpr in one of its parameters."""
+def checkify_as(primitive: Primitive, body: Callable[..., Any]) -> None:
+    """Have `checkify` replace the primitive by the closed jaxpr that `body` finds in its params."""
 
     def rule(*args: Any, **params: Any) -> Any:
-        jaxpr = params[parameter]
+        jaxpr = body(**params)
         split = len(args) - len(jaxpr.in_avals)
         *context, error, enabled = args[:split]  # jax 0.10.2 has no context
         arguments = *context, jaxpr, enabled, error, *args[split:]
@@ -116,14 +115,6 @@ def enclosing_vmaps() -> int:
     while trace is not None:
         trace, count = getattr(trace, "parent_trace", None), count + isinstance(trace, BatchTrace)
     return count
-
-
-def forget_traces(modules: tuple[str, ...]) -> None:
-    """Drop the cached traces of the functions whose module's name starts with one of `modules`."""
-    for reference, *_ in trace_to_jaxpr.cache_keys():
-        function = reference()
-        if str(getattr(function, "__module__", "")).startswith(modules):
-            trace_to_jaxpr.evict_weakref(function)
 
 
 def open_jaxpr(jaxpr: Any) -> tuple[Any, list[Any]]:

@@ -13,11 +13,12 @@ from jax_ops._chips.call import describe
 from jax_ops._errors import ArgumentError, UnsupportedError
 from jax_ops._kernels import compat
 from jax_ops._kernels.chains.compiler import Compiler
+from jax_ops._kernels.chains.log import Log
 from jax_ops._kernels.dispatch.job import Backend
 from jax_ops._kernels.frontend.frame import Inexpressible
 from jax_ops._ops import arguments, modules
 from jax_ops._ops.static import Static
-from jax_ops._record import Record, chain
+from jax_ops._record import chain
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
@@ -97,8 +98,8 @@ def _fused(
 
         with chain(f"fuse({describe(arrays)}) of {name}") as record:
             if backend != "xla" and not (record.for_report or compat.seeks_culprit()):
-                return _trace(run, backend, record)
-            record.obstacles.append("implementation is 'xla'")
+                return _trace(run, backend, record.log)
+            record.log.obstacles.append("implementation is 'xla'")
             return run()
 
     def call(*args: Any, **kwargs: Any) -> Any:
@@ -125,16 +126,16 @@ def _as_traced(leaf: Any) -> Any:
     return jax.numpy.asarray(leaf) if isinstance(leaf, np.ndarray | np.generic) else leaf
 
 
-def _trace(call: Callable[[], Any], backend: Backend | None, record: Record) -> Any:
+def _trace(call: Callable[[], Any], backend: Backend | None, log: Log) -> Any:
     traced, results = jax.make_jaxpr(call, return_shape=True)()
     # The arguments count as captured. All are operands, as any may be being differentiated.
     jaxpr, captured = compat.open_jaxpr(traced)
     plain = jax.make_jaxpr(functools.partial(_evaluate, jaxpr))(*captured)
-    compiler = Compiler(backend, record)
+    compiler = Compiler(backend, log)
     try:
         outputs = compiler.whole(plain, *captured)
     except Inexpressible as error:
-        _note_or_refuse(plain, list(dict.fromkeys(map(str, error.args))), backend, record)
+        _note_or_refuse(plain, list(dict.fromkeys(map(str, error.args))), backend, log)
         outputs = compiler.in_parts(plain, *captured)
     if target.current() and not plain.effects:  # kernels hold no marks
         survey.repeat_marks(plain, *jax.lax.stop_gradient(list(captured)))
@@ -146,13 +147,13 @@ def _evaluate(jaxpr: Any, *constants: Array) -> list[Array]:
 
 
 def _note_or_refuse(
-    plain: Any, obstacles: Sequence[str], backend: Backend | None, record: Record
+    plain: Any, obstacles: Sequence[str], backend: Backend | None, log: Log
 ) -> None:
     if any(0 in getattr(x, "shape", ()) for x in (*plain.in_avals, *plain.out_avals)):
         # On these `jnp.where` ignores its arguments, which leaves no chain to read.
-        record.obstacles.append("an empty array")
+        log.obstacles.append("an empty array")
     elif backend is None:
-        record.obstacles += obstacles
+        log.obstacles += obstacles
     else:
         raise UnsupportedError(
             f"fuse: implementation {backend!r} cannot express {'; '.join(obstacles)}. "

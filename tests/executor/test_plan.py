@@ -15,8 +15,6 @@ import pytest
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 import jax_ops as ops
-from jax_ops._executor import trace_cache
-from jax_ops._kernels import compat
 from tests.support import oracle
 from tests.support.arrays import assert_same, sample
 from tests.support.compilations import compilations
@@ -383,27 +381,7 @@ def test_a_dropped_plan_frees_its_executables():
     assert len(client.live_executables()) == before
 
 
-def test_traces_of_dropped_plans_do_not_pile_up_and_warm_code_stays_warm(monkeypatch):
-    monkeypatch.setattr(trace_cache, "_PERIOD", 2)
-    x, traces = jax.device_put(np.ones((2, 3), "f4")), []
-    mine = jax.jit(lambda x: traces.append(x) or ops.neg(x))
-    warm = [mine, ops.neg, jnp.abs]
-    for fn in warm:
-        fn(x)
-    sizes = []
-    for rows in range(2, 10):
-        ops.portability(ops.dynamic_quantize, S((rows, 8), "float32"))
-        sizes.append(compat.trace_to_jaxpr.cache_info().currsize)
-    assert max(sizes[-2:]) <= max(sizes[2:4])
-    with compilations() as compiled:
-        for fn in warm:
-            fn(x)
-    mine.lower(x)
-    assert (len(compiled), len(traces)) == (0, 1)
-
-
-def test_eight_threads_plan_and_call_at_once(plan, monkeypatch):
-    monkeypatch.setattr(trace_cache, "_PERIOD", 1)
+def test_eight_threads_plan_and_call_at_once(plan):
     barrier = threading.Barrier(8)
 
     def work(i):

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.experimental import checkify
 
 import jax_ops as ops
 
@@ -129,3 +130,64 @@ def test_complex_numbers_are_listed_beside_other_obstacles():
 
 def test_an_operator_alone_that_is_no_chain_has_no_obstacle():
     assert [line.split()[-1] for line in operators(lambda x: ops.cast(x, x.dtype))] == ["xla"]
+
+
+def two_directions(x):
+    return jnp.tanh(x).sum(0), jnp.exp(x).sum(1)
+
+
+def test_a_plan_gives_the_size_of_what_xla_reduces_after_a_kernel():
+    cube = jax.ShapeDtypeStruct((64, 256, 2048), np.float32)
+    assert operators(ops.fuse(two_directions), cube)[1:] == [
+        "xla, after it: reduce_sum of float32[64,256,2048] (134,217,728 bytes)"
+    ]
+
+
+def turned(x, angles):
+    table = ops.sin(angles)
+    return (x * table).mean()
+
+
+def test_what_xla_does_on_either_side_of_a_kernel_has_its_line():
+    lines = operators(ops.fuse(turned), X, X.update(shape=(1024,)))
+    assert lines[1:] == [
+        f"xla, before it: sin of float32[1024] (4,096 bytes), at {line_of(turned, 1)}",
+        "xla, after it: reduce_sum of float32[256,1] (1,024 bytes)",
+        f"xla, after it: div of float32[] (4 bytes), at {line_of(turned, 2)}",
+        "sin(float32[1024]) in the kernel or in xla",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("function", "words"),
+    [
+        (lambda x: jax.nn.softmax(x.T), "xla, before it: transpose of float32"),
+        (lambda x: (x * 2, jnp.ones(x.shape)), "xla, after it: broadcast_in_dim of float32"),
+        (lambda x: (x * 2).astype(jnp.int2), "xla, after it: a conversion of int8"),
+        (lambda x: jax.nn.relu(x @ x.T) @ x, "obstacle: a lone max"),
+        (lambda x: jax.nn.softmax(x[:4] @ x.T) @ x, "obstacle: a chain of fewer than 4096"),
+        (lambda x: ops.reduce_max(x @ x.T, 0) @ x, "obstacle: nothing but a reduce_max"),
+        (lambda x: (jnp.tanh(y := x @ x.T) * y.T[::-1]) @ x, "obstacle: a rev that cuts"),
+    ],
+    ids=["transpose", "broadcast", "int2", "one step", "small", "one job", "inexpressible"],
+)
+def test_a_plan_says_whenever_xla_does_a_part(function, words):
+    assert any(line.startswith(words) for line in operators(ops.fuse(function)))
+
+
+def test_checkify_is_not_taken_for_a_function_that_is_unused():
+    lines = operators(checkify.checkify(ops.fuse(jax.nn.softmax), checkify.nan_checks))
+    assert lines[1].startswith("obstacle: checkify")
+
+
+def test_an_obstacle_among_the_tangents_counts_only_if_they_are_computed():
+    @jax.custom_jvp
+    def with_sorted_slope(x):
+        return x * 2 + 1
+
+    with_sorted_slope.defjvps(lambda tangent, _result, _x: jnp.cumsum(tangent, -1))
+    fused = ops.fuse(with_sorted_slope)
+    forward = " ".join(operators(lambda x: jax.jvp(fused, (x,), (x,))))
+    backward = " ".join(operators(lambda x: jax.vjp(fused, x)[1](x)))
+    assert re.search(r"obstacle: cumsum.* \(tangents\)", forward)
+    assert "(tangents)" not in backward and "obstacle: cumsum" in backward

@@ -13,7 +13,7 @@ from jax_ops._kernels.ir.program import RowProgram
 from jax_ops._kernels.ir.steps import Step
 from jax_ops._kernels.passes import costs
 
-TOO_LONG = Obstacle("a chain whose kernel would take too long to compile")
+_TOO_LONG = Obstacle("a chain whose kernel would take too long to compile")
 # For any function, and more for each of its steps, of which XLA takes at least half a millisecond.
 _BASE, _PER_STEP = 600.0, 0.25
 # And for each distinct kernel, in place of the loops that XLA would compile.
@@ -60,4 +60,4 @@ class Allowance:
 
     def _require(self, cost: float) -> None:
         if cost > min(self._left, self._most):
-            raise TooLong(TOO_LONG)
+            raise TooLong(_TOO_LONG)

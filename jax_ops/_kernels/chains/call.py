@@ -27,6 +27,12 @@ class Recompile(Protocol):
     def __call__(self, jaxpr: Any, *operands: Array, role: Role | None = None) -> list[Array]:
         """The results of a closed jaxpr, as a fused call that keeps its role or has this one."""
 
+    def lowered(self) -> None:
+        """Learn that a call which it made is a part of a program."""
+
+    def bypassed(self, transformation: str) -> None:
+        """Learn that a transformation has dropped such a call's kernels."""
+
 
 def bind(
     *operands: Array, plain: Any, fast: Any, implementation: Backend | None, recompile: Recompile
@@ -97,6 +103,16 @@ def _transpose(
     return [found.get(i) for i in range(len(operands))]
 
 
+def _for_checkify(plain: Any, recompile: Recompile, **_: Any) -> Any:
+    recompile.bypassed("checkify")
+    return plain
+
+
+def _lower(ctx: Any, *operands: Any, fast: Any, recompile: Recompile, **_: Any) -> Any:
+    recompile.lowered()
+    return compat.lower_call(ctx, operands, fast)
+
+
 @fused_call_p.def_impl
 def _run_eagerly(*operands: Array, plain: Any, fast: Any, **_: Any) -> list[Array]:
     return jaxpr_as_fun(plain if compat.seeks_culprit() else fast)(*operands)
@@ -107,7 +123,5 @@ fused_call_p.def_abstract_eval(lambda *_, plain, **__: plain.out_avals)
 batching.fancy_primitive_batchers[fused_call_p] = _batch
 ad.primitive_jvps[fused_call_p] = _jvp
 ad.primitive_transposes[fused_call_p] = _transpose
-compat.checkify_as(fused_call_p, "plain")
-mlir.register_lowering(
-    fused_call_p, lambda ctx, *operands, fast, **_: compat.lower_call(ctx, operands, fast)
-)
+compat.checkify_as(fused_call_p, _for_checkify)
+mlir.register_lowering(fused_call_p, _lower)

@@ -2,9 +2,9 @@
 
 import functools
 from collections import Counter
-from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass, replace
-from typing import Any, Protocol
+from collections.abc import Callable, Hashable, Iterable
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 import jax
 from jax import Array
@@ -13,6 +13,7 @@ from jax.extend.core import jaxpr_as_fun
 from jax_ops._kernels import compat
 from jax_ops._kernels.chains import call, kernel
 from jax_ops._kernels.chains.allowance import Allowance, TooLong
+from jax_ops._kernels.chains.log import Log
 from jax_ops._kernels.chains.outline import Outline
 from jax_ops._kernels.chains.pieces import Cutter
 from jax_ops._kernels.dispatch.job import Backend
@@ -24,14 +25,6 @@ from jax_ops._kernels.jobs.fusion import Role
 from jax_ops._kernels.passes.cse import cse
 
 
-class Log(Protocol):
-    """What became of a fused function. It is `partial` if XLA computes some of it."""
-
-    jobs: list[Hashable]
-    obstacles: list[str]
-    partial: bool
-
-
 @dataclass(frozen=True, eq=False, repr=False)
 class Compiler:
     """For one fused function, or for what a transformation made of it, which has a `role`."""
@@ -39,6 +32,7 @@ class Compiler:
     implementation: Backend | None
     log: Log
     role: Role | None = None
+    _if_run: list[str] = field(default_factory=list, init=False)
 
     def __repr__(self) -> str:
         return "Compiler()"
@@ -60,7 +54,7 @@ class Compiler:
         except Inexpressible as error:
             raise Inexpressible(*effects, *error.args) from None
         refuse(effects)
-        self._note(made)
+        self.log.kernels.append(made)
         return self._bind(plain, made.fast, *operands)
 
     def in_parts(self, plain: Any, *operands: Array) -> list[Array]:
@@ -72,7 +66,7 @@ class Compiler:
         steps = live_steps(steps, outputs)
         cutter = Cutter(outline, self.role, Allowance(len(steps), self.implementation))
         pieces = cutter.cut(steps, outputs)
-        self._blame(list(cutter.obstacles))
+        self._blame(cutter.obstacles)
 
         # Under `jit`, JAX transforms a kernel once for all the pieces that share it.
         calls: dict[Hashable, Callable[..., list[Array]]] = {}
@@ -84,7 +78,7 @@ class Compiler:
             if shared is None:
                 jaxprs.run(region.steps, arrays, region.outputs)
                 continue
-            self._note(shared.kernel)
+            self.log.kernels.append(shared.kernel)
             results = calls[shared](*(arrays[x] for x in region.inputs))
             arrays.update(zip(region.outputs, results, strict=True))
         return jaxprs.run((), arrays, outputs)
@@ -103,14 +97,17 @@ class Compiler:
         return compiler._bind(jaxpr, fast, *operands)
 
     def _bind(self, plain: Any, fast: Any, *operands: Array) -> list[Array]:
-        options = {"implementation": self.implementation, "recompile": self}
-        return call.bind(*operands, plain=plain, fast=fast, **options)  # type: ignore[arg-type]
+        own = self.implementation
+        return call.bind(*operands, plain=plain, fast=fast, implementation=own, recompile=self)
 
-    def _note(self, made: kernel.Kernel) -> None:
-        self.log.jobs.append(made.job)
-        self.log.partial |= made.partial
-
-    def _blame(self, obstacles: Sequence[Obstacle]) -> None:
+    def _blame(self, obstacles: Iterable[Obstacle]) -> None:
         """Tangents are mostly transposed, not run, and then a `custom_vjp` is no obstacle."""
-        if self.role != "tangents":
-            self.log.obstacles += (f"{o} ({self.role})" if self.role else str(o) for o in obstacles)
+        texts = (f"{o} ({self.role})" if self.role else str(o) for o in obstacles)
+        (self._if_run if self.role == "tangents" else self.log.obstacles).extend(texts)
+
+    def lowered(self) -> None:
+        self.log.obstacles += self._if_run
+        self._if_run.clear()
+
+    def bypassed(self, transformation: str) -> None:
+        self._blame([Obstacle(f"{transformation}, which takes the function as it was written")])

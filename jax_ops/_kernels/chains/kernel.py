@@ -22,11 +22,10 @@ _SHARDED_APART = Obstacle("arrays that are sharded in different ways")
 
 
 class Kernel(NamedTuple):
-    """The jaxpr `fast` binds this `job`. It is `partial` if XLA computes something after that."""
+    """The jaxpr `fast` binds this `job`."""
 
     fast: Any
     job: Fusion
-    partial: bool
 
 
 def build(
@@ -49,7 +48,7 @@ def build(
         try:
             with _one_sharding(), x64.mode_for(job.program.values):
                 fast = jax.make_jaxpr(run)(*(x.aval for x in inputs))
-            return Kernel(fast, job, found.leaves_steps)
+            return Kernel(fast, job)
         except reading.Mistyped as error:
             refuse([_SHARDED_APART] if len(error.args) == len(found.stored) else [])
             steps, given = found.steps, {*given, *error.args}
@@ -72,10 +71,12 @@ def no_gain(steps: Sequence[Step], implementation: Backend | None) -> list[Obsta
         return []
     work = [s for s in steps if not s.rearranges and s.kind not in (Kind.MOVE, Kind.IOTA)]
     if len(work) == 1 and isinstance(work[0], JobStep):
-        return [Obstacle(f"nothing but a {work[0].name}, which has a faster kernel of its own")]
+        return [
+            Obstacle(f"nothing but a {work[0].name}, which has a faster kernel of its own", work[0])
+        ]
     largest = max(x.size for step in steps for x in step.values)
     if all(s.kind is Kind.PICK or max(x.size for x in s.values) * 8 <= largest for s in work):
-        return [Obstacle("results that only copy, pick or repeat values")]
+        return [Obstacle("results that only copy, pick or repeat values", steps[-1])]
     return []
 
 

@@ -11,7 +11,7 @@ from jax import Array
 
 from jax_ops._errors import UnsupportedError
 from jax_ops._kernels import compat
-from jax_ops._kernels.dispatch import devices
+from jax_ops._kernels.dispatch import devices, notes
 from jax_ops._kernels.dispatch.job import PLATFORMS, Backend, Job, Place
 
 BACKENDS: tuple[Backend, ...] = ("xla", *PLATFORMS)
@@ -23,7 +23,7 @@ class Route:
 
     Routes that differ only in what they got are equal, so a route names a choice across lowerings.
     Only a shard shows which of the back end's kernels serves, so `run` fills in `ran`, its name,
-    and `obstacles`, which say why it was not the first.
+    `obstacles`, which say why it was not the first, and what it `noted`.
     """
 
     job: Job
@@ -32,6 +32,7 @@ class Route:
     backend: Backend = field(compare=False)
     ran: str = field(default="", compare=False)
     obstacles: str | None = field(default=None, compare=False)
+    noted: notes.Notes = field(default_factory=notes.Notes, compare=False)
 
     @property
     def operator(self) -> str:
@@ -47,7 +48,8 @@ class Route:
                 refusals.append(reason)
                 continue
             self.ran, self.obstacles = kernel.name, next(iter(refusals), self.obstacles)
-            return kernel.run(self.job, place, *operands)
+            with notes.taking() as self.noted:
+                return kernel.run(self.job, place, *operands)
         _refuse(self.job, self.backend, refusals[0])
 
 

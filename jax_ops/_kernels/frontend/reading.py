@@ -50,12 +50,6 @@ class Reading:
             raise Mistyped(*mistyped)
         return jaxprs.run(self.steps, arrays | made, self.outputs)
 
-    @property
-    def leaves_steps(self) -> bool:
-        """Whether XLA computes anything after the program."""
-        left = live_steps(self.steps, self.outputs, self.stored)
-        return not all(step.rearranges for step in left)
-
 
 def _typed_like(aval: Any, x: Array) -> Array:
     """`x`, weakly typed if `aval` is, as `where(c, 1.0, 0.0)` is."""

@@ -31,8 +31,8 @@ def _map(
     return Facts(Kind.ELEMENTWISE, traits, cost, cpu, cpu if gpu is None else gpu, bounds)
 
 
-def _reduction(reducer: reducers.Reducer, traits: Trait = Trait.NONE) -> Facts:
-    return Facts(Kind.REDUCTION, traits, 8.0, _ANY, _ANY, reducer=reducer)
+def _reduction(reducer: reducers.Reducer, traits: Trait = Trait.NONE, gpu: Rules = _ANY) -> Facts:
+    return Facts(Kind.REDUCTION, traits, 8.0, _ANY, gpu, reducer=reducer)
 
 
 _RESHAPE, _MOVE = Facts(Kind.RESHAPE, cost=0.1), Facts(Kind.MOVE, Trait.EXACT)
@@ -100,13 +100,13 @@ PRIMITIVES: dict[str, Facts] = {
     "erf_inv": _map(_IN_C, Trait.VECTORS_IN_XLA, gpu={}),
     "lgamma": _map({"fd": gamma.lgamma}, Trait.HOISTED, 4 * _LONG),
     "digamma": _map({"fd": gamma.digamma}, Trait.HOISTED, 4 * _LONG),
-    # Reductions
+    # Reductions. Across threads, Mosaic has only sums and extremes.
     "reduce_max": _reduction(reducers.MAX, Trait.KEEPS_PAYLOAD),
     "reduce_min": _reduction(reducers.MIN, Trait.KEEPS_PAYLOAD),
     "reduce_sum": _reduction(reducers.SUM, Trait.BLENDS),
-    "reduce_prod": replace(_reduction(reducers.PROD, Trait.BLENDS), gpu={}),  # Mosaic lacks it
-    "reduce_or": _reduction(reducers.OR),
-    "reduce_and": _reduction(reducers.AND),
+    "reduce_prod": _reduction(reducers.PROD, Trait.BLENDS, gpu={}),
+    "reduce_or": _reduction(reducers.OR, gpu={"b": OWN}),
+    "reduce_and": _reduction(reducers.AND, gpu={"b": OWN}),
     **dict.fromkeys(("argmax", "argmin"), Facts(Kind.ARG_REDUCTION)),
     # Shapes and positions. A cut becomes one more input, and a join a choice among several.
     **dict.fromkeys(("broadcast_in_dim", "reshape", "squeeze", "transpose", "copy"), _RESHAPE),

@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jax_ops._kernels.ir.printing import Printer
 from jax_ops._kernels.ir.reducers import Reducer
 from jax_ops._kernels.ir.rewrite import Code, Key, Rule, rewrite
 from jax_ops._kernels.ir.steps import Step, Value, live_steps
@@ -140,5 +141,9 @@ class RowProgram:
         live = tuple(live_steps(steps, outputs))
         return replace(self, inputs=taken, steps=live, outputs=tuple(outputs))
 
+    def __str__(self) -> str:
+        return "\n".join(Printer(self).lines())
+
     def __repr__(self) -> str:
+        """What a jaxpr shows."""
         return f"RowProgram({len(self.steps)} steps)"

@@ -41,9 +41,13 @@ def in_application(stack: Any) -> str | None:
     return f"{frames[0].file_name}:{frames[0].line_num}" if frames else None
 
 
+def line_of(stack: Any) -> tuple[str, int] | None:
+    """The innermost line of the user's code, and its file."""
+    frames = (frame for frame in (stack.frames if stack else ()) if is_users(frame.file_name))
+    return next(((frame.file_name, frame.line_num) for frame in frames), None)
+
+
 def at(text: str, stack: Any) -> str:
-    """`text`, followed by the innermost line of the user's code if there is one."""
-    for frame in stack.frames if stack else ():
-        if is_users(frame.file_name):
-            return f"{text}, at {frame.file_name}:{frame.line_num}"
-    return text
+    """`text`, followed by that line's place if there is one."""
+    line = line_of(stack)
+    return f"{text}, at {line[0]}:{line[1]}" if line else text

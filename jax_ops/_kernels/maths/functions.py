@@ -203,7 +203,7 @@ def _log1p_or_of_double(x: L, argument: L) -> L:
 
 
 def asinh(x: L) -> L:
-    size, square = abs(x), x * x
+    size, square = x.apply("abs"), x * x
     excess = size + square / ((square + 1).apply("sqrt") + 1)
     return _log1p_or_of_double(size, excess).times_sign_of(x)
 
@@ -215,7 +215,7 @@ def acosh(x: L) -> L:
 
 
 def atanh(x: L) -> L:
-    size = abs(x)
+    size = x.apply("abs")
     return (log1p((size + size) / (1 - size)) * 0.5).times_sign_of(x)
 
 

@@ -100,7 +100,7 @@ def _reflected(x: L, function: Callable[[L], L], reflect: Callable[[L, L], L]) -
 
 def lgamma(x: L) -> L:
     def reflect(opposite: L, t: L) -> L:
-        inside = -log(abs(x * _sine_of_half_turns(t))) - opposite
+        inside = -log((x * _sine_of_half_turns(t)).apply("abs")) - opposite
         return (abs(t) > 0).select(inside, math.inf)
 
     return _reflected(x, _lgamma, reflect)
@@ -108,7 +108,7 @@ def lgamma(x: L) -> L:
 
 def digamma(x: L) -> L:
     def reflect(opposite: L, t: L) -> L:
-        cotangent = _sine_of_half_turns(0.5 - abs(t)) * math.pi / _sine_of_half_turns(t)
+        cotangent = _sine_of_half_turns(0.5 - t.apply("abs")) * math.pi / _sine_of_half_turns(t)
         return t.equals(0).select(math.nan, opposite - 1 / x - cotangent)
 
     return _reflected(x, _digamma, reflect)

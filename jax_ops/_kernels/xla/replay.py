@@ -7,8 +7,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jax_ops._kernels import compat, x64
-from jax_ops._kernels.dispatch import primitive, routing
+from jax_ops._kernels.dispatch import notes, primitive, routing
 from jax_ops._kernels.dispatch.job import Place
+from jax_ops._kernels.ir.printing import sized
 from jax_ops._kernels.ir.program import Result, RowProgram, Shape, View, positions
 from jax_ops._kernels.ir.reducers import MAX, MIN, SUM, Reducer
 from jax_ops._kernels.ir.steps import JobStep, Step, Value
@@ -136,6 +137,9 @@ def from_kernel(geometry: Geometry, place: Place, arrays: Sequence[Array]) -> li
     def finish(result: Result, x: Array, shape: Shape) -> Array:
         lengths = zip(x.shape, geometry.merged(shape), strict=True)
         axes = tuple(axis for axis, (own, final) in enumerate(lengths) if own != final)
+        if axes or x.dtype != result.dtype:
+            work = result.reducer.primitive.name if axes and result.reducer else "a conversion"
+            notes.current().after.append(f"{work} of {sized(x)}")
         return _over_columns(result, place, x, axes).reshape(shape)
 
     pairs = zip(geometry.program.results, arrays, strict=True)

@@ -239,6 +239,7 @@ def test_these_tests_reach_every_step_that_the_kernel_accepts():
     ("function", "dtype", "named"),
     [
         (jnp.arctan, "float32", "atan"),
+        (lambda x: lax.reduce_or(x, [1]), "int32", "reduce_or of int32"),
         (lambda x: x.prod(-1), "float32", "reduce_prod"),
         (lambda x: lax.div(x, x), "int32", "div of int32"),
         (lambda x: x * x, "complex64", "mul of complex64"),

@@ -8,8 +8,10 @@ from jax import Array
 from jax_ops._kernels.cpu import calls
 from jax_ops._kernels.cpu.llvm import dtypes, host
 from jax_ops._kernels.cpu.rows import loops, steps
+from jax_ops._kernels.dispatch import notes
 from jax_ops._kernels.dispatch.job import Place
 from jax_ops._kernels.ir.facts import Trait
+from jax_ops._kernels.ir.printing import sized
 from jax_ops._kernels.ir.program import RowProgram
 from jax_ops._kernels.passes.shapes import Extent, Geometry
 from jax_ops._kernels.xla.replay import from_kernel
@@ -46,6 +48,10 @@ def run(program: RowProgram, place: Place, *operands: Array) -> list[Array]:
     geometry = Geometry(program, [x.shape for x in operands])
     kernel = loops.build(geometry, host.target())
     arrays = [operands[i].astype(spec.dtype) for i, spec in kernel.inputs.items()]
+    converted = (
+        operands[i] for i, spec in kernel.inputs.items() if operands[i].dtype != spec.dtype
+    )
+    notes.current().before += (f"a conversion of {sized(x)}" for x in converted)
     types = [(spec.shape, spec.dtype) for spec in kernel.results]
     for i, result in enumerate(program.results):
         if not result.reduced:  # unmerged, as merging may leave one axis

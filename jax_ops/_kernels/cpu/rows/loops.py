@@ -23,8 +23,10 @@ from jax_ops._kernels.cpu.rows.layout import (
     lay_out,
 )
 from jax_ops._kernels.cpu.rows.memory import Buffer, Memory, Row
+from jax_ops._kernels.dispatch import notes
 from jax_ops._kernels.ir.steps import Step, Value
 from jax_ops._kernels.passes.bounds import bounds
+from jax_ops._kernels.passes.listing import listing
 from jax_ops._kernels.passes.shapes import Geometry
 from jax_ops._kernels.passes.sweeps import Sweep
 
@@ -36,6 +38,7 @@ _Values = dict[Value, Vector]
 def build(geometry: Geometry, target: Target) -> image.Image:
     """Compile an elementary program."""
     layout = lay_out(geometry, target.register_bytes)
+    notes.current().listings.append(functools.partial(listing, geometry, layout.sweeps))
     buffers = [
         jax.ShapeDtypeStruct(layout.array_shape(array), layout.array_dtype(array))
         for array in geometry.buffers

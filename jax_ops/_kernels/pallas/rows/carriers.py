@@ -25,6 +25,10 @@ _CARRIERS = {
 }
 
 
+def is_carried(dtype: np.dtype) -> bool:
+    return dtype in _CARRIERS
+
+
 def carried(x: Array) -> Array:
     return restored(x, _CARRIERS.get(x.dtype, x.dtype))
 

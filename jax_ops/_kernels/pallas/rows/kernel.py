@@ -10,14 +10,16 @@ import jax
 from jax import Array
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jax_ops._kernels.dispatch import devices
+from jax_ops._kernels.dispatch import devices, notes
 from jax_ops._kernels.dispatch.job import Place
+from jax_ops._kernels.ir.printing import sized
 from jax_ops._kernels.ir.program import RowProgram, Shape, View
 from jax_ops._kernels.pallas.buffers import on_own_buffers
 from jax_ops._kernels.pallas.rows import block, carriers
 from jax_ops._kernels.pallas.rows import steps as row_steps
 from jax_ops._kernels.pallas.rows.schedule import Schedule, schedule_for, stored_dtype
 from jax_ops._kernels.pallas.rows.tiles import INDEX_LIMIT, THREADS
+from jax_ops._kernels.passes.listing import listing
 from jax_ops._kernels.xla.replay import from_kernel, viewed
 
 # All the groups of a row wait in one block's registers.
@@ -77,9 +79,20 @@ def _misfit(schedule: Schedule) -> str | None:
 
 def run(program: RowProgram, place: Place, *operands: Array) -> list[Array]:
     """The results of an elementary program that has no `refusal`."""
+    noted = notes.current()
+    noted.before += (
+        f"a conversion of {sized(x)}"
+        for x in operands
+        if x.dtype == bool or carriers.is_carried(x.dtype)
+    )
+    noted.after += [
+        f"a conversion to {x.dtype}" for x in program.results if carriers.is_carried(x.dtype)
+    ]
     program, operands = carriers.with_carriers(program), tuple(map(carriers.carried, operands))
     schedule = schedule_for(*_inside(program, [x.shape for x in operands]))
-    padded = (view for view in program.views if view.overhangs(operands[view.array].shape))
+    padded = [view for view in program.views if view.overhangs(operands[view.array].shape)]
+    noted.before += (f"a pad of {sized(operands[view.array])}" for view in padded)
+    noted.listings.append(functools.partial(listing, schedule.geometry, schedule.sweeps))
     operands = (*operands, *[viewed(view, operands) for view in padded])
     geometry, tiling = schedule.geometry, schedule.tiling
     accesses = {x.array: x for x in (*geometry.inputs, *geometry.outputs)}
