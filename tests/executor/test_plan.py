@@ -187,7 +187,8 @@ def test_an_argument_in_out_is_updated_in_place_and_compiles_once(sharded):
     mesh = jax.make_mesh((4,), ("a",), (AxisType.Auto,))
     where = NamedSharding(mesh, PartitionSpec(None, "a")) if sharded else None
     cache = tuple(jnp.full((8, 64), n, "float32", device=where) for n in (1, 2))
-    expected, row = tuple(map(np.array, cache)), np.arange(64, dtype="f4")
+    # On jax 0.11.2, `np.array` of a sharded array leaves views of it, which prevent its reuse.
+    expected, row = tuple(np.full((8, 64), n, "f4") for n in (1, 2)), np.arange(64, dtype="f4")
     plan = ops.plan(step, 0, cache, row)
     total, before = plan(0, cache, row)[1], addresses(cache)
     for position in range(3):

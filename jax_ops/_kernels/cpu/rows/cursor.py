@@ -14,8 +14,8 @@ from jax_ops._kernels.cpu.rows.memory import Buffer, Memory, Row
 from jax_ops._kernels.ir.steps import Value
 from jax_ops._kernels.passes.sweeps import Sweep
 
-# A block of up to this many elements is fetched while the one before it is computed.
-_FETCHED_ELEMENTS = 2**16
+# If a block and its slots take no more cache than this, the next is fetched while it is computed.
+_FETCHED_BYTES = 768 * 1024
 _FETCH_DISTANCE = 2048  # bytes ahead of the sweep, for any other
 
 
@@ -98,7 +98,10 @@ class Cursor:
         """
         layout, fetched = self.layout, self.memory.fetched
         passes = [sweep for sweep in layout.sweeps if sweep.reductions or sweep.outputs]
-        if layout.split or layout.block * layout.width > _FETCHED_ELEMENTS or len(passes) == 1:
+        held = {(b.array, b.offset): b for b in (*fetched, *self.memory.inputs.values())}
+        wide = (b for b in held.values() if b.shape[-1] == layout.width)
+        size = layout.size + sum(b.bytes_across(layout.block * layout.width) for b in wide)
+        if layout.split or size > _FETCHED_BYTES or len(passes) == 1:
             own = (b for b in fetched if (b.array, b.offset) in self._starts)
             return 1, [
                 (b, self.code.address(self._starts[b.array, b.offset], _FETCH_DISTANCE))
