@@ -18,7 +18,7 @@ settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck
 )
 settings.load_profile("seeded")
-pytest.register_assert_rewrite("tests.support.arrays")
+pytest.register_assert_rewrite("benchmarks.reference.arrays")
 
 
 @pytest.hookimpl(tryfirst=True)

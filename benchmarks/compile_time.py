@@ -6,27 +6,37 @@ Run `python -m benchmarks.compile_time` on an idle machine.
 import argparse
 import functools
 import statistics
-import time
 
 import jax
 import jax.numpy as jnp
 import optax
 
 import jax_ops as ops
-from jax_ops._kernels.cpu.llvm import image
-from tests.support.chains import CHAINS
+from benchmarks import timing
+from benchmarks.reference.chains import CHAINS
+from benchmarks.reference.long_chains import shifted_slices, tanh_steps
 
 
-def milliseconds(wrap, function, specs, rounds):
-    """The median time from a new function to its executable. Library functions stay traced."""
+def _taller(spec, rows):
+    is_large = spec.size > 4096
+    return spec.update(shape=(spec.shape[0] + rows, *spec.shape[1:])) if is_large else spec
 
-    def once():
-        image._machine_code.cache_clear()
-        start = time.perf_counter()
-        jax.jit(wrap(lambda *arrays: function(*arrays))).lower(*specs).compile()
-        return 1000 * (time.perf_counter() - start)
 
-    return statistics.median([once() for _ in range(rounds + 1)][1:])
+def milliseconds(function, specs, rounds):
+    """The median times from a new function to its executable, with `fuse` and with `jit`.
+
+    Each round has other shapes, as machine code is cached. Library functions are traced before.
+    """
+    shapes = [jax.tree.map(lambda x, i=i: _taller(x, 16 * i), specs) for i in range(rounds + 1)]
+    for own in shapes:
+        jax.eval_shape(lambda *arrays: function(*arrays), *own)
+
+    def compile_next(wrap, waiting):
+        jax.jit(wrap(lambda *arrays: function(*arrays))).lower(*next(waiting)).compile()
+
+    calls = {w: functools.partial(compile_next, w, iter(shapes)) for w in (ops.fuse, jax.jit)}
+    found = timing.samples(calls, rounds + 1, warm=False).values()
+    return [1000 * statistics.median(times[1:]) for times in found]
 
 
 def layers(count):
@@ -38,14 +48,6 @@ def layers(count):
         return x
 
     return function
-
-
-def tanh_steps(count):
-    return lambda x, c: functools.reduce(lambda x, _: jnp.tanh(x) + c, range(count), x)
-
-
-def shifted_slices(count):
-    return lambda x: sum(x[:, i : i + 2048] for i in range(count))
 
 
 def adamw(leaves):
@@ -75,13 +77,13 @@ def main(arguments=None):
     makers = {
         "layers": lambda n: (layers(n), [matrix]),
         "tanh steps": lambda n: (tanh_steps(n), [matrix, floats(4096)]),
-        "shifted slices": lambda n: (shifted_slices(n), [matrix]),
+        "shifted slices": lambda n: (shifted_slices(n), [matrix, floats(4096)]),
         "AdamW leaves": adamw,
     }
     cases |= {f"{n} {name}": make(n) for name, make in makers.items() for n in options.sizes}
     print(f"{'jax ' + jax.__version__:22} {'fuse ms':>8} {'jit ms':>8}")
     for name, case in cases.items():
-        fused, plain = (milliseconds(wrap, *case, options.rounds) for wrap in (ops.fuse, jax.jit))
+        fused, plain = milliseconds(*case, options.rounds)
         print(f"{name:22} {fused:8.0f} {plain:8.0f}", flush=True)
 
 

@@ -9,7 +9,6 @@ With --compiled, needs no GPU: compiles the timed cases and prints what the comp
 import argparse
 import functools
 import os
-import statistics
 import sys
 import tempfile
 import time
@@ -21,28 +20,17 @@ import numpy as np
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
-from benchmarks import gpu_cases, gpu_peers
-from benchmarks.gpu_workers import Failure, isolated
-from jax_ops._kernels.dispatch import devices, routing
-from tests.support import arrays as support
-from tests.support.gpu import compiler
+import jax_ops as ops
+from benchmarks import timing
+from benchmarks.gpu import offline
+from benchmarks.gpu.cases import CHECKED, TIMED
+from benchmarks.gpu.workers import Failure, isolated
+from benchmarks.reference import arrays as support
 
 PARTS = ("check", "time", "torch")
+# Calls are queued back to back, which hides their dispatch.
 ROUNDS, CALLS = 5, 40
 ROWS_VERIFIED = 512
-
-
-def seconds_per_call(call, wait, clock=time.perf_counter):
-    """The median over rounds. Calls are queued back to back, which hides their dispatch."""
-    wait(call())
-    rounds = []
-    for _ in range(ROUNDS):
-        start = clock()
-        for _ in range(CALLS):
-            result = call()
-        wait(result)
-        rounds.append((clock() - start) / CALLS)
-    return statistics.median(rounds)
 
 
 def verify(case, results, inputs):
@@ -83,40 +71,44 @@ def measure(case, implementation):
     results = jax.tree.leaves(jax.eval_shape(kernel, *arrays))
     moved = sum(x.size * x.dtype.itemsize for x in (*arrays, *results))
 
-    def timed(function, *arguments):
-        return seconds_per_call(lambda: function(*arguments), jax.block_until_ready)
-
+    functions = {"kernel": kernel, "default": default, "jnp": jax.jit(case.peer(jnp))}
+    calls = {name: functools.partial(function, *arrays) for name, function in functions.items()}
+    calls["copy"] = functools.partial(jax.jit(jnp.copy), arrays[0])
+    seconds = timing.race(calls, ROUNDS, repeats=CALLS)
     return {
-        "kernel": (moved, timed(kernel, *arrays)),
-        "default": (moved, timed(default, *arrays)),
-        "jnp": (moved, timed(jax.jit(case.peer(gpu_peers.Jnp())), *arrays)),
-        "copy": (2 * arrays[0].nbytes, timed(jax.jit(jnp.copy), arrays[0])),
+        name: (2 * arrays[0].nbytes if name == "copy" else moved, seconds[name]) for name in calls
     }
 
 
+def as_tensor(x, device):
+    """torch takes no bfloat16 from NumPy, so the bytes travel."""
+    import torch  # optional
+
+    return torch.from_numpy(x.view(np.uint8)).view(getattr(torch, x.dtype.name)).to(device)
+
+
 def require_torch(device):
-    gpu_peers.Torch().xp.zeros(1, device=device)
+    as_tensor(np.zeros(1), device)
 
 
 def measure_torch(case, device):
     """Seconds for torch.compile."""
-    library = gpu_peers.Torch()
-    torch = library.xp
-    tensors = [library.tensor(x, device) for x in case.inputs(np.random.default_rng(0))]
+    import torch
+
+    tensors = [as_tensor(x, device) for x in case.inputs(np.random.default_rng(0))]
     torch.compiler.reset()  # after eight shapes of one function, torch would stop compiling it
-    compiled = torch.compile(case.peer(library), dynamic=False, fullgraph=True)
+    compiled = torch.compile(case.peer(torch), dynamic=False, fullgraph=True)
     wait = torch.get_device_module(device).synchronize
-    return seconds_per_call(lambda: compiled(*tensors), lambda _: wait())
+    calls = {"torch": lambda: compiled(*tensors)}
+    return timing.race(calls, ROUNDS, repeats=CALLS, wait=lambda _: wait())["torch"]
 
 
 def compile_both(case, architecture):
     """The figures of `report_compiled` for the kernel, and for plain jnp."""
     figures = []
-    for function in (case.ours("pallas"), case.peer(gpu_peers.Jnp())):
+    for function in (case.ours("pallas"), case.peer(jnp)):
         with tempfile.TemporaryDirectory() as dump:
-            c = compiler.compile_here(
-                compiler.Case(function, case.specs()), architecture, Path(dump)
-            )
+            c = offline.compile_here(offline.Case(function, case.specs()), architecture, Path(dump))
         kib = -(-c.temporary_bytes // 1024)
         figures.append((c.kernels, c.passes, c.registers, c.spill_bytes, kib))
     return figures
@@ -216,7 +208,7 @@ def parse(arguments):
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     add, add_mode = parser.add_argument, parser.add_mutually_exclusive_group().add_argument
-    add_mode("--compiled", nargs="?", const="sm_90a", choices=compiler.ARCHITECTURES)
+    add_mode("--compiled", nargs="?", const="sm_90a", choices=offline.ARCHITECTURES)
     add_mode("--parts", nargs="+", choices=PARTS, help="print only these tables")
     add("--only", default="", metavar="TEXT", help="cases whose name holds TEXT")
     add("--shard", type=shard, default="1/1", metavar="K/N", help="every Nth case, from the Kth")
@@ -230,8 +222,8 @@ def parse(arguments):
     def chosen(cases):
         return [case for case in cases if options.only.lower() in str(case).lower()][options.shard]
 
-    options.checked = chosen(gpu_cases.CHECKED) if "check" in parts else []
-    options.timed = chosen(gpu_cases.TIMED) if parts - {"check"} else []
+    options.checked = chosen(CHECKED) if "check" in parts else []
+    options.timed = chosen(TIMED) if parts - {"check"} else []
     if not options.checked and not options.timed:
         parser.error(f"no case of these parts and this shard has {options.only!r} in its name")
     return options
@@ -242,17 +234,21 @@ def main(arguments=None):
     deadline = time.monotonic() + 60 * options.minutes
     # This process, its children and torch share the GPU.
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
-    if not options.compiled and (platform := devices.default_platform()) != "cuda":
+    if not options.compiled and (platform := jax.default_backend()) != "gpu":
         sys.exit(
             f"No NVIDIA GPU: JAX runs on {platform}, so nothing was checked or timed. "
             "--compiled reports on the kernels without one."
         )
-    if reason := routing.unavailable("pallas", "cuda"):
-        sys.exit(f"The Pallas back end is unavailable: {reason}.")
+    smallest = jax.jit(functools.partial(ops.reduce_max, implementation="pallas"))
+    try:
+        traced = smallest.trace(offline.spec([128], "float32"))
+        traced.lower(lowering_platforms=("cuda",) if options.compiled else None)
+    except ops.UnsupportedError as error:
+        sys.exit(f"The Pallas back end is unavailable. {error}")
     if options.compiled:
-        if reason := compiler.missing():
+        if reason := offline.missing():
             sys.exit(reason)
-        os.environ.update(compiler.ENVIRONMENT)  # for the children
+        os.environ.update(offline.ENVIRONMENT)  # for the children
         passed = report_compiled(options.timed, deadline, options.compiled, options.jobs)
         sys.exit(len(passed) < len(options.timed))
 

@@ -11,8 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jax_ops as ops
-from benchmarks import allocator
-from benchmarks.suite import formulas, measure
+from benchmarks import formulas, timing
 from benchmarks.suite.cases import BIG, sample
 
 f32, bf16 = jnp.float32, jnp.bfloat16
@@ -72,10 +71,10 @@ def main(arguments=None):
         calls = [functools.partial(_finish, jax.jit(function), arrays) for function in functions]
         for call in calls:
             call()
-        ours, plain = measure.race(dict(enumerate(calls)), options.rounds).values()
+        ours, plain = timing.race(dict(enumerate(calls)), options.rounds).values()
         print(f"{name:26} {1000 * ours:8.1f} {1000 * plain:8.1f} {plain / ours:6.2f}", flush=True)
 
 
 if __name__ == "__main__":
-    allocator.keep_freed_memory()
+    timing.keep_freed_memory()
     main()

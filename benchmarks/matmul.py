@@ -17,10 +17,11 @@ import numpy as np
 from tqdm import tqdm
 
 import jax_ops as ops
-from benchmarks import allocator
-from benchmarks.suite import contenders, measure, report
-from tests.support.arrays import named
-from tests.support.matmul import exactly
+from benchmarks import timing
+from benchmarks.reference.arrays import named
+from benchmarks.reference.oracle import exactly
+from benchmarks.suite import contenders, report
+from benchmarks.tables import markdown
 
 FORMATS = [
     {"dtype": "int8"},
@@ -61,7 +62,7 @@ def measure_case(x, floats, coded, rounds, **options):
     expected = np.asarray(x) @ exactly(some)
     assert np.std(calls["ours"]()[:, :64] - expected) < 0.05 * np.std(expected), "wrong values"
     workspace = jax.jit(matmul).lower(x, coded[0]).compile().memory_analysis().temp_size_in_bytes
-    seconds = {name: time / len(coded) for name, time in measure.race(calls, rounds).items()}
+    seconds = {name: time / len(coded) for name, time in timing.race(calls, rounds).items()}
     return {"tokens": len(x), "workspace": workspace / coded[0].nbytes, "seconds": seconds}
 
 
@@ -76,7 +77,7 @@ def table(records):
         group = list(group)
         cells = ([show(r) for r in group if r["tokens"] == n] for n, show in columns.values())
         rows.append([*key, *map(" / ".join, cells)])
-    return report.markdown(["Weights", "Activations", *columns], rows)
+    return markdown(["Weights", "Activations", *columns], rows)
 
 
 def main(arguments=None):
@@ -122,5 +123,5 @@ def main(arguments=None):
 
 
 if __name__ == "__main__":
-    allocator.keep_freed_memory()
+    timing.keep_freed_memory()
     sys.exit(main())

@@ -9,6 +9,7 @@ from pathlib import Path
 from benchmarks import matmul
 from benchmarks.llama import __main__ as llama
 from benchmarks.suite import report
+from benchmarks.tables import markdown
 
 GROUPS = {
     "fuse": "`fuse`, 16 to 8192 rows",
@@ -40,7 +41,7 @@ def allocators(kept, default):
     rows = [
         [r["name"], *cells(by_name[r["name"]], "jnp", "peers"), *cells(r, "jnp")] for r in default
     ]
-    return report.markdown(header, rows)
+    return markdown(header, rows)
 
 
 def summary(records):
@@ -50,7 +51,7 @@ def summary(records):
         for group, title in GROUPS.items()
         if (own := _of(records, group))
     ]
-    return report.markdown(header, rows)
+    return markdown(header, rows)
 
 
 def losses(records):
@@ -63,7 +64,7 @@ def losses(records):
             rows.append(
                 [title, f"{len(lost)} of {len(_of(records, group))}", worst["name"], against]
             )
-    return report.markdown(["Work", "Lost", "The worst case", "Its speed"], rows)
+    return markdown(["Work", "Lost", "The worst case", "Its speed"], rows)
 
 
 def _bars(path, label, series):

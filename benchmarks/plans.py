@@ -8,7 +8,6 @@ import gc
 import os
 import statistics
 import sys
-import time
 from pathlib import Path
 
 import jax
@@ -16,27 +15,15 @@ import jax.numpy as jnp
 import numpy as np
 
 import jax_ops as ops
+from benchmarks import timing
+from benchmarks.reference import oracle
+from benchmarks.reference.arrays import assert_same, sample
+from benchmarks.reference.compilations import compilations
 from jax_ops.ascend import Tensor, aclnn, atb
-from tests.support import oracle
-from tests.support.arrays import assert_same, sample
-from tests.support.compilations import compilations
-
-
-def race(calls, rounds, repeats):
-    """The seconds per call in each round. Rounds interleave the calls and alternate their order."""
-    samples = [[] for _ in calls]
-    for number in range(rounds + 1):
-        for call, times in list(zip(calls, samples, strict=True))[:: -1 if number % 2 else 1]:
-            start = time.perf_counter()
-            for _ in range(repeats):
-                result = call()
-            jax.block_until_ready(result)
-            times.append((time.perf_counter() - start) / repeats)
-    return [times[1:] for times in samples]
 
 
 def ratio(name, ours, baseline, rounds, repeats, target):
-    mine, theirs = race([ours, baseline], rounds, repeats)
+    mine, theirs = timing.samples({0: ours, 1: baseline}, rounds, repeats=repeats).values()
     value = statistics.median(a / b for a, b in zip(mine, theirs, strict=True))
     times = " against ".join(f"{statistics.median(t) * 1e6:,.1f} us" for t in (mine, theirs))
     return name, value, target, "x", times
@@ -66,9 +53,9 @@ def phase_1(rounds):
     for call in calls.values():
         call()
     with compilations() as compiled:
-        samples = race(list(calls.values()), rounds, 200)
-    for name, times in zip(calls, samples, strict=True):
-        yield f"repeated phase 1, {name}", statistics.median(times) * 1e6, 100, " us", ""
+        medians = timing.race(calls, rounds, repeats=200)
+    for name, seconds in medians.items():
+        yield f"repeated phase 1, {name}", seconds * 1e6, 100, " us", ""
     yield "compilations in repeated phase 1", len(compiled), 0, "", ""
 
 

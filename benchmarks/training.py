@@ -7,7 +7,6 @@ does nothing. The text is this project's manual, a byte at a time.
 import argparse
 import dataclasses
 import statistics
-import time
 from pathlib import Path
 
 import jax
@@ -18,6 +17,7 @@ from flax import nnx
 from tqdm import trange
 
 import jax_ops as ops
+from benchmarks import timing
 
 # A rounding to bfloat16 is 0.4%, and the two runs round at different steps.
 LARGEST_LOSS_GAP = 0.01
@@ -110,15 +110,14 @@ class Run:
 
         self.state = weights, optimiser.init(weights)
         tokens = jax.ShapeDtypeStruct((config.batch, config.length + 1), np.int32)
-        start = time.perf_counter()
-        self.compiled = jax.jit(step, donate_argnums=(0, 1)).lower(*self.state, tokens).compile()
-        self.compile_seconds = time.perf_counter() - start
+        self.compile_seconds, self.compiled = timing.timed(
+            lambda: jax.jit(step, donate_argnums=(0, 1)).lower(*self.state, tokens).compile()
+        )
         self.losses, self.seconds = [], []
 
     def step(self, tokens):
-        start = time.perf_counter()
-        loss, *self.state = jax.block_until_ready(self.compiled(*self.state, tokens))
-        self.seconds.append(time.perf_counter() - start)
+        seconds, (loss, *self.state) = timing.timed(lambda: self.compiled(*self.state, tokens))
+        self.seconds.append(seconds)
         self.losses.append(float(loss))
 
 

@@ -97,7 +97,7 @@ import jax, numpy as np
 # Another handler under one of our names gets the refusal that an outdated one would.
 import ctypes, importlib.metadata
 (path,) = (f for f in importlib.metadata.files("jax_ops") if f.name == "libjax_ops.so")
-other = jax.ffi.pycapsule(ctypes.CDLL(str(path.locate())).jax_ops_quantize_rows)
+other = jax.ffi.pycapsule(ctypes.CDLL(str(path.locate())).jax_ops_locate)
 jax._src.lib._jax.register_custom_call_target("jax_ops_reduce", other, "cpu", 1)
 import jax_ops
 from jax_ops._cli import info

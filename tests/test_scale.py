@@ -13,8 +13,8 @@ import numpy as np
 import pytest
 
 import jax_ops as ops
-from tests.support import oracle
-from tests.support.arrays import assert_same, sample
+from benchmarks.reference import oracle
+from benchmarks.reference.arrays import assert_same, sample
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("native")]
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="uses /proc and CPU affinity")

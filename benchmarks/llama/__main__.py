@@ -15,10 +15,10 @@ import jax
 import numpy as np
 
 import jax_ops as ops
-from benchmarks import allocator
+from benchmarks import timing
 from benchmarks.llama import checkpoint, engines
 from benchmarks.llama.engines import CONTEXT, STRIDE, WINDOW
-from benchmarks.suite import measure, report
+from benchmarks.tables import markdown
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROMPT = "The three largest cities of France are"
@@ -47,8 +47,8 @@ def score(engine, windows):
 def speeds(running, tokens, rounds):
     """Tokens a second in prefill and in decoding, with the engines taking turns."""
     prefill = {name: functools.partial(e.prefill, tokens[:PREFILL]) for name, e in running.items()}
-    first = measure.race(prefill, rounds)
-    then = measure.race(
+    first = timing.race(prefill, rounds)
+    then = timing.race(
         {name: functools.partial(decode, e, PREFILL) for name, e in running.items()}, rounds
     )
     return {name: (PREFILL / first[name], DECODE / then[name]) for name in running}
@@ -78,7 +78,7 @@ def table(results):
         [name, *form.format(size=r["bytes"] / 1e6, x=r["decode"] / base, **r).split()]
         for name, r in results.items()
     ]
-    return report.markdown(header, rows)
+    return markdown(header, rows)
 
 
 def is_close(record):
@@ -150,5 +150,5 @@ def main(arguments=None):
 
 
 if __name__ == "__main__":
-    allocator.keep_freed_memory()
+    timing.keep_freed_memory()
     sys.exit(main())

@@ -9,7 +9,6 @@ import numpy as np
 
 import jax_ops as ops
 from benchmarks.llama import checkpoint, model, onnx_graph
-from jax_ops._kernels.formats import nbytes
 
 CONTEXT = 160  # the length of the cache
 WINDOW = 256  # tokens in a sequence that is scored
@@ -19,7 +18,9 @@ STRIDE = 8  # tokens that one call decodes
 class InJax:
     def __init__(self, config, weights):
         self.config, self.weights = config, weights
-        self.nbytes = sum(map(nbytes, jax.tree.leaves(weights)))
+        self.nbytes = sum(
+            w.nbytes for w in jax.tree.leaves(weights, lambda w: isinstance(w, ops.QuantizedArray))
+        )
         self.empty = model.empty_cache(config, weights, CONTEXT)
         decode = functools.partial(model.decode, config, STRIDE)
         self.plan = ops.plan(decode, weights, np.zeros(1, np.int32), self.empty, np.int32(0))

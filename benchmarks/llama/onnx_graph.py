@@ -5,7 +5,7 @@ import itertools
 import numpy as np
 
 import jax_ops as ops
-from benchmarks.suite.contenders import THREADS
+from benchmarks.timing import THREADS
 
 _OWN = "com.microsoft"
 _GROUP = 32

@@ -14,7 +14,7 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # torch shares 
 import jax
 from tqdm import tqdm
 
-from benchmarks import allocator
+from benchmarks import timing
 from benchmarks.suite import cases, contenders, measure, report
 
 
@@ -58,7 +58,7 @@ def main(arguments=None):
         parser.error("--rounds must be at least 1")
 
     peers = _installed(options.peers)
-    device = f"{jax.devices()[0].device_kind} ({platform.machine()}, {contenders.THREADS} threads)"
+    device = f"{jax.devices()[0].device_kind} ({platform.machine()}, {timing.THREADS} threads)"
     title = f"jax {jax.__version__} on {device}"
     if tunables := os.environ.get("GLIBC_TUNABLES"):
         title += f", with {tunables}"
@@ -81,5 +81,5 @@ def main(arguments=None):
 
 if __name__ == "__main__":
     if not _parser().parse_args().default_allocator:
-        allocator.keep_freed_memory()
+        timing.keep_freed_memory()
     sys.exit(main())

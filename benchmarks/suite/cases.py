@@ -10,12 +10,11 @@ import jax.numpy as jnp
 import numpy as np
 
 import jax_ops as ops
-from benchmarks.suite import formulas
-from jax_ops._ops.elementwise import TABLE
+from benchmarks import formulas
+from benchmarks.reference import oracle, pieces
+from benchmarks.reference.arrays import DTYPES, named
+from benchmarks.reference.chains import CHAINS
 from jax_ops.ascend import atb
-from tests.support import oracle, pieces
-from tests.support.arrays import DTYPES, named
-from tests.support.chains import CHAINS
 
 BIG = (8192, 4096)
 WIDTHS = (768, 4096, 11008, 14336, 50257)
@@ -198,7 +197,7 @@ def elementwise():
     targets = {"peers": 1 / 1.05, "unfused": LEVEL}
     extra = {"cast": ["float16"], "muls": [0.5]}
     for name, (formula, onnx) in formulas.ELEMENTWISE.items():
-        arity, more = TABLE[name].arity, extra.get(name, [])
+        arity, more = formula.__code__.co_argcount - 1, extra.get(name, [])
         numpy = oracle.cast if name == "cast" else partial(oracle.elementwise, name)
         for dtype in ["bool"] if "logical" in name else ["float32", "bfloat16"]:
             yield Case(
@@ -251,7 +250,7 @@ def chains():
                 [(spec.shape, spec.dtype.name) for spec in chain.specs(rows, 4096)],
                 ops.fuse(chain.function),
                 chain.reference,
-                getattr(formulas, name.replace("softmax", "wide_softmax")),
+                formulas.chain(name),
                 {"unfused": LEVEL, "jnp": 1, **targets},
                 exact=False,
                 derive=chain.prepare,

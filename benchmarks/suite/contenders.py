@@ -12,11 +12,10 @@ import jax.numpy as jnp
 import numpy as np
 
 import jax_ops as ops
+from benchmarks.reference.arrays import nbytes
 from benchmarks.suite import formats
 from benchmarks.suite.cases import transformed
-from jax_ops._kernels.formats import nbytes
-
-THREADS = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+from benchmarks.timing import THREADS
 
 
 class Unsupported(Exception):

@@ -2,7 +2,7 @@
 
 import jax.numpy as jnp
 
-from tests.support.oracle import BLOCK_FORMATS, CODE_RANGES
+from benchmarks.reference.oracle import BLOCK_FORMATS, CODE_RANGES
 
 
 def _has_offset(options):

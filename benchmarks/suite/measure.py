@@ -1,73 +1,23 @@
 """Checking and timing the contenders of one case."""
 
-import contextlib
-import math
-import statistics
-import time
-from pathlib import Path
+import functools
 
 import jax
 import numpy as np
 
+from benchmarks import timing
+from benchmarks.reference import chains, oracle, pieces
+from benchmarks.reference.arrays import assert_same, mode_for, nbytes
 from benchmarks.suite import cases, contenders
-from jax_ops._kernels.formats import nbytes
-from tests.support import chains, oracle, pieces
-from tests.support.arrays import assert_same, mode_for
 
-SHORTEST_SAMPLE = 0.004  # seconds
 # A contender that takes this many times as long as the best peer is timed in one round only.
 HOPELESS = 2.5
 
 
-def wait_until_quiet():
-    """Let the last contender's threads stop spinning, so that they do not slow the next.
-
-    This reads their states from Linux. Their CPU time is only brought up to date at each tick.
-    """
-    for _ in range(500):
-        time.sleep(0.001)
-        running = 0
-        for thread in Path("/proc/self/task").glob("*"):
-            with contextlib.suppress(OSError):  # it has just ended
-                running += (thread / "stat").read_text().rpartition(") ")[2].startswith("R")
-        if running <= 1:
-            return
-
-
-def _seconds(call, repeats):
-    start = time.perf_counter()
-    for _ in range(repeats):
-        call()
-    return (time.perf_counter() - start) / repeats
-
-
-def race(calls, rounds, warm=True):
-    """The median seconds of each call, over interleaved rounds that rotate their order.
-
-    Unless they are `warm`, the calls take turns, and each pays for the memory that the last freed.
-    Of a list of calls, the fastest counts.
-    """
-    calls = {
-        (name, way): call
-        for name, ways in calls.items()
-        for way, call in enumerate(ways if isinstance(ways, list) else [ways])
-    }
-    samples = {name: [] for name in calls}
-    running = list(calls)
-    for number in range(rounds):
-        shift = number % len(running)
-        for name in running[shift:] + running[:shift]:
-            wait_until_quiet()
-            first = _seconds(calls[name], 1)
-            repeats = 1 + int(SHORTEST_SAMPLE / min([first, *samples[name]]))
-            samples[name].append(_seconds(calls[name], repeats) if warm else first)
-        peers = {name: min(samples[name]) for name in running if name[0] in contenders.PEERS}
-        cutoff = max(0.01, HOPELESS * min(peers.values(), default=0))
-        running = [name for name in running if name[0] == "jnp" or peers.get(name, 0) < cutoff]
-    medians = {}
-    for (name, _), times in samples.items():
-        medians[name] = min(statistics.median(times), medians.get(name, math.inf))
-    return medians
+def _hopeful(samples):
+    peers = {way: min(times) for way, times in samples.items() if way[0] in contenders.PEERS}
+    cutoff = max(0.01, HOPELESS * min(peers.values(), default=0))
+    return [way for way in samples if way[0] == "jnp" or peers.get(way, 0) < cutoff]
 
 
 def _check_peer(result, expected):
@@ -133,6 +83,7 @@ def measure(case, peers, rounds, warm=True):
         floor = {"floor": contenders.floor(case, arrays, written)}
         # In turns, the floor's freed huge pages would spare the next contender its page faults.
         heats = [calls | floor] if warm else [calls, floor]
+        race = functools.partial(timing.race, rounds=rounds, warm=warm, goes_on=_hopeful)
         compiled = jax.jit(cases.transformed(case, case.ours)).lower(*arrays).compile()
         return {
             "group": case.group,
@@ -140,6 +91,6 @@ def measure(case, peers, rounds, warm=True):
             "bytes": read + written,
             "workspace": compiled.memory_analysis().temp_size_in_bytes / arrays[0].nbytes,
             "targets": case.targets,
-            "seconds": {k: v for heat in heats for k, v in race(heat, rounds, warm).items()},
+            "seconds": {k: v for heat in heats for k, v in race(heat).items()},
             "notes": notes,
         }

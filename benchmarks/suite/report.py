@@ -5,6 +5,7 @@ import math
 import statistics
 
 from benchmarks.suite.contenders import PEERS
+from benchmarks.tables import markdown
 
 # For each group, as a share of the first input.
 LARGEST_WORKSPACE = {
@@ -38,13 +39,6 @@ def misses(record):
     if targets and record["workspace"] >= LARGEST_WORKSPACE.get(record["group"], math.inf):
         missed.append(f"workspace is {record['workspace']:.0%}")
     return missed
-
-
-def markdown(header, rows):
-    rows = [header, *rows]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    rows.insert(1, ["-" * width for width in widths])
-    return "\n".join("| " + " | ".join(map(str.ljust, row, widths)) + " |" for row in rows)
 
 
 def _figure(value, form="{:.2f}"):

@@ -3,7 +3,7 @@
 import pytest
 
 from benchmarks import compile_time
-from tests.support.chains import CHAINS
+from benchmarks.reference.chains import CHAINS
 
 
 @pytest.mark.slow

@@ -14,11 +14,13 @@ import jax
 import numpy as np
 import pytest
 
-from benchmarks import gpu_cases, gpu_check, gpu_peers, gpu_workers
-from benchmarks.gpu_kinds import (
+from benchmarks import gpu_check
+from benchmarks.gpu import offline, workers
+from benchmarks.gpu.cases import CHECKED, TIMED
+from benchmarks.gpu.kinds import (
+    ArgReduce,
     Fuse,
     InPlace,
-    Locate,
     NormInGroups,
     Quantize,
     Reduce,
@@ -35,12 +37,12 @@ SMALL = [
     Reduce((6, 128)),
     Quantize((6, 128), asymmetric=True),
     Fuse("add_norm_quantize", (6, 128)),
-    Locate((6, 128)),
+    ArgReduce((6, 128)),
     NormInGroups((6, 128)),
     Train("layer_norm", (6, 128)),
 ]
-SURROUNDED = [case for case in gpu_cases.CHECKED if isinstance(case, Sliced | InPlace | Rounding)]
-PEERS = list(dict.fromkeys(dataclasses.replace(case, shape=(9, 256)) for case in gpu_cases.TIMED))
+SURROUNDED = [case for case in CHECKED if isinstance(case, Sliced | InPlace | Rounding)]
+PEERS = list(dict.fromkeys(dataclasses.replace(case, shape=(9, 256)) for case in TIMED))
 
 
 class Wrong(Reduce):
@@ -121,16 +123,6 @@ def test_a_wrong_last_row_of_any_result_is_noticed(rng, case):
             )
 
 
-def test_a_timing_includes_queued_work_and_leaves_out_compilation():
-    now, queue = [0.0], [100.0]
-
-    def wait(_):
-        now[0] += sum(queue)
-        queue.clear()
-
-    assert gpu_check.seconds_per_call(lambda: queue.append(0.25), wait, lambda: now[0]) == 0.25
-
-
 def finite_inputs(case, rng):
     return [np.where(np.isfinite(x) & (x != 0), x, x.dtype.type(1)) for x in case.inputs(rng)]
 
@@ -139,9 +131,7 @@ def finite_inputs(case, rng):
 @pytest.mark.parametrize("case", PEERS, ids=str)
 def test_the_jnp_peer_computes_the_same(rng, case):
     inputs = finite_inputs(case, rng)
-    peer = jax.jit(
-        case.peer(gpu_peers.Jnp()), compiler_options={"xla_allow_excess_precision": False}
-    )
+    peer = jax.jit(case.peer(jax.numpy), compiler_options={"xla_allow_excess_precision": False})
     gpu_check.verify(case, peer(*inputs), inputs)
 
 
@@ -149,8 +139,8 @@ def test_the_jnp_peer_computes_the_same(rng, case):
 @pytest.mark.parametrize("case", PEERS, ids=str)
 def test_the_torch_peer_computes_the_same(rng, case):
     torch = pytest.importorskip("torch")
-    inputs, library = finite_inputs(case, rng), gpu_peers.Torch()
-    results = case.peer(library)(*(library.tensor(x, "cpu") for x in inputs))
+    inputs = finite_inputs(case, rng)
+    results = case.peer(torch)(*(gpu_check.as_tensor(x, "cpu") for x in inputs))
     arrays = [
         x.to(torch.float32).numpy().astype(str(x.dtype).removeprefix("torch."))
         for x in jax.tree.leaves(results)
@@ -175,8 +165,8 @@ def test_neither_a_wrong_result_nor_a_crash_stops_the_rest(capsys):
 
 @pytest.mark.slow
 def test_a_task_that_hangs_is_ended_and_holds_up_no_other(monkeypatch):
-    monkeypatch.setattr(gpu_workers, "SECONDS_PER_TASK", 3)
-    *others, (_, hung) = gpu_workers.isolated(time.sleep, [600, 0, 0.01], math.inf, jobs=2)
+    monkeypatch.setattr(workers, "SECONDS_PER_TASK", 3)
+    *others, (_, hung) = workers.isolated(time.sleep, [600, 0, 0.01], math.inf, jobs=2)
     assert others == [(0, None), (0.01, None)]
     assert "was ended" in hung.reason
 
@@ -217,7 +207,7 @@ def test_the_documented_commands_give_each_row_of_each_table_once():
         for part in options.parts:
             rows[part] += map(str, options.checked if part == "check" else options.timed)
     for part, names in rows.items():
-        cases = gpu_cases.CHECKED if part == "check" else gpu_cases.TIMED
+        cases = CHECKED if part == "check" else TIMED
         assert sorted(names) == sorted(map(str, cases))
 
 
@@ -241,8 +231,8 @@ def test_ptxas_is_sought_in_xlas_order(monkeypatch):
     monkeypatch.setattr(jax._src.lib, "cuda_path", "None")
     monkeypatch.setenv("PATH", "/tools")
     monkeypatch.setenv("CUDA_HOME", "/kit")
-    monkeypatch.setattr(compiler.shutil, "which", lambda name, path: path)
-    assert compiler._ptxas() == "None/bin:/tools:/kit/bin:/usr/local/cuda/bin:/opt/cuda/bin"
+    monkeypatch.setattr(offline.shutil, "which", lambda name, path: path)
+    assert offline._ptxas() == "None/bin:/tools:/kit/bin:/usr/local/cuda/bin:/opt/cuda/bin"
 
 
 @needs_mosaic_gpu

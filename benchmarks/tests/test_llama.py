@@ -1,6 +1,8 @@
 """The Llama example on a tiny random model, with no network."""
 
 import json
+import shutil
+import subprocess
 import sys
 
 import numpy as np
@@ -10,6 +12,7 @@ from safetensors.numpy import save_file
 import jax_ops as ops
 from benchmarks.llama import __main__ as command
 from benchmarks.llama import checkpoint, engines
+from tests.support.processes import ROOT
 
 WIDTH, WORDS, HEAD = 64, 40, 16
 SETTINGS = {
@@ -191,3 +194,13 @@ def test_a_missing_package_names_the_extra(folder, monkeypatch, capsys):
     with pytest.raises(SystemExit, match="2"):
         run(folder)
     assert "[llama]" in capsys.readouterr().err
+
+
+@pytest.mark.thorough
+def test_the_example_runs_from_a_copy(tmp_path):
+    """The copy hides the checkout's own `benchmarks`."""
+    shutil.copytree(ROOT / "benchmarks/llama", tmp_path / "benchmarks/llama")
+    for name in ("__init__.py", "tables.py", "timing.py"):
+        shutil.copy(ROOT / "benchmarks" / name, tmp_path / "benchmarks")
+    command = [sys.executable, "-m", "benchmarks.llama", "--help"]
+    assert "--model" in subprocess.check_output(command, cwd=tmp_path, text=True)

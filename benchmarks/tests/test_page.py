@@ -57,8 +57,8 @@ def test_a_benchmark_starts_again_with_freed_memory_kept(monkeypatch):
     monkeypatch.delenv("GLIBC_TUNABLES", raising=False)
     script = """
 import os
-from benchmarks import allocator
-allocator.keep_freed_memory()
+from benchmarks import timing
+timing.keep_freed_memory()
 print(os.environ["GLIBC_TUNABLES"])
 """
     (setting,) = python("-c", script).stdout.split()

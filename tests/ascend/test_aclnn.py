@@ -9,11 +9,12 @@ import pytest
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 import jax_ops as ops
+from benchmarks.reference import oracle
+from benchmarks.reference.arrays import assert_same, sample
+from benchmarks.reference.compilations import compilations
 from jax_ops._executor import phases
 from jax_ops.ascend import DataType, Stream, Tensor, Workspace, aclnn
-from tests.support import manual, oracle
-from tests.support.arrays import assert_same, sample
-from tests.support.compilations import compilations
+from tests.support import manual
 
 NULL, INVALID = 161001, 161002
 X = np.arange(6, dtype="f4").reshape(2, 3)

@@ -8,10 +8,11 @@ import numpy as np
 import pytest
 
 import jax_ops as ops
+from benchmarks.reference import oracle
+from benchmarks.reference.arrays import assert_same, sample
+from benchmarks.reference.compilations import compilations
 from jax_ops.ascend import DataType, Tensor, Workspace, atb
-from tests.support import manual, oracle
-from tests.support.arrays import assert_same, sample
-from tests.support.compilations import compilations
+from tests.support import manual
 from tests.support.operations import create, execute
 
 S = jax.ShapeDtypeStruct

@@ -9,11 +9,11 @@ import numpy as np
 import pytest
 
 import jax_ops as ops
+from benchmarks.reference import oracle
+from benchmarks.reference.arrays import assert_same, sample
+from benchmarks.reference.compilations import compilations
 from jax_ops.ascend import Tensor, Workspace, aclnn, atb
 from jax_ops.ascend.atb import GraphParam, Node, create_operation
-from tests.support import oracle
-from tests.support.arrays import assert_same, sample
-from tests.support.compilations import compilations
 from tests.support.operations import create, execute
 
 S = jax.ShapeDtypeStruct

@@ -10,8 +10,8 @@ import pytest
 from hypothesis import settings, stateful
 from hypothesis import strategies as st
 
+from benchmarks.reference.arrays import assert_same, bfloat16
 from jax_ops.ascend import Stream, Tensor, Workspace, aclnn, atb
-from tests.support.arrays import assert_same, bfloat16
 from tests.support.operations import create
 
 f32 = np.float32

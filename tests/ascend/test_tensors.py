@@ -5,10 +5,10 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from benchmarks.reference.arrays import assert_same
+from benchmarks.reference.compilations import compilations
 from jax_ops._executor import arrays
 from jax_ops.ascend import DataType, Tensor, Workspace
-from tests.support.arrays import assert_same
-from tests.support.compilations import compilations
 
 NUMBERS = {
     "FLOAT": (0, "float32"),

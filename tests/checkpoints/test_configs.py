@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import jax_ops as ops
+from benchmarks.reference.arrays import assert_same
 from tests.checkpoints.writing import (
     FP8,
     INT4,
@@ -15,7 +16,6 @@ from tests.checkpoints.writing import (
     load,
     weight,
 )
-from tests.support.arrays import assert_same
 
 LINEAR = group(["Linear"], INT4)
 PLAIN = config(LINEAR)["quantization_config"]

@@ -3,6 +3,7 @@
 import pytest
 
 import jax_ops as ops
+from benchmarks.reference.arrays import assert_same
 from tests.checkpoints.writing import (
     FP8,
     INT4,
@@ -14,7 +15,6 @@ from tests.checkpoints.writing import (
     packed_rows,
     weight,
 )
-from tests.support.arrays import assert_same
 
 SHAPE = (3, 16, 192)
 BLOCKS = FP8 | {"strategy": "block", "block_structure": [8, 128]}

@@ -9,8 +9,8 @@ import pytest
 from safetensors.numpy import save_file
 
 import jax_ops as ops
+from benchmarks.reference.arrays import assert_same, bfloat16
 from jax_ops._checkpoints import load
-from tests.support.arrays import assert_same, bfloat16
 from tests.support.processes import python
 
 f32 = np.float32

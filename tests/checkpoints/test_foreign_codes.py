@@ -5,8 +5,8 @@ import pytest
 from safetensors.numpy import save_file
 
 import jax_ops as ops
+from benchmarks.reference.arrays import assert_same
 from tests.checkpoints.writing import INT4, config, f32, fp8, group, load, numbers, packed, weight
-from tests.support.arrays import assert_same
 
 CODES, SCALE, BIAS = numbers((4, 32)), np.ones((4, 1), f32), np.ones(4, f32)
 FP8, INT8, BYTES, WORDS = f32(CODES).astype(fp8), np.int8(CODES), np.uint8(CODES + 8), packed(CODES)

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import jax_ops as ops
-from tests.support.arrays import assert_same, bfloat16
+from benchmarks.reference.arrays import assert_same, bfloat16
 
 torch = pytest.importorskip("torch")
 ct = pytest.importorskip("compressed_tensors")

@@ -7,8 +7,7 @@ import numpy as np
 from safetensors.numpy import save_file
 
 import jax_ops as ops
-from tests.support.matmul import exactly
-from tests.support.oracle import spread
+from benchmarks.reference.oracle import exactly, spread
 
 f32, fp8 = np.float32, np.dtype(jnp.float8_e4m3fn)
 INT4 = {"num_bits": 4, "type": "int", "strategy": "group", "group_size": 128}

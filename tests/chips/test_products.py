@@ -11,10 +11,10 @@ import numpy as np
 import pytest
 
 import jax_ops as ops
+from benchmarks.reference.arrays import assert_same
+from benchmarks.reference.compilations import compilations
 from jax_ops._cli import products
 from tests.support import manual
-from tests.support.arrays import assert_same
-from tests.support.compilations import compilations
 
 S = jax.ShapeDtypeStruct
 F16, BF16 = S((4, 32), "float16"), S((4, 32), "bfloat16")

@@ -10,10 +10,10 @@ import numpy as np
 import pytest
 
 import jax_ops as ops
+from benchmarks.reference import oracle
+from benchmarks.reference.arrays import assert_same, sample
 from jax_ops._executor import tuning
 from jax_ops._kernels.jobs.reduction import Reduction
-from tests.support import oracle
-from tests.support.arrays import assert_same, sample
 
 pytestmark = pytest.mark.usefixtures("native")
 
@@ -32,7 +32,7 @@ def prefer(monkeypatch):
 
 
 def backends(plan):
-    return dict(re.findall(r"(\w+)\(.*\) +(xla|native)$", str(plan), re.MULTILINE))
+    return dict(re.findall(r"(\w+)\(.*\) +(xla|native)(?:,.*)?$", str(plan), re.MULTILINE))
 
 
 def both(x):

@@ -15,9 +15,9 @@ import pytest
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 import jax_ops as ops
-from tests.support import oracle
-from tests.support.arrays import assert_same, sample
-from tests.support.compilations import compilations
+from benchmarks.reference import oracle
+from benchmarks.reference.arrays import assert_same, sample
+from benchmarks.reference.compilations import compilations
 
 S = jax.ShapeDtypeStruct
 
@@ -357,7 +357,7 @@ def test_print_shows_types_back_ends_and_bytes_even_for_cached_functions():
             "out[1].scale float32[64,1]",
             "operators add(float16[64,32], float16[32]) xla",
             "reduce_max(float16[64,32]) xla",
-            "dynamic_quantize(float16[64,32]) native",
+            "dynamic_quantize(float16[64,32]) native, one generated kernel",
             f"workspace {plan.workspace_size:,} bytes",
             "bytes moved at least 4,160 bytes read and 2,306 bytes written",
         ]

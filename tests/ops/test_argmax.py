@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 import jax_ops as ops
-from tests.support import oracle
-from tests.support.arrays import DTYPES, FLOATS, assert_same, mode_for, sample
+from benchmarks.reference import oracle
+from benchmarks.reference.arrays import DTYPES, FLOATS, assert_same, mode_for, sample
 
 f32 = np.float32
 

@@ -6,12 +6,12 @@ import numpy as np
 import pytest
 
 import jax_ops as ops
+from benchmarks.reference import oracle
+from benchmarks.reference.arrays import assert_same, sample
+from benchmarks.reference.chains import assert_close
 from jax_ops._kernels.cpu.rows import call
 from jax_ops._ops.elementwise import TABLE
 from jax_ops.ascend import atb
-from tests.support import oracle
-from tests.support.arrays import assert_same, sample
-from tests.support.chains import assert_close
 from tests.support.operations import create, execute
 
 pytestmark = pytest.mark.usefixtures("native")

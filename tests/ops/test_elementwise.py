@@ -11,10 +11,10 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import mutually_broadcastable_shapes
 
 import jax_ops as ops
+from benchmarks.reference import oracle
+from benchmarks.reference.arrays import DTYPES, FLOATS, assert_same, mode_for, sample
+from benchmarks.reference.rounding_chains import NUMPY
 from jax_ops._ops.elementwise import TABLE
-from tests.support import oracle
-from tests.support.arrays import DTYPES, FLOATS, assert_same, mode_for, sample
-from tests.support.rounding_chains import NUMPY
 
 f32 = np.float32
 # The largest error of each function, in units in the last place.

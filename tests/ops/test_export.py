@@ -10,8 +10,8 @@ from jax import export
 from jax.experimental import serialize_executable
 
 import jax_ops as ops
-from tests.support import oracle
-from tests.support.arrays import assert_same, bfloat16, sample
+from benchmarks.reference import oracle
+from benchmarks.reference.arrays import assert_same, bfloat16, sample
 from tests.support.fusing import whole_numbers
 from tests.support.matmul import UINT8, coded, symmetric_matmul
 from tests.support.operators import every_operator

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import jax_ops as ops
-from tests.support.arrays import FLOATS, SCHEMES, assert_same, mode_for, sample
-from tests.support.oracle import round_trip
+from benchmarks.reference.arrays import FLOATS, SCHEMES, assert_same, mode_for, sample
+from benchmarks.reference.oracle import round_trip
 
 
 @pytest.mark.parametrize(("codes", "asymmetric"), SCHEMES)

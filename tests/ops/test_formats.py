@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 import jax_ops as ops
-from tests.support import oracle
-from tests.support.arrays import NEWER_FORMATS, assert_same, mode_for, named, sample
+from benchmarks.reference import oracle
+from benchmarks.reference.arrays import NEWER_FORMATS, assert_same, mode_for, named, sample
 from tests.support.matmul import assert_matmul
 from tests.support.programs import generated_kernels
 from tests.support.rows import awkward_rows, slow_unless

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import jax_ops as ops
-from tests.support.arrays import sample
+from benchmarks.reference.arrays import sample
 
 torch = pytest.importorskip("torch")
 pytest.importorskip("torchao")

@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 
 import jax_ops as ops
-from tests.support import oracle
-from tests.support.arrays import assert_same, bfloat16, sample
-from tests.support.chains import CHAINS, assert_close
+from benchmarks.reference import oracle
+from benchmarks.reference.arrays import assert_same, bfloat16, sample
+from benchmarks.reference.chains import CHAINS, assert_close
 from tests.support.fusing import as_one_job, centre, every_implementation, jobs, whole_numbers
 
 f32 = np.float32

@@ -11,8 +11,8 @@ from jax import export, lax
 from jax.experimental import checkify
 
 import jax_ops as ops
+from benchmarks.reference.arrays import assert_same
 from jax_ops._kernels.frontend.axes import Axis
-from tests.support.arrays import assert_same
 from tests.support.fusing import as_one_job, jobs, whole_numbers
 
 f32 = np.float32

@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 
 import jax_ops as ops
-from tests.support.arrays import assert_same, bfloat16
+from benchmarks.reference.arrays import assert_same, bfloat16
+from benchmarks.reference.pieces import PIECES, assert_near, in_float64, rms_norm
 from tests.support.fusing import as_one_job, whole_numbers
-from tests.support.pieces import PIECES, assert_near, in_float64, rms_norm
 from tests.support.programs import generated_kernels
 
 pytestmark = pytest.mark.usefixtures("native")

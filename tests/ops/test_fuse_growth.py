@@ -1,6 +1,5 @@
 """What `fuse` decides so that tracing and compiling grow no faster than under `jax.jit`."""
 
-import functools
 import itertools
 import tracemalloc
 
@@ -11,9 +10,10 @@ import optax
 import pytest
 
 import jax_ops as ops
+from benchmarks.reference.long_chains import shifted_slices, tanh_steps
+from benchmarks.reference.pieces import assert_near, in_float64
 from jax_ops._kernels.cpu.rows import loops
 from jax_ops._kernels.dispatch import routing
-from tests.support.pieces import assert_near, in_float64
 from tests.support.programs import generated_kernels
 
 pytestmark = pytest.mark.usefixtures("native")
@@ -51,15 +51,7 @@ def kernel_steps(function, *specs):
     return [len(program.steps) for program in programs]
 
 
-def tanh_chain(length):
-    return lambda x, c: functools.reduce(lambda x, _: jnp.tanh(x) + c, range(length), x)
-
-
-def shifted_sum(length):
-    return lambda x, c: sum(x[:, i : i + 512] for i in range(length))
-
-
-@pytest.mark.parametrize("make", [tanh_chain, shifted_sum])
+@pytest.mark.parametrize("make", [tanh_steps, shifted_slices])
 def test_a_chain_that_is_too_long_is_left_to_xla(make):
     specs = jax.ShapeDtypeStruct((64, 1024), f32), jax.ShapeDtypeStruct((1024,), f32)
     assert len(kernel_steps(ops.fuse(make(8)), *specs)) == 1
@@ -67,14 +59,14 @@ def test_a_chain_that_is_too_long_is_left_to_xla(make):
 
 
 def test_a_plan_says_that_a_chain_was_too_long():
-    plan = ops.plan(ops.fuse(tanh_chain(125)), np.ones((64, 64), f32), np.ones(64, f32))
+    plan = ops.plan(ops.fuse(tanh_steps(125)), np.ones((64, 64), f32), np.ones(64, f32))
     assert "would take too long to compile" in str(plan)
 
 
 @pytest.mark.thorough
 def test_a_named_implementation_takes_any_length():
     specs = jax.ShapeDtypeStruct((64, 64), f32), jax.ShapeDtypeStruct((64,), f32)
-    assert kernel_steps(ops.fuse(tanh_chain(125), implementation="native"), *specs)[0] >= 250
+    assert kernel_steps(ops.fuse(tanh_steps(125), implementation="native"), *specs)[0] >= 250
 
 
 def test_a_long_chain_is_cut_at_its_reductions_into_kernels_that_it_reuses(rng):

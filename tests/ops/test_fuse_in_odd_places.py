@@ -9,9 +9,9 @@ import pytest
 from jax import lax
 
 import jax_ops as ops
-from tests.support.arrays import assert_same
+from benchmarks.reference.arrays import assert_same
+from benchmarks.reference.pieces import assert_near
 from tests.support.fusing import as_one_job, whole_numbers
-from tests.support.pieces import assert_near
 from tests.support.processes import python
 from tests.support.programs import generated_kernels
 

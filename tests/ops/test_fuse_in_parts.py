@@ -8,10 +8,16 @@ import numpy as np
 import pytest
 
 import jax_ops as ops
+from benchmarks.reference.arrays import assert_same
+from benchmarks.reference.pieces import (
+    assert_near,
+    cross_entropy,
+    in_float64,
+    rms_norm,
+    with_gradients,
+)
 from tests.support import random_rows
-from tests.support.arrays import assert_same
 from tests.support.fusing import whole_numbers
-from tests.support.pieces import assert_near, cross_entropy, in_float64, rms_norm, with_gradients
 from tests.support.programs import generated_kernels
 
 pytestmark = pytest.mark.usefixtures("native")

@@ -10,11 +10,11 @@ import pytest
 from jax import lax
 
 import jax_ops as ops
+from benchmarks.reference.arrays import assert_same
+from benchmarks.reference.pieces import assert_near, in_float64, with_gradients
 from jax_ops._kernels.dispatch import routing
 from tests.support import random_rows, random_thresholds
-from tests.support.arrays import assert_same
 from tests.support.fusing import as_one_job
-from tests.support.pieces import assert_near, in_float64, with_gradients
 
 pytestmark = pytest.mark.usefixtures("native")
 

@@ -10,9 +10,9 @@ from jax import lax
 from jax.scipy import special, stats
 
 import jax_ops as ops
-from tests.support.arrays import assert_same
+from benchmarks.reference.arrays import assert_same
+from benchmarks.reference.pieces import in_float64
 from tests.support.fusing import as_one_job
-from tests.support.pieces import in_float64
 
 f32 = np.float32
 

@@ -6,9 +6,9 @@ import pytest
 from jax import lax
 
 import jax_ops as ops
+from benchmarks.reference import oracle
+from benchmarks.reference.arrays import assert_same, sample
 from jax_ops._kernels.dispatch import routing
-from tests.support import oracle
-from tests.support.arrays import assert_same, sample
 from tests.support.fusing import as_one_job, centre, every_implementation, jobs, whole_numbers
 
 f32 = np.float32

@@ -8,17 +8,10 @@ import numpy as np
 import pytest
 
 import jax_ops as ops
-from tests.support import oracle
-from tests.support.arrays import FLOATS, assert_same, mode_for, sample
-from tests.support.matmul import (
-    E4M3,
-    E5M2,
-    UINT8,
-    assert_matmul,
-    coded,
-    exactly,
-    symmetric_matmul,
-)
+from benchmarks.reference import oracle
+from benchmarks.reference.arrays import FLOATS, assert_same, mode_for, sample
+from benchmarks.reference.oracle import exactly
+from tests.support.matmul import E4M3, E5M2, UINT8, assert_matmul, coded, symmetric_matmul
 from tests.support.rows import slow_unless
 
 f32, f64 = np.float32, np.float64

@@ -9,17 +9,10 @@ import numpy as np
 import pytest
 
 import jax_ops as ops
-from tests.support import oracle
-from tests.support.arrays import assert_same, named, sample
-from tests.support.matmul import (
-    ACTIVATIONS,
-    UINT8,
-    WEIGHTS,
-    as_multiplied,
-    assert_matmul,
-    coded,
-    exactly,
-)
+from benchmarks.reference import oracle
+from benchmarks.reference.arrays import assert_same, named, sample
+from benchmarks.reference.oracle import exactly
+from tests.support.matmul import ACTIVATIONS, UINT8, WEIGHTS, as_multiplied, assert_matmul, coded
 
 pytestmark = pytest.mark.usefixtures("native")
 

@@ -8,9 +8,10 @@ import numpy as np
 import pytest
 
 import jax_ops as ops
-from tests.support import oracle
-from tests.support.arrays import assert_same, mode_for, sample
-from tests.support.matmul import ACTIVATIONS, E4M3, E5M2, as_multiplied, exactly
+from benchmarks.reference import oracle
+from benchmarks.reference.arrays import assert_same, mode_for, sample
+from benchmarks.reference.oracle import exactly
+from tests.support.matmul import ACTIVATIONS, E4M3, E5M2, as_multiplied
 from tests.support.pairings import CODES, DEPTH, crossed, operands
 
 pytestmark = pytest.mark.usefixtures("native")

@@ -8,10 +8,11 @@ import numpy as np
 import pytest
 
 import jax_ops as ops
-from tests.support.arrays import assert_same, named, sample
+from benchmarks.gpu.offline import Case, spec
+from benchmarks.reference.arrays import assert_same, named, sample
+from benchmarks.reference.oracle import exactly
 from tests.support.gpu import compiler
-from tests.support.gpu.compiler import Case, spec
-from tests.support.matmul import E4M3, E5M2, UINT8, WEIGHTS, assert_matmul, coded, exactly
+from tests.support.matmul import E4M3, E5M2, UINT8, WEIGHTS, assert_matmul, coded
 from tests.support.rows import slow_unless
 
 f32 = np.float32

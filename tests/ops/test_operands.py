@@ -5,9 +5,9 @@ import numpy as np
 import pytest
 
 import jax_ops as ops
-from tests.support import oracle
-from tests.support.arrays import FLOATS, assert_same, mode_for, sample
-from tests.support.rounding_chains import NUMPY
+from benchmarks.reference import oracle
+from benchmarks.reference.arrays import FLOATS, assert_same, mode_for, sample
+from benchmarks.reference.rounding_chains import NUMPY
 from tests.support.rows import slow_unless
 
 f32 = np.float32

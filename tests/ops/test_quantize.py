@@ -7,8 +7,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import jax_ops as ops
-from tests.support import oracle
-from tests.support.arrays import FLOATS, SCHEMES, assert_same, mode_for, sample
+from benchmarks.reference import oracle
+from benchmarks.reference.arrays import FLOATS, SCHEMES, assert_same, mode_for, sample
 
 f32 = np.float32
 

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 import jax_ops as ops
-from tests.support import oracle
-from tests.support.arrays import FLOATS, NEWER_FORMATS, SCHEMES, assert_same, mode_for, named
+from benchmarks.reference import oracle
+from benchmarks.reference.arrays import FLOATS, NEWER_FORMATS, SCHEMES, assert_same, mode_for, named
 from tests.support.rows import slow_unless
 
 f32 = np.float32

@@ -12,9 +12,9 @@ from hypothesis import given, settings
 from hypothesis.extra import numpy as hnp
 
 import jax_ops as ops
+from benchmarks.reference import oracle
+from benchmarks.reference.arrays import assert_same, sample
 from jax_ops.ascend import Tensor
-from tests.support import oracle
-from tests.support.arrays import assert_same, sample
 from tests.support.meshes import explicit
 
 f32 = np.float32

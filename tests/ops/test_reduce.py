@@ -9,9 +9,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import jax_ops as ops
+from benchmarks.reference import oracle
+from benchmarks.reference.arrays import DTYPES, FLOATS, assert_same, mode_for, sample
 from jax_ops._kernels.jobs.collapse import collapse
-from tests.support import oracle
-from tests.support.arrays import DTYPES, FLOATS, assert_same, mode_for, sample
 
 REDUCTIONS = {"max": ops.reduce_max, "min": ops.reduce_min, "absmax": ops.reduce_absmax}
 

@@ -9,11 +9,11 @@ import orbax.checkpoint as ocp
 import pytest
 
 import jax_ops as ops
+from benchmarks.reference import oracle
+from benchmarks.reference.arrays import NEWER_FORMATS, assert_same, named, sample
+from benchmarks.reference.oracle import exactly
 from tests.data.version_2 import write
-from tests.support import oracle
-from tests.support.arrays import NEWER_FORMATS, assert_same, named, sample
 from tests.support.documented import documented
-from tests.support.matmul import exactly
 from tests.support.processes import ROOT
 
 FOLDER = ROOT / "tests/data/version_1"

@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 
 import jax_ops as ops
-from tests.support import oracle
-from tests.support.arrays import assert_same, sample
+from benchmarks.reference import oracle
+from benchmarks.reference.arrays import assert_same, sample
 
 f32 = np.float32
 

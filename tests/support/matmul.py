@@ -3,30 +3,15 @@
 import numpy as np
 
 import jax_ops as ops
-from tests.support import oracle
+from benchmarks.reference import oracle
+from benchmarks.reference.oracle import exactly
+from benchmarks.reference.rounding_chains import E4M3, E5M2
 
 f32, f64 = np.float32, np.float64
 
 
-E4M3, E5M2 = "float8_e4m3fn", "float8_e5m2"
-
-
 def coded(x, axis, **options):
     return ops.QuantizedArray(*oracle.dynamic_quantize(x, axis, **options))
-
-
-def exactly(q):
-    """What the codes stand for, in float64."""
-
-    blocks = q.group_size or [n // groups for n, groups in zip(q.shape, q.scale.shape, strict=True)]
-
-    def spread(parameter, otherwise):
-        if parameter is None:
-            return otherwise
-        return oracle.spread(np.array(parameter, ndmin=q.ndim).astype(f64), blocks, q.shape)
-
-    centred = np.asarray(q.values).astype(f64) - spread(q.offset, 0)
-    return centred * spread(q.scale, 1) / spread(q.divisor, 1)
 
 
 def assert_matmul(actual, x, w):

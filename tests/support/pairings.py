@@ -6,8 +6,8 @@ import random
 import numpy as np
 
 import jax_ops as ops
-from tests.support import oracle
-from tests.support.arrays import sample
+from benchmarks.reference import oracle
+from benchmarks.reference.arrays import sample
 from tests.support.matmul import ACTIVATIONS
 
 f32 = np.float32

@@ -10,8 +10,8 @@ import numpy as np
 from jax import lax
 
 import jax_ops as ops
-from tests.support import oracle
-from tests.support.arrays import DTYPES, SCHEMES, sample
+from benchmarks.reference import oracle
+from benchmarks.reference.arrays import DTYPES, SCHEMES, sample
 
 f32 = np.float32
 # Around a vector, a block, a segment, the longest row that is kept, and rows that threads share.

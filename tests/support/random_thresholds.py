@@ -12,7 +12,7 @@ import numpy as np
 from jax import lax
 
 import jax_ops as ops
-from tests.support.pieces import in_float64
+from benchmarks.reference.pieces import in_float64
 
 # Of `x` [rows, 32 or more], `w` [rows] and `c` [columns]: the values, and the axis that they lack.
 SOURCES = [

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 import jax_ops as ops
-from tests.support import oracle
-from tests.support.arrays import sample
-from tests.support.gpu.compiler import spec
+from benchmarks.gpu.offline import spec
+from benchmarks.reference import oracle
+from benchmarks.reference.arrays import sample
 
 f32 = np.float32
 

@@ -9,12 +9,8 @@ import numpy as np
 from jax import Array
 
 from jax_ops._kernels.cpu import library
-from jax_ops._kernels.formats import E4M3, E5M2
 from jax_ops._kernels.xla.reduce import Kind
 
-# One thread codes a row, so a few very long rows do better in two passes that all threads share.
-_LONGEST_ROW = 2**20
-_CODES = (np.int8, np.uint8, E4M3, E5M2)  # those that the C++ knows
 _Types = Sequence[tuple[tuple[int, ...], np.dtype]]
 
 
@@ -26,17 +22,6 @@ def reduce(x: Array, kind: Kind) -> Array:
 def locate(x: Array, kind: Kind, dtype: np.dtype) -> Array:
     """Where the extremes first lie along the middle one of three axes."""
     return _call_shaped("jax_ops_locate", x, [(x.shape[::2], dtype)], kind=kind)[0]
-
-
-def quantizes_rows(x: Any, codes: np.dtype) -> bool:
-    """Whether `quantize_rows` is the way to quantise this matrix."""
-    return codes in _CODES and x.dtype != jnp.float64 and x.shape[1] <= _LONGEST_ROW
-
-
-def quantize_rows(x: Array, asymmetric: bool, dtype: np.dtype) -> list[Array]:
-    """The codes of a matrix, a scale for each row and, if asymmetric, an offset for each row."""
-    per_row = [(x.shape[:1], np.dtype(np.float32))] * (1 + asymmetric)
-    return _call_shaped("jax_ops_quantize_rows", x, [(x.shape, dtype), *per_row])
 
 
 def _call_shaped(target: str, x: Array, results: _Types, **attributes: Any) -> list[Array]:

@@ -12,7 +12,7 @@ import jax
 from jax_ops._errors import ArgumentError
 from jax_ops._kernels import compat
 
-_TARGETS = ("jax_ops_reduce", "jax_ops_locate", "jax_ops_quantize_rows")
+_TARGETS = ("jax_ops_reduce", "jax_ops_locate")
 
 
 @functools.cache

@@ -12,13 +12,12 @@ from jax import Array
 from jax.core import ShapedArray
 
 from jax_ops._errors import UnsupportedError
-from jax_ops._kernels.cpu import calls as native
 from jax_ops._kernels.cpu import library
 from jax_ops._kernels.cpu.llvm import host
 from jax_ops._kernels.cpu.rows import call as generated
 from jax_ops._kernels.dispatch.job import Backend, Kernel, Place, shift_axes, traced_types, untimed
 from jax_ops._kernels.dispatch.routing import Route
-from jax_ops._kernels.formats import CODES, Format
+from jax_ops._kernels.formats import Format
 from jax_ops._kernels.ir.program import RowProgram
 from jax_ops._kernels.jobs.collapse import collapse, kept_shape
 from jax_ops._kernels.jobs.matrix import TWO_PASSES, as_matrix, leaves_gpu_idle
@@ -55,20 +54,6 @@ def _from_rows(job: "Quantization", x: Array, results: list[Array]) -> list[Arra
     codes, *parameters = results
     shape = kept_shape(x.shape, job.axes)
     return [codes.reshape(x.shape), *(p.reshape(shape) for p in parameters)]
-
-
-def _native_refusal(job: "Quantization", place: Place, x: Array, *_: Array) -> str | None:
-    matrix = _as_matrix(job, place, x)
-    if not matrix:
-        return library.problem() or TWO_PASSES
-    is_plain = job.form in CODES.values() and job.offset != "integer" and not job.round_trip
-    serves = is_plain and native.quantizes_rows(matrix, job.form.codes)
-    return library.problem() or (None if serves else "the C++ kernel lacks this format or width")
-
-
-def _natively(job: "Quantization", _place: Place, x: Array) -> list[Array]:
-    matrix = x.reshape(collapse(x.shape, job.axes)[:2])
-    return _from_rows(job, x, native.quantize_rows(matrix, bool(job.offset), job.form.codes))
 
 
 def _program(job: "Quantization", operands: Sequence[Any]) -> RowProgram:
@@ -155,8 +140,6 @@ class Quantization:
     cut_axes = ()
     ignores_repeats = True
     kernels = (
-        # It beats XLA at every size, from a single row of 768 on.
-        Kernel("native", "native", _natively, _native_refusal),
         Kernel("native", "native, one generated kernel", _with_generated, _generated_refusal),
         Kernel(
             "native",

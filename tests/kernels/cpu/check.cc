@@ -59,10 +59,9 @@ long double Decode(Type type, uint64_t bits) {
   const int exponent_bits = width - 1 - type.mantissa_bits, all_ones = (1 << exponent_bits) - 1;
   const int exponent = bits >> type.mantissa_bits & all_ones;
   const uint64_t one = uint64_t{1} << type.mantissa_bits, mantissa = bits & (one - 1);
-  const bool e4m3 = type.bytes == 1 && type.mantissa_bits == 3;  // which has no infinity
   double value = std::ldexp(double(exponent ? one + mantissa : mantissa),
                             std::max(exponent, 1) - all_ones / 2 - type.mantissa_bits);
-  if (exponent == all_ones && !e4m3) value = mantissa ? NAN : INFINITY;
+  if (exponent == all_ones) value = mantissa ? NAN : INFINITY;
   return negative ? -value : value;
 }
 
@@ -211,71 +210,6 @@ bool CheckSearch(int64_t budget_bytes) {
   return passed;
 }
 
-float RoundToFloat8(float value, int mantissa_bits, int smallest_exponent) {
-  const int exponent = value == 0 ? 0 : std::max(std::ilogb(value), smallest_exponent);
-  const float spacing = std::ldexp(1.f, exponent - mantissa_bits);
-  return std::nearbyint(value / spacing) * spacing;
-}
-
-bool CheckQuantization(int64_t budget_bytes) {
-  const Type inputs[] = {kFloat16, kBFloat16, kFloat32}, type = inputs[Between(0, 2)];
-  const Type code_types[] = {
-      {Format::kSigned, 1}, {Format::kUnsigned, 1}, {Format::kFloat, 1, 3}, {Format::kFloat, 1, 2}};
-  const float tops[] = {127, 255, 448, 57344};
-  const int code = Between(0, 3);
-  const bool asymmetric = code == 1 || (code == 0 && Between(0, 1));
-  const int64_t most = std::max<int64_t>(1, budget_bytes / type.bytes);
-  // Only large results are stored past the cache, and only if their rows are whole, aligned lines.
-  const bool past_cache = most >= 64 && Between(0, 3) == 0;
-  const int64_t width = past_cache ? 64 * Length(most / 64) : Length(most), count = most / width;
-  Buffer in(count * width * type.bytes), codes(count * width, past_cache ? 0 : Between(0, 3)),
-      scales(4 * count), offsets(4 * count);
-  Fill(in, type, count * width);
-
-  std::vector<float> values(count * width), scale(count), offset(count);
-  for (int64_t row = 0; row < count; ++row) {
-    float* x = &values[row * width];
-    for (int64_t i = 0; i < width; ++i) x[i] = Decode(type, in.Get(row * width + i, type.bytes));
-    float lo = *std::min_element(x, x + width), hi = *std::max_element(x, x + width);
-    if (lo == hi) lo = std::min(lo, 0.f), hi = std::max(hi, 0.f);
-    const float spread = asymmetric ? hi - lo : std::max(hi, -lo),
-                steps = asymmetric ? 255 : tops[code];
-    const bool finite = std::all_of(x, x + width, [](float v) { return std::isfinite(v); });
-    const bool usable = finite && spread > 0;
-    const float r = steps / spread;
-    scale[row] = finite ? spread / steps : NAN;
-    offset[row] = usable ? tops[code] - hi * r : 0;
-    std::transform(x, x + width, x, [&](float v) {
-      if (!usable) return 0.f;
-      if (asymmetric) return std::nearbyint((v - hi) * r) + tops[code];
-      if (code == 0) return std::nearbyint(v * r);
-      return code == 2 ? RoundToFloat8(v * r, 3, -6) : RoundToFloat8(v * r, 2, -14);
-    });
-  }
-  const auto kernel = [&](const InstructionSet& isa, const Pool& pool) {
-    std::memset(codes.data(), 0x55, count * width);
-    for (Buffer* per_row : {&scales, &offsets}) std::memset(per_row->data(), 0x55, 4 * count);
-    const Rows matrix{type, Code(code), in.data(), codes.data(), scales.data(),
-                      asymmetric ? offsets.data() : nullptr, count, width, past_cache};
-    past_cache ? isa.quantize(matrix) : Quantize(isa, pool, matrix);
-  };
-  const bool passed = OnEverySet(kernel, [&] {
-    for (int64_t i = 0; i < count * width; ++i) {
-      if (Decode(code_types[code], codes.Get(i, 1)) != values[i]) return false;
-    }
-    for (int64_t row = 0; row < count; ++row) {
-      if (!Same(Decode(kFloat32, scales.Get(row, 4)), scale[row])) return false;
-      if (asymmetric && Decode(kFloat32, offsets.Get(row, 4)) != offset[row]) return false;
-    }
-    return true;
-  });
-  if (!passed) {
-    std::printf("quantisation to code %d, asymmetric %d, %d mantissa bits, [%ld, %ld]\n", code,
-                asymmetric, type.mantissa_bits, long(count), long(width));
-  }
-  return passed;
-}
-
 }  // namespace
 
 int main(int argc, char** argv) {
@@ -284,13 +218,13 @@ int main(int argc, char** argv) {
   for (int round = 0; round < rounds; ++round) {
     // Some problems are large enough to be shared between threads.
     const int64_t budget_bytes = round % 25 ? Length(1 << 16) : Between(3 << 19, 5 << 20);
-    for (const auto check : {CheckReduction, CheckStreams, CheckSearch, CheckQuantization}) {
+    for (const auto check : {CheckReduction, CheckStreams, CheckSearch}) {
       failed += !check(budget_bytes);
     }
   }
   for (const InstructionSet* isa = AvailableInstructionSets(); isa->name; ++isa) {
     std::printf("%s ", isa->name);
   }
-  std::printf("kernels\n%d passed, %d failed\n", 4 * rounds - failed, failed);
+  std::printf("kernels\n%d passed, %d failed\n", 3 * rounds - failed, failed);
   return failed != 0;
 }

@@ -54,7 +54,7 @@ extern "C" void __wrap_free(void* memory) { __real_free(memory == scratch ? null
 
 // The test knows what the processor runs, and this spares it compiling the other kernels.
 const jax_ops::InstructionSet* jax_ops::FindInstructionSet(std::string_view) {
-  static const InstructionSet any = {"", nullptr, nullptr, nullptr, true};
+  static const InstructionSet any = {"", nullptr, nullptr, true};
   return &any;
 }
 

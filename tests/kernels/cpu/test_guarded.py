@@ -12,14 +12,15 @@ import numpy as np
 import pytest
 
 import jax_ops as ops
+from benchmarks.reference import oracle
+from benchmarks.reference.arrays import NEWER_FORMATS, assert_same, bfloat16, named, sample
+from benchmarks.reference.chains import CHAINS, assert_close
+from benchmarks.reference.pieces import PIECES, assert_near
 from jax_ops._kernels.cpu.rows import loops
 from jax_ops._kernels.frontend.frame import Inexpressible
 from jax_ops._kernels.passes.elementary import trace_rows
 from jax_ops._kernels.passes.shapes import Geometry
-from tests.support import guarded, oracle, random_rows
-from tests.support.arrays import NEWER_FORMATS, assert_same, bfloat16, named, sample
-from tests.support.chains import CHAINS, assert_close
-from tests.support.pieces import PIECES, assert_near
+from tests.support import guarded, random_rows
 from tests.support.random_chains import documented_sum, random_chain
 from tests.support.rows import awkward_rows, slow_unless
 

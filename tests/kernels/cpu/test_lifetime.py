@@ -11,8 +11,8 @@ import numpy as np
 import pytest
 
 import jax_ops as ops
+from benchmarks.reference.arrays import assert_same, sample
 from jax_ops._kernels.cpu.llvm import image
-from tests.support.arrays import assert_same, sample
 from tests.support.processes import python
 
 pytestmark = pytest.mark.usefixtures("native")

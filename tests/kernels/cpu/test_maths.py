@@ -9,7 +9,8 @@ import pytest
 from jax import lax
 
 import jax_ops as ops
-from tests.support import guarded, oracle
+from benchmarks.reference import oracle
+from tests.support import guarded
 
 pytestmark = pytest.mark.usefixtures("x64")
 f32, f64 = np.float32, np.float64

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 import jax_ops as ops
+from benchmarks.reference.arrays import assert_same, named, sample
 from jax_ops._kernels.cpu import library
 from jax_ops._kernels.cpu.llvm import targets
 from jax_ops._kernels.cpu.matmul import call, loops
@@ -12,7 +13,6 @@ from jax_ops._kernels.cpu.matmul.tiling import Problem
 from jax_ops._kernels.xla.coded import Coded
 from jax_ops._ops.quantized_array import blocks, parts
 from tests.support import guarded
-from tests.support.arrays import assert_same, named, sample
 from tests.support.matmul import ACTIVATIONS, E4M3, E5M2, WEIGHTS, as_multiplied, assert_matmul
 from tests.support.rows import slow_unless
 

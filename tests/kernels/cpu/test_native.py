@@ -10,9 +10,9 @@ import numpy as np
 import pytest
 
 import jax_ops as ops
+from benchmarks.reference import oracle
+from benchmarks.reference.arrays import DTYPES, FLOATS, SCHEMES, assert_same, mode_for, sample
 from jax_ops._kernels.cpu import library
-from tests.support import oracle
-from tests.support.arrays import DTYPES, FLOATS, SCHEMES, assert_same, mode_for, sample
 
 pytestmark = pytest.mark.usefixtures("native")
 
@@ -73,7 +73,7 @@ def test_threaded_reductions(rng, shape, axis):
         (ops.reduce_max, 0, "reduce"),
         (ops.reduce_max, 1, "reduce"),
         (ops.dynamic_quantize, 0, "reduce rows"),
-        (ops.dynamic_quantize, 1, "quantize_rows"),
+        (ops.dynamic_quantize, 1, "rows"),
     ],
 )
 def test_large_arrays_take_the_kernels_and_need_no_temporary(function, axis, kernel):
@@ -117,7 +117,6 @@ def flat(dtype, length):
 FLOATS8, CODES, SCALES = flat("float32", 8), flat("int8", 8), flat("float32", 2)
 GOOD_CALLS = {
     "reduce": {"x": FLOATS8, "results": [SCALES], "shape": [2, 4, 1], "kind": "max", "isa": ""},
-    "quantize_rows": {"x": FLOATS8, "results": [CODES, SCALES], "shape": [2, 4], "isa": ""},
 }
 GOOD_CALLS["locate"] = GOOD_CALLS["reduce"] | {"results": [flat("int32", 2)]}
 
@@ -153,17 +152,6 @@ def call_directly(target, x, results, shape, **attributes):
         ("locate", {"shape": [2, 4]}, "3 axes"),
         ("locate", {"shape": [2, 5, 1]}, "fill the shape"),
         ("locate", {"x": flat("float32", 0), "shape": [2, 0, 1]}, "length 0"),
-        ("quantize_rows", {"isa": "mmx"}, "instruction set"),
-        ("quantize_rows", {"x": CODES}, "input must be float32"),
-        ("quantize_rows", {"results": [FLOATS8, SCALES]}, "codes must be"),
-        ("quantize_rows", {"shape": [8]}, "a matrix"),
-        ("quantize_rows", {"shape": [2, 0]}, "with columns"),
-        ("quantize_rows", {"shape": [2, 5]}, "fill the shape"),
-        ("quantize_rows", {"results": [flat("int8", 7), SCALES]}, "fill the shape"),
-        ("quantize_rows", {"results": [CODES]}, "come with scales"),
-        ("quantize_rows", {"results": [flat("uint8", 8), SCALES]}, "offsets always"),
-        ("quantize_rows", {"results": [CODES, flat("float32", 1)]}, "one for each row"),
-        ("quantize_rows", {"results": [CODES, flat("float16", 2)]}, "must be float32"),
     ],
 )
 def test_the_handlers_check_their_own_arguments(target, change, words):

@@ -8,13 +8,13 @@ import numpy as np
 import pytest
 
 import jax_ops as ops
+from benchmarks.reference import oracle
+from benchmarks.reference.arrays import SCHEMES, assert_same, bfloat16, mode_for, sample
+from benchmarks.reference.chains import CHAINS, assert_close
 from jax_ops._kernels.cpu.llvm.targets import TARGETS, architecture
 from jax_ops._kernels.cpu.rows import layout, loops
 from jax_ops._kernels.passes.elementary import trace_rows
 from jax_ops._kernels.passes.shapes import Geometry
-from tests.support import oracle
-from tests.support.arrays import SCHEMES, assert_same, bfloat16, mode_for, sample
-from tests.support.chains import CHAINS, assert_close
 from tests.support.programs import generated_kernels
 from tests.support.random_chains import random_chain
 from tests.support.rows import awkward_rows

@@ -9,8 +9,8 @@ import pytest
 from jax import lax
 
 import jax_ops as ops
-from tests.support import oracle
-from tests.support.arrays import DTYPES
+from benchmarks.reference import oracle
+from benchmarks.reference.arrays import DTYPES
 from tests.support.random_chains import flushed
 from tests.support.rows import slow_unless
 

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from tests.support.arrays import sample
+from benchmarks.reference.arrays import sample
 from tests.support.meshes import SHAPE
 
 

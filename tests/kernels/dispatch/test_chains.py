@@ -8,10 +8,10 @@ import numpy as np
 import pytest
 
 import jax_ops as ops
-from tests.support import oracle
-from tests.support.arrays import assert_same
+from benchmarks.reference import oracle
+from benchmarks.reference.arrays import assert_same
+from benchmarks.reference.pieces import PIECES, assert_near
 from tests.support.meshes import MESHES, SHAPE, automatic, on, on_splitting_kinds
-from tests.support.pieces import PIECES, assert_near
 from tests.support.programs import Program
 
 pytestmark = pytest.mark.usefixtures("native")

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 import jax_ops as ops
-from tests.support import oracle
-from tests.support.arrays import assert_same, named, sample
+from benchmarks.reference import oracle
+from benchmarks.reference.arrays import assert_same, named, sample
 from tests.support.matmul import assert_matmul
 from tests.support.meshes import automatic, explicit, on
 from tests.support.programs import Program

@@ -8,8 +8,9 @@ import pytest
 from jax.sharding import PartitionSpec as P
 
 import jax_ops as ops
-from tests.support.arrays import assert_same, sample
-from tests.support.matmul import UINT8, as_multiplied, assert_matmul, coded, exactly
+from benchmarks.reference.arrays import assert_same, sample
+from benchmarks.reference.oracle import exactly
+from tests.support.matmul import UINT8, as_multiplied, assert_matmul, coded
 from tests.support.meshes import MESHES, SHARD, explicit, on, on_every_kind
 from tests.support.programs import Program, generated_kernels
 

@@ -14,8 +14,9 @@ from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jax_ops as ops
-from tests.support import oracle
-from tests.support.arrays import assert_same, mode_for, sample
+from benchmarks.reference import oracle
+from benchmarks.reference.arrays import assert_same, mode_for, sample
+from benchmarks.reference.oracle import round_trip
 from tests.support.gpu import compiler
 from tests.support.matmul import E4M3, UINT8
 from tests.support.meshes import (
@@ -28,7 +29,6 @@ from tests.support.meshes import (
     on_every_kind,
     on_splitting_kinds,
 )
-from tests.support.oracle import round_trip
 from tests.support.programs import Program
 
 pytestmark = pytest.mark.usefixtures("native")

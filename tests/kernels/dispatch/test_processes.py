@@ -19,8 +19,8 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jax_ops as ops
-from tests.support import oracle
-from tests.support.arrays import assert_same, sample
+from benchmarks.reference import oracle
+from benchmarks.reference.arrays import assert_same, sample
 from tests.support.programs import Program
 
 LOOPBACK = "127.0.0.1"

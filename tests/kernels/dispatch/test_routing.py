@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 
 import jax_ops as ops
+from benchmarks.gpu.offline import spec
 from jax_ops._kernels import compat
 from jax_ops._kernels.cpu import library
 from jax_ops._kernels.dispatch import routing
-from tests.support.gpu.compiler import spec
 from tests.support.programs import generated_kernels
 
 pytestmark = pytest.mark.usefixtures("native")
@@ -22,13 +22,6 @@ def routes(function, *shapes, platform="cpu", steering=None):
     with routing.watch(steering) as found:
         traced.lower(lowering_platforms=(platform,))
     return found
-
-
-@pytest.mark.parametrize(
-    ("width", "kernel"), [(2**20, "native"), (2**20 + 1, "native, one generated kernel")]
-)
-def test_threads_share_a_very_long_row(width, kernel):
-    assert [route.ran for route in routes(ops.dynamic_quantize, (2, width))] == [kernel]
 
 
 @pytest.mark.skipif(not compat.HAS_MOSAIC_GPU, reason="needs jax 0.11.2")

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import jax_ops as ops
-from tests.support.arrays import assert_same
+from benchmarks.reference.arrays import assert_same
 from tests.support.random_shapes import draw
 
 pytestmark = pytest.mark.usefixtures("native")

@@ -14,6 +14,7 @@ from jax import lax
 from jax.interpreters import ad
 
 import jax_ops as ops
+from benchmarks.gpu import offline
 from jax_ops._kernels.cpu.rows import steps as cpu_steps
 from jax_ops._kernels.frontend import decompose, moves, picks
 from jax_ops._kernels.ir.facts import Kind, Source, rule_for
@@ -89,7 +90,7 @@ def test_each_rule_for_the_gpu_gives_what_xla_gives(implementation, dtype):
     fused = ops.fuse(function, implementation=implementation)
     with jax.disable_jit(False):
         expected = jax.jit(function)(*operands(dtype))
-        lowered = compiler.lower(fused, *[compiler.spec((4, 256), dtype)] * 3)
+        lowered = compiler.lower(fused, *[offline.spec((4, 256), dtype)] * 3)
     assert compiler.mosaic_calls(lowered) == 1
     for name, actual in fused(*operands(dtype)).items():
         np.testing.assert_allclose(actual, expected[name], 1e-5, 2e-6, err_msg=name)

@@ -7,10 +7,11 @@ import jax
 import numpy as np
 import pytest
 
-from benchmarks import gpu_cases, gpu_check
-from benchmarks.gpu_kinds import Quantize
+from benchmarks import gpu_check
+from benchmarks.gpu import cases
+from benchmarks.gpu.kinds import Quantize
+from benchmarks.reference import oracle
 from jax_ops._kernels.xla import rounding
-from tests.support import oracle
 from tests.support.interpreter import interpreted
 
 
@@ -79,11 +80,7 @@ def test_a_tie_excuses_nothing_else(rng, mistake):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "case",
-    [
-        c
-        for c in gpu_cases.CHECKED
-        if re.search("quantize|div", str(c)) and math.prod(c.shape) < 3e5
-    ],
+    [c for c in cases.CHECKED if re.search("quantize|div", str(c)) and math.prod(c.shape) < 3e5],
     ids=str,
 )
 def test_the_kernels_pass_with_approximate_division(monkeypatch, rng, case):

@@ -12,18 +12,14 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from tests.support.arrays import assert_same, bfloat16
-from tests.support.chains import CHAINS, assert_close
+from benchmarks.reference.arrays import assert_same, bfloat16
+from benchmarks.reference.chains import CHAINS, assert_close
+from tests.support.fusing import whole_numbers
 from tests.support.gpu import compiler, emulator
 from tests.support.gpu.launches import Launches
 from tests.support.rows import in_one_kernel, slow_unless
 
 f32 = np.float32
-
-
-def whole_numbers(shape):
-    """Their sums are exact in any order."""
-    return np.random.default_rng(0).integers(-40, 40, shape).astype(f32)
 
 
 def sums(count, xp, x):
@@ -56,10 +52,12 @@ class ColumnReduction:
 
         fused = in_one_kernel(functools.partial(self.function, self.count, jnp))
         with mock.patch.object(schedule, "_SHARED_BYTES", schedule._SHARED_BYTES * self.room):
-            return fused(whole_numbers(self.shape))
+            return fused(whole_numbers(np.random.default_rng(0), *self.shape))
 
     def check(self, batch):
-        expected = self.function(self.count, np, whole_numbers(self.shape))
+        expected = self.function(
+            self.count, np, whole_numbers(np.random.default_rng(0), *self.shape)
+        )
         assert_same(LAUNCHES.emulate(batch, str(self)), expected)
 
 

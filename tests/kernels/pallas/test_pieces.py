@@ -8,14 +8,15 @@ import numpy as np
 import pytest
 
 import jax_ops as ops
-from tests.support import oracle, pieces, random_rows
-from tests.support.arrays import assert_same, bfloat16, sample
-from tests.support.chains import assert_close
+from benchmarks.gpu.offline import Case, spec
+from benchmarks.reference import oracle, pieces
+from benchmarks.reference.arrays import assert_same, bfloat16, sample
+from benchmarks.reference.chains import assert_close
+from benchmarks.reference.pieces import ON_GPU, PIECES, assert_near, in_float64, norm_in_groups
+from tests.support import random_rows
 from tests.support.gpu import compiler
-from tests.support.gpu.compiler import Case, spec
 from tests.support.gpu.launches import Launches
 from tests.support.interpreter import interpreted
-from tests.support.pieces import ON_GPU, PIECES, assert_near, in_float64, norm_in_groups
 from tests.support.rows import in_one_kernel, slow_unless
 
 f32 = np.float32

@@ -9,9 +9,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import jax_ops as ops
+from benchmarks.reference import arrays as support
+from benchmarks.reference import oracle
 from jax_ops._kernels.pallas.reduce import tiling as reduce_tiling
-from tests.support import arrays as support
-from tests.support import oracle
 from tests.support.interpreter import interpreted
 
 slow = functools.partial(pytest.param, marks=pytest.mark.slow)

@@ -8,11 +8,12 @@ import jax
 import pytest
 
 import jax_ops as ops
+from benchmarks.gpu import offline
+from benchmarks.gpu.offline import spec
+from benchmarks.reference import arrays as support
 from jax_ops._kernels.pallas.reduce import tiling as reduce_tiling
 from jax_ops._kernels.pallas.reduce.tiling import LONGEST_AXIS
-from tests.support import arrays as support
 from tests.support.gpu import compiler
-from tests.support.gpu.compiler import spec
 
 
 def reduction(axis, kind="max", implementation="pallas"):
@@ -104,18 +105,18 @@ KINDS = [
 ] + [(dtype, "absmax", 1) for dtype in support.FLOATS]
 CASES = {
     **{
-        name: compiler.Case(reduction(axis), [spec(shape, "bfloat16")])
+        name: offline.Case(reduction(axis), [spec(shape, "bfloat16")])
         for name, (shape, axis, *_) in SHAPES.items()
     },
     **{
-        str((dtype, kind, axis)): compiler.Case(reduction(axis, kind), [spec((256, 8192), dtype)])
+        str((dtype, kind, axis)): offline.Case(reduction(axis, kind), [spec((256, 8192), dtype)])
         for dtype, kind, axis in KINDS
     },
-    "vmap": compiler.Case(jax.vmap(jax.vmap(reduction(0))), [spec((70_000, 2, 4096), "bfloat16")]),
+    "vmap": offline.Case(jax.vmap(jax.vmap(reduction(0))), [spec((70_000, 2, 4096), "bfloat16")]),
 }
 
 
-@pytest.fixture(scope="module", params=compiler.ARCHITECTURES)
+@pytest.fixture(scope="module", params=offline.ARCHITECTURES)
 def compiled(request):
     compiler.require()
     return compiler.compile_cases(f"{__name__}:CASES", request.param)
@@ -170,7 +171,7 @@ def assert_keeps_nan(ptx):
 
 
 XLA_CASES = {
-    str((dtype, kind, axis)): compiler.Case(
+    str((dtype, kind, axis)): offline.Case(
         reduction(axis, kind, "xla"), [spec((2048, 4096), dtype)]
     )
     for dtype in support.FLOATS

@@ -7,10 +7,11 @@ import math
 import numpy as np
 import pytest
 
+from benchmarks.gpu import offline
+from benchmarks.reference import arrays as support
+from benchmarks.reference import oracle
 from jax_ops._kernels.pallas.reduce import tiling as reduce_tiling
 from jax_ops._kernels.pallas.reduce.tiling import LONGEST_AXIS
-from tests.support import arrays as support
-from tests.support import oracle
 from tests.support.gpu import compiler, emulator
 
 pytestmark = pytest.mark.slow
@@ -54,8 +55,8 @@ def launch(x, kind):
 
 
 CASES = {
-    str((shape, dtype, kind)): compiler.Case(
-        functools.partial(launch, kind=kind), [compiler.spec(shape, dtype)]
+    str((shape, dtype, kind)): offline.Case(
+        functools.partial(launch, kind=kind), [offline.spec(shape, dtype)]
     )
     for shape, dtype, kind in [*SMALL, *HUGE, TOO_WIDE]
 }

@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 
 import jax_ops as ops
-from tests.support import oracle
-from tests.support.arrays import SCHEMES, assert_same, bfloat16, sample
-from tests.support.chains import CHAINS, assert_close
+from benchmarks.reference import oracle
+from benchmarks.reference.arrays import SCHEMES, assert_same, bfloat16, sample
+from benchmarks.reference.chains import CHAINS, assert_close
 from tests.support.interpreter import interpreted
 from tests.support.random_shapes import draw
 from tests.support.rows import WIDTHS, awkward_rows, slow_unless

@@ -9,11 +9,11 @@ import numpy as np
 import pytest
 
 import jax_ops as ops
-from tests.support.arrays import NEWER_FORMATS, SCHEMES, named
-from tests.support.chains import CHAINS
+from benchmarks.gpu.offline import Case, spec
+from benchmarks.reference.arrays import NEWER_FORMATS, SCHEMES, named
+from benchmarks.reference.chains import CHAINS
 from tests.support.fusing import read
 from tests.support.gpu import compiler
-from tests.support.gpu.compiler import Case, spec
 from tests.support.rows import WIDTHS, in_one_kernel, slow_unless, specs, with_reductions
 
 f32 = np.float32

@@ -9,11 +9,11 @@ import numpy as np
 import pytest
 
 import jax_ops as ops
-from tests.support import oracle
-from tests.support.arrays import SCHEMES, assert_same, sample
-from tests.support.chains import CHAINS, assert_close
+from benchmarks.gpu.offline import Case, spec
+from benchmarks.reference import oracle
+from benchmarks.reference.arrays import SCHEMES, assert_same, sample
+from benchmarks.reference.chains import CHAINS, assert_close
 from tests.support.gpu import compiler, emulator
-from tests.support.gpu.compiler import Case, spec
 from tests.support.rows import awkward_rows, in_one_kernel, specs, with_reductions
 
 pytestmark = pytest.mark.slow

@@ -15,16 +15,16 @@ from jax import lax
 from scipy import special
 
 import jax_ops as ops
+from benchmarks.gpu.offline import Case, spec
+from benchmarks.reference import oracle
+from benchmarks.reference.arrays import DTYPES, assert_same, sample
 from jax_ops._kernels.ir.facts import Source
 from jax_ops._kernels.ir.primitives import PRIMITIVES
 from jax_ops._kernels.passes import elementary
 from jax_ops._kernels.xla.bounded import bounded
 from jax_ops._ops.elementwise import TABLE
-from tests.support import oracle
-from tests.support.arrays import DTYPES, assert_same, sample
 from tests.support.fusing import read
 from tests.support.gpu import compiler
-from tests.support.gpu.compiler import Case, spec
 from tests.support.interpreter import interpreted
 
 FLOAT8S = ["float8_e4m3fn", "float8_e5m2"]

@@ -9,9 +9,9 @@ import numpy as np
 import pytest
 
 import jax_ops as ops
+from benchmarks.gpu.offline import Case, spec
 from jax_ops._kernels.dispatch import devices
 from tests.support.gpu import compiler
-from tests.support.gpu.compiler import Case, spec
 from tests.support.rows import in_one_kernel
 
 increment = in_one_kernel(lambda x: ops.add(x, 1.0))

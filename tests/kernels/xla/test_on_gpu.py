@@ -13,11 +13,11 @@ import numpy as np
 import pytest
 
 import jax_ops as ops
-from tests.support.arrays import NEWER_FORMATS, SCHEMES, assert_same, mode_for, named, sample
+from benchmarks.gpu.offline import Case, spec
+from benchmarks.reference.arrays import NEWER_FORMATS, SCHEMES, assert_same, mode_for, named, sample
+from benchmarks.reference.rounding_chains import INEXACT, NUMPY, STEPS, chain
 from tests.support.gpu import compiler, hlo
-from tests.support.gpu.compiler import Case, spec
 from tests.support.matmul import symmetric_matmul
-from tests.support.rounding_chains import INEXACT, NUMPY, STEPS, chain
 
 f32 = np.float32
 SHAPE = (8, 128)

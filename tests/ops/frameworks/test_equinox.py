@@ -6,10 +6,10 @@ import jax.numpy as jnp
 import numpy as np
 
 import jax_ops as ops
-from tests.support.arrays import assert_same, sample
+from benchmarks.reference.arrays import assert_same, sample
+from benchmarks.reference.oracle import exactly, round_trip
 from tests.support.layers import call, norm_total, total
-from tests.support.matmul import coded, exactly, symmetric_matmul
-from tests.support.oracle import round_trip
+from tests.support.matmul import coded, symmetric_matmul
 
 f32 = np.float32
 

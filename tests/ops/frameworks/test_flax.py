@@ -6,11 +6,12 @@ import numpy as np
 import pytest
 
 import jax_ops as ops
-from tests.support import oracle
-from tests.support.arrays import assert_same, sample
+from benchmarks.reference import oracle
+from benchmarks.reference.arrays import assert_same, sample
+from benchmarks.reference.oracle import exactly
 from tests.support.flax import require_flax
 from tests.support.layers import call, norm_total, total
-from tests.support.matmul import coded, exactly, symmetric_matmul
+from tests.support.matmul import coded, symmetric_matmul
 
 require_flax()
 from flax import nnx  # noqa: E402

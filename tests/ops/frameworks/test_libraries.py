@@ -10,9 +10,9 @@ import pytest
 from jax import nn
 
 import jax_ops as ops
+from benchmarks.reference.pieces import assert_near, in_float64
 from tests.support.flax import require_flax
 from tests.support.gpu import compiler
-from tests.support.pieces import assert_near, in_float64
 from tests.support.programs import generated_kernels
 from tests.support.rows import slow_unless
 

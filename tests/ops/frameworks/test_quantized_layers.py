@@ -9,11 +9,11 @@ import orbax.checkpoint as ocp
 import pytest
 
 import jax_ops as ops
-from tests.support.arrays import assert_same
+from benchmarks.reference.arrays import assert_same
+from benchmarks.reference.oracle import BLOCK_FORMATS, CODE_RANGES, dynamic_quantize
 from tests.support.documented import documented
 from tests.support.flax import require_flax
 from tests.support.matmul import coded, symmetric_matmul
-from tests.support.oracle import BLOCK_FORMATS, CODE_RANGES, dynamic_quantize
 
 
 @pytest.fixture

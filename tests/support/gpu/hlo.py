@@ -10,7 +10,7 @@ import re
 import ml_dtypes
 import numpy as np
 
-from tests.support import oracle
+from benchmarks.reference import oracle
 
 _TYPES = {
     "pred": bool,

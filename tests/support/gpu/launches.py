@@ -8,10 +8,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from benchmarks.gpu import offline
 from jax_ops._kernels.dispatch import routing
 from jax_ops._kernels.dispatch.job import Place
 from jax_ops._kernels.dispatch.primitive import kernel_p
-from tests.support.gpu import compiler, emulator
+from tests.support.gpu import emulator
 
 
 @contextlib.contextmanager
@@ -49,8 +50,8 @@ class Launches:
         cases = {}
 
         def note(kernel, *buffers):
-            specs = [compiler.spec(x.shape, x.dtype) for x in buffers]
-            cases[f"{call}#{len(cases)}"] = compiler.Case(kernel, specs)
+            specs = [offline.spec(x.shape, x.dtype) for x in buffers]
+            cases[f"{call}#{len(cases)}"] = offline.Case(kernel, specs)
             return list(map(jnp.asarray, _blank(kernel, *buffers)))
 
         with _launched_by(note):

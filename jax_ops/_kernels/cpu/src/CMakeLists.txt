@@ -8,16 +8,16 @@ set(CMAKE_CXX_STANDARD 17)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
-# The numerics contract rounds after every step, so a multiply and an add must not become an FMA.
+# Without FMAs, the functions of library.cc give the same bits on every processor.
 add_compile_options(-ffp-contract=off -Wall -Wextra -Wno-psabi)
 find_package(Threads REQUIRED)
 
-add_library(kernels STATIC isa.cc library.cc locate.cc parallel.cc quantize.cc reduce.cc rows.cc)
+add_library(kernels STATIC isa.cc library.cc locate.cc parallel.cc reduce.cc rows.cc)
 target_include_directories(kernels PUBLIC .)
 target_link_libraries(kernels PUBLIC Threads::Threads)
 
 function(add_instruction_set name)
-  add_library(${name} OBJECT simd_find.cc simd_quantize.cc simd_reduce.cc)
+  add_library(${name} OBJECT simd_find.cc simd_reduce.cc)
   target_compile_definitions(${name} PRIVATE JAX_OPS_ISA=${name})
   target_compile_options(${name} PRIVATE ${ARGN})
   target_sources(kernels PRIVATE $<TARGET_OBJECTS:${name}>)
@@ -25,8 +25,8 @@ endfunction()
 
 add_instruction_set(baseline)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")
-  add_instruction_set(avx2 -mavx2 -mf16c)
-  add_instruction_set(avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mf16c)
+  add_instruction_set(avx2 -mavx2)
+  add_instruction_set(avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl)
 endif()
 
 if(JAX_OPS_FFI)

@@ -114,42 +114,6 @@ ffi::Error LocateHandler(ffi::ThreadPool threads, ffi::AnyBuffer x, ffi::Result<
   return ffi::Error::Success();
 }
 
-ffi::Error QuantizeHandler(ffi::ThreadPool threads, ffi::AnyBuffer x,
-                           ffi::Result<ffi::AnyBuffer> codes, ffi::RemainingRets per_row,
-                           ffi::Span<const int64_t> n, std::string_view isa_name) {
-  const InstructionSet* isa = FindInstructionSet(isa_name);
-  const auto type = FindType(x.element_type());
-  const auto code = Find<DataType, Code>(
-      codes->element_type(), {{DataType::S8, Code::kInt8}, {DataType::U8, Code::kUInt8},
-                              {DataType::F8E4M3FN, Code::kFloat8E4M3},
-                              {DataType::F8E5M2, Code::kFloat8E5M2}});
-  if (!isa) return Refuse("this processor does not run the named instruction set");
-  if (!type || type->format != Format::kFloat || type->bytes > 4) {
-    return Refuse("the input must be float32, float16 or bfloat16");
-  }
-  if (!code) return Refuse("the codes must be int8, uint8, float8_e4m3fn or float8_e5m2");
-  if (n.size() != 2 || n[1] == 0) return Refuse("the shape must be that of a matrix with columns");
-  if (!Holds(x, {n[0], n[1]}) || !Holds(*codes, {n[0], n[1]})) {
-    return Refuse("the input and the codes must fill the shape");
-  }
-  const size_t fewest = code == Code::kUInt8 ? 2 : 1, most = code == Code::kInt8 ? 2 : fewest;
-  if (per_row.size() < fewest || per_row.size() > most) {
-    return Refuse("codes come with scales, and with offsets always for uint8 and never for fp8");
-  }
-  char* parameters[2] = {};
-  for (size_t i = 0; i < per_row.size(); ++i) {
-    auto result = per_row.get<ffi::AnyBuffer>(i);
-    if (!result.has_value() || (*result)->element_type() != DataType::F32 ||
-        !Holds(**result, {n[0]})) {
-      return Refuse("scales and offsets must be float32, one for each row");
-    }
-    parameters[i] = Data(**result);
-  }
-  Quantize(*isa, Share(threads),
-           {*type, *code, Data(x), Data(*codes), parameters[0], parameters[1], n[0], n[1]});
-  return ffi::Error::Success();
-}
-
 // XLA makes one of these for each call in an executable, and destroys it with the executable.
 struct LoadedRows : RowKernel {
   static inline ffi::TypeId id = {};
@@ -196,15 +160,6 @@ ffi::Error RowsHandler(ffi::ThreadPool threads, LoadedRows* kernel, ffi::Remaini
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jax_ops_reduce, jax_ops::ReduceHandler, jax_ops::BindReduction());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jax_ops_locate, jax_ops::LocateHandler, jax_ops::BindReduction());
-
-XLA_FFI_DEFINE_HANDLER_SYMBOL(jax_ops_quantize_rows, jax_ops::QuantizeHandler,
-                              xla::ffi::Ffi::Bind()
-                                  .Ctx<xla::ffi::ThreadPool>()
-                                  .Arg<xla::ffi::AnyBuffer>()
-                                  .Ret<xla::ffi::AnyBuffer>()
-                                  .RemainingRets()
-                                  .Attr<xla::ffi::Span<const int64_t>>("shape")
-                                  .Attr<std::string_view>("isa"));
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jax_ops_load_rows, jax_ops::LoadRows,
                               xla::ffi::Ffi::BindInstantiate().Attr<std::string_view>("kernel"));

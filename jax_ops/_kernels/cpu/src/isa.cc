@@ -48,12 +48,11 @@ bool BaselineHasDot() {
 const InstructionSet* AvailableInstructionSets() {
   static const InstructionSet sets[] = {
 #ifdef __x86_64__
-      {"avx512", avx512::ReduceBlock, avx512::FindInBlock, avx512::QuantizeRows,
+      {"avx512", avx512::ReduceBlock, avx512::FindInBlock,
        __builtin_cpu_supports("avx512vnni") != 0},
-      {"avx2", avx2::ReduceBlock, avx2::FindInBlock, avx2::QuantizeRows, HasAvxVnni()},
+      {"avx2", avx2::ReduceBlock, avx2::FindInBlock, HasAvxVnni()},
 #endif
-      {"baseline", baseline::ReduceBlock, baseline::FindInBlock, baseline::QuantizeRows,
-       BaselineHasDot()},
+      {"baseline", baseline::ReduceBlock, baseline::FindInBlock, BaselineHasDot()},
       {}};
 #ifdef __x86_64__
   // Every call of a kernel comes here, and in a virtual machine `cpuid` traps.

@@ -24,7 +24,6 @@ constexpr Type kFloat32{Format::kFloat, 4, 23};
 constexpr Type kFloat64{Format::kFloat, 8, 52};
 
 enum class Kind { kMax, kMin, kAbsMax };
-enum class Code { kInt8, kUInt8, kFloat8E4M3, kFloat8E5M2 };
 
 // Whether memory is fetched in order, or from several stretches side by side.
 enum class Reading { kInOrder, kStreams };
@@ -41,18 +40,6 @@ struct Block {
   Reading reading = Reading::kInOrder;
 };
 
-// A matrix of float32, float16 or bfloat16 to be quantised row by row.
-struct Rows {
-  Type type;
-  Code code;
-  const char* in;
-  char* codes;
-  char* scales;
-  char* offsets;  // null when symmetric
-  int64_t count, width;
-  bool past_cache = false;  // the codes are too many to stay in cache
-};
-
 // The most bytes of results that `find` takes in a row of a block.
 constexpr int64_t kMostFoundBytes = 8 << 10;
 
@@ -61,7 +48,6 @@ struct InstructionSet {
   void (*reduce)(const Block&);
   // After `reduce`, notes for each result the first of its rows that holds it.
   void (*find)(const Block&, int32_t* found);
-  void (*quantize)(const Rows&);
   bool has_dot;  // VNNI or Arm's dot product, which only generated kernels use
 };
 
@@ -72,7 +58,6 @@ const InstructionSet* AvailableInstructionSets();
   namespace isa {                           \
   void ReduceBlock(const Block&);           \
   void FindInBlock(const Block&, int32_t*); \
-  void QuantizeRows(const Rows&);           \
   }
 JAX_OPS_DECLARE_KERNELS(avx512)
 JAX_OPS_DECLARE_KERNELS(avx2)

@@ -31,6 +31,5 @@ const InstructionSet* FindInstructionSet(std::string_view name);
 
 void Reduce(const InstructionSet& isa, const Pool& pool, const Reduction& reduction);
 void Locate(const InstructionSet& isa, const Pool& pool, const Search& search);
-void Quantize(const InstructionSet& isa, const Pool& pool, const Rows& matrix);
 
 }  // namespace jax_ops

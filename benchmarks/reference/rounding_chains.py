@@ -5,8 +5,9 @@ import types
 
 import numpy as np
 
-from tests.support import oracle
-from tests.support.matmul import E4M3, E5M2
+from benchmarks.reference import oracle
+
+E4M3, E5M2 = "float8_e4m3fn", "float8_e5m2"
 
 # The oracle under the names of the package, so that one chain can run on both.
 NUMPY = types.SimpleNamespace(

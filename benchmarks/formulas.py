@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from tests.support.pieces import PIECES
+from benchmarks.reference.pieces import PIECES
 
 
 def to(xp, x, dtype):
@@ -74,7 +74,7 @@ def dequantize_add_tanh(xp, codes, scale, x):
 
 def layer_norm(xp, x, gain):
     if xp.__name__ == "torch":
-        return xp.nn.functional.layer_norm(x, gain.shape, gain)
+        return xp.nn.functional.layer_norm(x, gain.shape, gain.to(x.dtype) if x.is_cuda else gain)
     f = to(xp, x, "float32")
     centred = f - xp.mean(f, -1, keepdims=True)
     variance = xp.mean(centred * centred, -1, keepdims=True)
@@ -85,6 +85,11 @@ def wide_softmax(xp, x):
     if xp.__name__ == "torch":
         return xp.softmax(x, -1)
     return to(xp, softmax(xp, to(xp, x, "float32")), _name(x.dtype))
+
+
+def chain(name):
+    """The formula of one of `CHAINS`."""
+    return globals()[name.replace("softmax", "wide_softmax")]
 
 
 def piece(name, xp, *operands):

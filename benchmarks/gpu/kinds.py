@@ -10,11 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 
 import jax_ops as ops
-from benchmarks import gpu_codes, gpu_peers
-from benchmarks.suite import formulas
-from tests.support import arrays as support
-from tests.support import chains, oracle, pieces, rounding_chains
-from tests.support.gpu import compiler
+from benchmarks import formulas
+from benchmarks.gpu import codes, offline
+from benchmarks.reference import arrays as support
+from benchmarks.reference import chains, oracle, pieces, rounding_chains
 
 # Larger inputs repeat. The periods are prime, so that a wrong address finds another value.
 _PERIOD, _PERIOD_ROWS = 1_000_003, 509
@@ -40,7 +39,7 @@ class _OfOneArray:
         return self.axis == -1
 
     def specs(self):
-        return [compiler.spec(self.shape, self.dtype)]
+        return [offline.spec(self.shape, self.dtype)]
 
 
 @dataclass(frozen=True)
@@ -66,8 +65,9 @@ class Reduce(_OfOneArray):
         operator = getattr(ops, f"reduce_{self.kind}")
         return functools.partial(operator, axis=self.axis, implementation=implementation)
 
-    def peer(self, library):
-        return functools.partial(library.reduce, kind=self.kind, axis=self.axis)
+    def peer(self, xp):
+        assert self.kind == "max"
+        return functools.partial(formulas.maximum, xp, axis=self.axis)
 
     def verify(self, results, x):
         support.assert_same(results, oracle.reduce(self.kind, x, self.axis))
@@ -103,12 +103,12 @@ class Quantize(_OfOneArray):
         options = self._options()
         return functools.partial(ops.dynamic_quantize, implementation=implementation, **options)
 
-    def peer(self, library):
+    def peer(self, xp):
         assert self.by_row and not self.asymmetric and not self.group_size
-        return functools.partial(library.quantize, code=self.code)
+        return functools.partial(formulas.dynamic_quantize, xp, dtype=self.code)
 
     def verify(self, results, x):
-        gpu_codes.verify(results, x, **self._options())
+        codes.verify(results, x, **self._options())
 
 
 @dataclass(frozen=True)
@@ -133,8 +133,8 @@ class Fuse:
     def ours(self, implementation):
         return ops.fuse(chains.CHAINS[self.name].function, implementation=implementation)
 
-    def peer(self, library):
-        return functools.partial(getattr(gpu_peers, self.name), library)
+    def peer(self, xp):
+        return functools.partial(formulas.chain(self.name), xp)
 
     def verify(self, results, *inputs):
         chains.assert_close(results, chains.CHAINS[self.name].reference(*inputs))
@@ -165,9 +165,11 @@ class Train:
     def ours(self, implementation):
         return self.piece.both_ways(functools.partial(ops.fuse, implementation=implementation))
 
-    def peer(self, library):
-        function = functools.partial(formulas.piece, self.name, library.xp)
-        return pieces.with_gradients(function, self.piece.trained, library.vjp)
+    def peer(self, xp):
+        function = functools.partial(formulas.piece, self.name, xp)
+        return pieces.with_gradients(
+            function, self.piece.trained, jax.vjp if xp is jnp else xp.func.vjp
+        )
 
     def verify(self, results, *inputs):
         pieces.assert_near(results, self.piece.reference(*inputs))
@@ -192,7 +194,7 @@ class NormInGroups:
         chains.assert_close(results, pieces.expected_in_groups(*inputs))
 
 
-class Locate(Reduce):
+class ArgReduce(Reduce):
     def __str__(self):
         return f"arg{super().__str__()}"
 
@@ -200,9 +202,9 @@ class Locate(Reduce):
         operator = getattr(ops, f"reduce_arg{self.kind}")
         return functools.partial(operator, axis=self.axis, implementation=implementation)
 
-    def peer(self, library):
-        search = getattr(library.xp, f"arg{self.kind}")
-        return lambda x: library.cast(search(x, self.axis), library.xp.int32)
+    def peer(self, xp):
+        search = getattr(xp, f"arg{self.kind}")
+        return lambda x: formulas.to(xp, search(x, self.axis), "int32")
 
     def verify(self, results, x):
         support.assert_same(results, oracle.locate(self.kind, x, self.axis).astype(np.int32))

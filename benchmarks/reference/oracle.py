@@ -213,3 +213,17 @@ def round_trip(x, axis=-1, group_size=None, **options):
     scale = scale.astype(f32) / divisor[0] if divisor else scale
     parameters = (p if p is None else spread(p, blocks, x.shape) for p in (scale, offset))
     return dequantize(values, *parameters, dtype=x.dtype)
+
+
+def exactly(q):
+    """What the codes of a `QuantizedArray` stand for, in float64."""
+
+    blocks = q.group_size or [n // groups for n, groups in zip(q.shape, q.scale.shape, strict=True)]
+
+    def everywhere(parameter, otherwise):
+        if parameter is None:
+            return otherwise
+        return spread(np.array(parameter, ndmin=q.ndim).astype(np.float64), blocks, q.shape)
+
+    centred = np.asarray(q.values).astype(np.float64) - everywhere(q.offset, 0)
+    return centred * everywhere(q.scale, 1) / everywhere(q.divisor, 1)

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from tests.support import chains, oracle
+from benchmarks.reference import chains, oracle
 
 _ULP = float(np.finfo(np.float32).eps)
 

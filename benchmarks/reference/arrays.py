@@ -6,7 +6,7 @@ import jax
 import ml_dtypes
 import numpy as np
 
-from tests.support import oracle
+from benchmarks.reference import oracle
 
 bfloat16 = ml_dtypes.bfloat16
 FLOATS = ["float32", "float16", "bfloat16", "float64"]
@@ -57,3 +57,8 @@ def assert_same(actual, expected):
     for got, want in zip(map(np.asarray, actual), map(np.asarray, expected), strict=True):
         assert (got.shape, got.dtype) == (want.shape, want.dtype)
         np.testing.assert_array_equal(oracle.widen(got), oracle.widen(want))
+
+
+def nbytes(x):
+    """The memory of a JAX array. Its own `nbytes` counts a byte for each 4-bit element."""
+    return x.nbytes // 2 if x.dtype.name in ("int4", "uint4", "float4_e2m1fn") else x.nbytes

@@ -11,7 +11,7 @@ import numpy as np
 from jax import lax
 
 import jax_ops as ops
-from tests.support import oracle
+from benchmarks.reference import oracle
 
 f32 = np.float32
 _HEAD = 128

@@ -1,10 +1,10 @@
 """What gpu_check.py checks, times and compiles."""
 
-from benchmarks.gpu_kinds import (
+from benchmarks.gpu.kinds import (
+    ArgReduce,
     Batched,
     Fuse,
     InPlace,
-    Locate,
     NormInGroups,
     Quantize,
     Reduce,
@@ -12,8 +12,8 @@ from benchmarks.gpu_kinds import (
     Sliced,
     Train,
 )
-from tests.support import arrays as support
-from tests.support import chains, pieces, rounding_chains
+from benchmarks.reference import arrays as support
+from benchmarks.reference import chains, pieces, rounding_chains
 
 _WIDTHS = (7, 100, 768, 1076, 4096, 11008, 50257)
 _PAST_2_TO_THE_31 = (2**19 + 8, 4096)
@@ -43,9 +43,9 @@ CHECKED = [
     *(Fuse(name, (67, width)) for name in chains.CHAINS for width in (100, 1076, 11008, 50257)),
     *(Train(name, shape) for name in pieces.ON_GPU for shape in [(67, 200), (1100, 11008)]),
     *(NormInGroups((67, width)) for width in (96, 4096, 11008)),
-    *(Locate((67, width)) for width in _WIDTHS),
-    Locate((300, 272), 0, "int8", "min"),
-    Locate((999, 1001), None, "float32"),
+    *(ArgReduce((67, width)) for width in _WIDTHS),
+    ArgReduce((300, 272), 0, "int8", "min"),
+    ArgReduce((999, 1001), None, "float32"),
     *(Rounding(name) for name in rounding_chains.STEPS),
     Sliced(Reduce((4096,), None)),
     Sliced(Reduce((67, 1076))),
@@ -65,7 +65,7 @@ TIMED = [
     *(Fuse(name, (65536, 4096)) for name in chains.CHAINS),
     # The longest row that stays in shared memory, where it leaves room for two blocks on a core.
     Fuse("softmax", (2**28 // 49152, 49152)),
-    Locate((65536, 4096)),
+    ArgReduce((65536, 4096)),
     # A quarter of that, as the whole of each result is compared with float64.
     *(Train(name, (16384, 4096)) for name in ("rms_norm", "layer_norm", "swiglu", "rope")),
     Train("cross_entropy", (2048, 32000)),
