@@ -114,6 +114,8 @@ def memory(count):
     before = resident_megabytes()
     for rows in range(2, count + 2):
         make_and_drop(rows)
+        if rows % 64 == 0:
+            jax.clear_caches()  # JAX keeps a trace of each library function for each shape
     yield f"growth over {count:,} dropped plans", resident_megabytes() - before, 200, " MB", ""
 
 

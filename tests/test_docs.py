@@ -16,7 +16,7 @@ from tests.support.flax import require_flax
 from tests.support.processes import ROOT
 
 every_page = pytest.mark.parametrize(
-    "page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda page: page.name
+    "page", sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]), ids=lambda page: page.name
 )
 
 
@@ -66,7 +66,9 @@ def test_a_public_function_describes_each_argument(function):
     assert described == list(inspect.signature(function).parameters)
 
 
-@pytest.mark.parametrize("function", [*FUNCTIONS, Tensor.as_strided], ids=lambda f: f.__name__)
+@pytest.mark.parametrize(
+    "function", [*FUNCTIONS, Tensor.as_strided, jax_ops.Plan.explain], ids=lambda f: f.__name__
+)
 def test_a_public_function_has_an_example_that_runs(function):
     names = PUBLIC | {"jax": jax, "jnp": jax.numpy, "np": np, "Tensor": Tensor}
     example = doctest.DocTestParser().get_doctest(function.__doc__, names, "example", None, 0)
