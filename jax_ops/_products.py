@@ -2,7 +2,7 @@
 
 import sys
 
-from jax_ops._chips import call, product, report
+from jax_ops._chips import call, product, report, target
 
-_MOVED = {"call": call, "product": product, "report": report}
+_MOVED = {"call": call, "product": product, "report": report, "target": target}
 sys.modules.update({f"{__name__}.{name}": module for name, module in _MOVED.items()})

@@ -18,6 +18,8 @@ from jax_ops._kernels.formats import nbytes
 from jax_ops._kernels.jobs.fusion import STEPWISE, Fusion
 from jax_ops._record import Record
 
+_IN_KERNEL = "in that kernel"
+
 
 def describe_plan(
     trace: Trace, routes: Sequence[Route], workspace_size: int, trials: Sequence[Trial]
@@ -74,17 +76,18 @@ def _chain(chain: Record, routes: Sequence[Route], around: str | None) -> Iterat
         lines = [*_obstacles((obstacles or "").splitlines()), *shares]
         outcomes.append((ran + f", {count} times" * (count > 1), lines))
         is_shared |= any(any(log.beside(kernel)) for _, kernel in pairs)
-    if not own and around:
+    if not own and around and (around == _IN_KERNEL or not chain.log.obstacles):
         outcomes.append(("part of that chain", []))
     elif chain.log.obstacles:
-        outcomes.append(("xla, for the rest" if own else "xla", _obstacles(chain.log.obstacles)))
+        rest = "xla, for the rest" if chain.log.has_rest else "cut into those"
+        outcomes.append((rest if own else around or "xla", _obstacles(chain.log.obstacles)))
     for ran, lines in outcomes or [("nothing uses its results", [])]:
         yield chain.title, ran
         yield from ((f"  {line}", "") for line in dict.fromkeys(lines))
     if own:
         ran_one = [route.ran != STEPWISE for route in own]
         alone = all(ran_one) and not is_shared
-        around = "in that kernel" if alone else "in the kernel or in xla" if any(ran_one) else "xla"
+        around = _IN_KERNEL if alone else "in the kernel or in xla" if any(ran_one) else "xla"
     yield from ((f"  {left}", right) for left, right in _entries(chain, routes, around))
 
 

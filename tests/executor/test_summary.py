@@ -164,12 +164,22 @@ def test_what_xla_does_on_either_side_of_a_kernel_has_its_line():
         (lambda x: jax.nn.softmax(x.T), "xla, before it: transpose of float32"),
         (lambda x: (x * 2, jnp.ones(x.shape)), "xla, after it: broadcast_in_dim of float32"),
         (lambda x: (x * 2).astype(jnp.int2), "xla, after it: a conversion of int8"),
+        (lambda x: x * x[0] + 1, "xla, before it: slice of float32[1,1024]"),
         (lambda x: jax.nn.relu(x @ x.T) @ x, "obstacle: a lone max"),
         (lambda x: jax.nn.softmax(x[:4] @ x.T) @ x, "obstacle: a chain of fewer than 4096"),
         (lambda x: ops.reduce_max(x @ x.T, 0) @ x, "obstacle: nothing but a reduce_max"),
         (lambda x: (jnp.tanh(y := x @ x.T) * y.T[::-1]) @ x, "obstacle: a rev that cuts"),
     ],
-    ids=["transpose", "broadcast", "int2", "one step", "small", "one job", "inexpressible"],
+    ids=[
+        "transpose",
+        "broadcast",
+        "int2",
+        "slice",
+        "one step",
+        "small",
+        "one job",
+        "inexpressible",
+    ],
 )
 def test_a_plan_says_whenever_xla_does_a_part(function, words):
     assert any(line.startswith(words) for line in operators(ops.fuse(function)))
@@ -191,3 +201,21 @@ def test_an_obstacle_among_the_tangents_counts_only_if_they_are_computed():
     backward = " ".join(operators(lambda x: jax.vjp(fused, x)[1](x)))
     assert re.search(r"obstacle: cumsum.* \(tangents\)", forward)
     assert "(tangents)" not in backward and "obstacle: cumsum" in backward
+
+
+def test_a_reduction_across_devices_is_xlas():
+    rows = jax.NamedSharding(jax.sharding.Mesh(jax.devices(), "a"), jax.P("a"))
+    lines = operators(ops.fuse(lambda x: (x * x).sum(0)), X.update(sharding=rows))
+    assert lines[-1] == "xla, after it: reduce_sum across the devices"
+
+
+def test_a_function_that_is_cut_into_kernels_alone_has_no_rest():
+    both = ops.fuse(lambda x, y: (jax.nn.softmax(x), jax.nn.softmax(y)))
+    lines = operators(both, X, X.update(shape=(300, 70)))
+    assert lines[0].endswith("2 times") and lines[1].endswith("cut into those")
+
+
+def test_a_fused_function_in_a_loop_keeps_its_obstacles():
+    body = ops.fuse(lambda x: jnp.cumsum(x, -1))
+    lines = operators(ops.fuse(lambda x: jax.lax.fori_loop(0, 3, lambda _, x: body(x), centred(x))))
+    assert any(line.startswith("obstacle: cumsum") for line in lines)

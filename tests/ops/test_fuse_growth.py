@@ -12,7 +12,7 @@ import pytest
 import jax_ops as ops
 from benchmarks.reference.long_chains import shifted_slices, tanh_steps
 from benchmarks.reference.pieces import assert_near, in_float64
-from jax_ops._kernels.cpu.rows import loops
+from jax_ops._kernels.cpu.rows import call
 from jax_ops._kernels.dispatch import routing
 from tests.support.programs import generated_kernels
 
@@ -87,8 +87,8 @@ def test_leaves_of_one_shape_share_a_kernel(rng, monkeypatch):
         updates, state = optimiser.update(gradients, state, weights)
         return optax.apply_updates(weights, updates), state
 
-    built, build = [], loops.build
-    monkeypatch.setattr(loops, "build", lambda *args: built.append(args) or build(*args))
+    built, build = [], call.build
+    monkeypatch.setattr(call, "build", lambda *args: built.append(args) or build(*args))
     trees = [[rng.standard_normal((64, 64), f32) for _ in range(30)] for _ in range(2)]
     trees.append(optimiser.init(trees[0]))
     program = jax.jit(ops.fuse(step)).lower(*trees).compile()

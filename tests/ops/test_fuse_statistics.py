@@ -66,6 +66,12 @@ def test_factors_that_cancel_their_neighbours_do_not_overflow(native, x64, dtype
     assert ops.fuse(lambda x: (-x).prod(-1), implementation="native")(x).tolist() == [1, 1]
 
 
+def test_a_zero_in_a_column_outweighs_an_overflow_as_under_jit():
+    x = np.full((64, 512, 16), 3, f32)
+    x[:, 0] = 0
+    assert not ops.fuse(lambda x: (abs(x) * 2).prod(1))(x).any()
+
+
 def test_a_product_of_float32_is_within_one_ulp(rng, native):
     x = np.exp(rng.standard_normal((40, 20_000)) / 20).astype(f32)
     actual = ops.fuse(lambda x: x.prod(-1), implementation="native")(x)

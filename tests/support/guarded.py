@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_ops._kernels.cpu.llvm import targets
-from jax_ops._kernels.cpu.rows import loops
+from jax_ops._kernels.cpu.rows import call
 from jax_ops._kernels.dispatch.job import Place
 from jax_ops._kernels.formats import nbytes
 from jax_ops._kernels.jobs.fusion import Fusion
@@ -64,7 +64,7 @@ def run(function, operands, target):
     """The leaves of the function's result, with its kernel run outside JAX."""
     reading, inputs, operands = read(function, *operands)
     geometry = Geometry(Fusion(reading.program).simplified, [x.shape for x in operands])
-    kernel = loops.build(geometry, target)
+    kernel = call.build(geometry, target)
     alone, shared = run_image(kernel, [operands[i] for i in kernel.inputs], target)
     arrays = []
     for one, other, _ in zip(alone, shared, reading.program.results, strict=False):

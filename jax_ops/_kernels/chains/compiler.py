@@ -13,7 +13,7 @@ from jax.extend.core import jaxpr_as_fun
 from jax_ops._kernels import compat
 from jax_ops._kernels.chains import call, kernel
 from jax_ops._kernels.chains.allowance import Allowance, TooLong
-from jax_ops._kernels.chains.log import Log
+from jax_ops._kernels.chains.log import Log, takes_time
 from jax_ops._kernels.chains.outline import Outline
 from jax_ops._kernels.chains.pieces import Cutter
 from jax_ops._kernels.dispatch.job import Backend
@@ -60,6 +60,7 @@ class Compiler:
     def in_parts(self, plain: Any, *operands: Array) -> list[Array]:
         """The results of any closed jaxpr."""
         if plain.effects:
+            self.log.has_rest = True
             return jaxpr_as_fun(plain)(*operands)
         inputs, outline = list(map(value_of, plain.in_avals)), Outline(self.implementation)
         steps, outputs = cse(outline.of(plain, inputs))
@@ -73,14 +74,15 @@ class Compiler:
         for compiled, count in Counter(p.compiled for p in pieces if p.compiled).items():
             bind = functools.partial(self._bind, compiled.plain, compiled.kernel.fast)
             calls[compiled] = jax.jit(bind) if count > 1 else bind
-        arrays = dict(zip(inputs, operands, strict=True))
+        arrays, results = dict(zip(inputs, operands, strict=True)), set(outputs)
         for region, shared in pieces:
             if shared is None:
+                self.log.has_rest |= any(takes_time(step, results) for step in region.steps)
                 jaxprs.run(region.steps, arrays, region.outputs)
                 continue
             self.log.kernels.append(shared.kernel)
-            results = calls[shared](*(arrays[x] for x in region.inputs))
-            arrays.update(zip(region.outputs, results, strict=True))
+            made = calls[shared](*(arrays[x] for x in region.inputs))
+            arrays.update(zip(region.outputs, made, strict=True))
         return jaxprs.run((), arrays, outputs)
 
     def __call__(self, jaxpr: Any, *operands: Array, role: Role | None = None) -> list[Array]:
@@ -91,7 +93,7 @@ class Compiler:
         except Inexpressible as error:
             compiler._blame(error.args)
         if jaxpr.effects:
-            return jaxpr_as_fun(jaxpr)(*operands)
+            return compiler.in_parts(jaxpr, *operands)
         # It stays one call, so that the next transformation sees all of it.
         fast = jax.make_jaxpr(functools.partial(compiler.in_parts, jaxpr))(*jaxpr.in_avals)
         return compiler._bind(jaxpr, fast, *operands)
@@ -110,4 +112,5 @@ class Compiler:
         self._if_run.clear()
 
     def bypassed(self, transformation: str) -> None:
+        self.log.has_rest = True
         self._blame([Obstacle(f"{transformation}, which takes the function as it was written")])

@@ -14,10 +14,14 @@ from jax_ops._kernels.ir.steps import Step, Value, live_steps, value_of
 
 @dataclass(eq=False)
 class Log:
-    """The kernels of a function and of its transformations, and what left any of it to XLA."""
+    """The kernels of a function and of its transformations, and what left any of it to XLA.
+
+    An obstacle may only have cut it into several kernels. It `has_rest` if XLA computes a region.
+    """
 
     kernels: list[Kernel] = field(default_factory=list)
     obstacles: list[str] = field(default_factory=list)
+    has_rest: bool = False
 
 
 def beside(kernel: Kernel) -> tuple[list[str], list[str]]:
@@ -31,15 +35,20 @@ def beside(kernel: Kernel) -> tuple[list[str], list[str]]:
 def _by_line(steps: Iterable[Step], outputs: set[Value]) -> Iterator[str]:
     lines = defaultdict(list)
     for step in steps:
-        if _takes_time(step, outputs):
+        if takes_time(step, outputs):
             lines[source.line_of(step.source)].append(step)
     for own in lines.values():
-        largest = max((x for step in own for x in step.values), key=nbytes)
+        largest = max((x for step in own for x in _touched(step)), key=nbytes)
         names = ", ".join(dict.fromkeys(step.name for step in own))
         yield own[0].at_source(f"{names} of {sized(largest)}")
 
 
-def _takes_time(step: Step, outputs: set[Value]) -> bool:
+def _touched(step: Step) -> tuple[Value, ...]:
+    """A slice reads no more of its operand than it gives."""
+    return step.results if step.kind is Kind.MOVE or step.name == "gather" else step.values
+
+
+def takes_time(step: Step, outputs: set[Value]) -> bool:
     """A broadcast or an iota does only if it is stored, and a transpose if it moves anything."""
     if step.name == "transpose":
         order = [axis for axis in step.params["permutation"] if step.operands[0].shape[axis] > 1]

@@ -121,7 +121,7 @@ class _Copies:
 
     def _masked(self, step: Step) -> int:
         """The work that a sum such as `(z * one_hot).sum()` may only pick from."""
-        mask = self.makers.get(step.operands[0]) if step.name == "reduce_sum" else None
+        mask = self.makers.get(step.operands[0]) if step.reduces else None
         if mask is None or mask.name not in ("mul", "select_n"):
             return 0
         fresh = [self.fresh[x] for x in mask.operands if self.fresh[x] and inexact.is_float(x)]

@@ -176,7 +176,7 @@ def _column_reductions(frame: Frame, steps: Sequence[Step]) -> dict[Value, Step]
             by_column[step.result] = by_column[x]
         elif x and frame.reduced(step) & frame.leading and frame.varies[x] == {*frame.order}:
             is_last = x not in frame.late and step.results[0] in frame.late
-            by_column |= {step.result: step} if is_last else {}
+            by_column |= {step.result: step} if is_last and step.reducer.in_chunks else {}
     return by_column
 
 

@@ -140,6 +140,8 @@ def from_kernel(geometry: Geometry, place: Place, arrays: Sequence[Array]) -> li
         if axes or x.dtype != result.dtype:
             work = result.reducer.primitive.name if axes and result.reducer else "a conversion"
             notes.current().after.append(f"{work} of {sized(x)}")
+        if result.reducer and place.splitting(result.reduced):
+            notes.current().after.append(f"{result.reducer.primitive.name} across the devices")
         return _over_columns(result, place, x, axes).reshape(shape)
 
     pairs = zip(geometry.program.results, arrays, strict=True)

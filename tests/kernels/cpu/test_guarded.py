@@ -16,7 +16,7 @@ from benchmarks.reference import oracle
 from benchmarks.reference.arrays import NEWER_FORMATS, assert_same, bfloat16, named, sample
 from benchmarks.reference.chains import CHAINS, assert_close
 from benchmarks.reference.pieces import PIECES, assert_near
-from jax_ops._kernels.cpu.rows import loops
+from jax_ops._kernels.cpu.rows import call
 from jax_ops._kernels.frontend.frame import Inexpressible
 from jax_ops._kernels.passes.elementary import trace_rows
 from jax_ops._kernels.passes.shapes import Geometry
@@ -156,7 +156,7 @@ def test_functions_from_the_c_library(rng, target):
 def test_the_pages_catch_one_element_too_many(target, beyond):
     """The kernel is made for 100 elements, and its header then gives one buffer 99."""
     program = trace_rows(jnp.negative, jax.ShapeDtypeStruct((1, 100), f32))
-    kernel = loops.build(Geometry(program, [(1, 100)]), target)
+    kernel = call.build(Geometry(program, [(1, 100)]), target)
     header = np.frombuffer(kernel.content[:128], np.int64).copy()
     assert header[10 + 3 * beyond] == 400
     header[10 + 3 * beyond] = 396

@@ -12,7 +12,7 @@ from benchmarks.reference import oracle
 from benchmarks.reference.arrays import SCHEMES, assert_same, bfloat16, mode_for, sample
 from benchmarks.reference.chains import CHAINS, assert_close
 from jax_ops._kernels.cpu.llvm.targets import TARGETS, architecture
-from jax_ops._kernels.cpu.rows import layout, loops
+from jax_ops._kernels.cpu.rows import call, layout, loops
 from jax_ops._kernels.passes.elementary import trace_rows
 from jax_ops._kernels.passes.shapes import Geometry
 from tests.support.programs import generated_kernels
@@ -220,7 +220,7 @@ EIGHT = (flat(f32, 8),)
 
 def call_directly(edit=bytes, inputs=EIGHT, results=EIGHT):
     program = trace_rows(jnp.negative, jax.ShapeDtypeStruct((1, 8), f32))
-    kernel = edit(loops.build(Geometry(program, [(1, 8)]), BASELINE).content)
+    kernel = edit(call.build(Geometry(program, [(1, 8)]), BASELINE).content)
     arrays = (np.ones(x.shape, x.dtype) for x in inputs)
     return jax.device_get(jax.ffi.ffi_call("jax_ops_rows", results)(*arrays, kernel=kernel))
 

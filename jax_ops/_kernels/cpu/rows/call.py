@@ -1,18 +1,24 @@
 """A row program as one FFI call of a generated kernel."""
 
+import functools
 import math
 from typing import Any
 
+import jax
+import numpy as np
 from jax import Array
 
 from jax_ops._kernels.cpu import calls
-from jax_ops._kernels.cpu.llvm import dtypes, host
+from jax_ops._kernels.cpu.llvm import dtypes, host, image
+from jax_ops._kernels.cpu.llvm.targets import Target
 from jax_ops._kernels.cpu.rows import loops, steps
+from jax_ops._kernels.cpu.rows.layout import lay_out
 from jax_ops._kernels.dispatch import notes
 from jax_ops._kernels.dispatch.job import Place
 from jax_ops._kernels.ir.facts import Trait
 from jax_ops._kernels.ir.printing import sized
 from jax_ops._kernels.ir.program import RowProgram
+from jax_ops._kernels.passes.listing import listing
 from jax_ops._kernels.passes.shapes import Extent, Geometry
 from jax_ops._kernels.xla.replay import from_kernel
 
@@ -43,10 +49,26 @@ def drawback(program: RowProgram, *operands: Any) -> str | None:
     return "\n".join(dict.fromkeys(reasons)) or None
 
 
+def build(geometry: Geometry, target: Target) -> image.Image:
+    """Compile an elementary program."""
+    layout = lay_out(geometry, target.register_bytes)
+    notes.current().listings.append(functools.partial(listing, geometry, layout.sweeps))
+    buffers = [
+        jax.ShapeDtypeStruct(layout.array_shape(array), layout.array_dtype(array))
+        for array in geometry.buffers
+    ]
+    if layout.split and layout.size:
+        buffers.append(jax.ShapeDtypeStruct((layout.size,), np.uint8))
+    count = sum(array < geometry.operands for array in geometry.buffers)
+    inputs = dict(zip(geometry.buffers, buffers[:count], strict=False))
+    scratch = 0 if layout.split else layout.size
+    return image.assemble(*loops.write(layout, target), inputs, buffers[count:], scratch)
+
+
 def run(program: RowProgram, place: Place, *operands: Array) -> list[Array]:
     """The results of an elementary program that has no `refusal`."""
     geometry = Geometry(program, [x.shape for x in operands])
-    kernel = loops.build(geometry, host.target())
+    kernel = build(geometry, host.target())
     arrays = [operands[i].astype(spec.dtype) for i, spec in kernel.inputs.items()]
     converted = (
         operands[i] for i, spec in kernel.inputs.items() if operands[i].dtype != spec.dtype

@@ -4,10 +4,7 @@ import functools
 import math
 from collections.abc import Callable, Sequence
 
-import jax
-import numpy as np
-
-from jax_ops._kernels.cpu.llvm import dtypes, image
+from jax_ops._kernels.cpu.llvm import dtypes
 from jax_ops._kernels.cpu.llvm.function import Function, Stage
 from jax_ops._kernels.cpu.llvm.targets import Target
 from jax_ops._kernels.cpu.llvm.vector import Vector
@@ -20,35 +17,15 @@ from jax_ops._kernels.cpu.rows.layout import (
     SUM_LANES,
     Layout,
     ceil_power_of_two,
-    lay_out,
 )
 from jax_ops._kernels.cpu.rows.memory import Buffer, Memory, Row
-from jax_ops._kernels.dispatch import notes
 from jax_ops._kernels.ir.steps import Step, Value
 from jax_ops._kernels.passes.bounds import bounds
-from jax_ops._kernels.passes.listing import listing
-from jax_ops._kernels.passes.shapes import Geometry
 from jax_ops._kernels.passes.sweeps import Sweep
 
 # One line of IR takes about as long, for each element, as reading this many bytes from memory.
 _BYTES_PER_LINE = 0.15
 _Values = dict[Value, Vector]
-
-
-def build(geometry: Geometry, target: Target) -> image.Image:
-    """Compile an elementary program."""
-    layout = lay_out(geometry, target.register_bytes)
-    notes.current().listings.append(functools.partial(listing, geometry, layout.sweeps))
-    buffers = [
-        jax.ShapeDtypeStruct(layout.array_shape(array), layout.array_dtype(array))
-        for array in geometry.buffers
-    ]
-    if layout.split and layout.size:
-        buffers.append(jax.ShapeDtypeStruct((layout.size,), np.uint8))
-    count = sum(array < geometry.operands for array in geometry.buffers)
-    inputs = dict(zip(geometry.buffers, buffers[:count], strict=False))
-    scratch = 0 if layout.split else layout.size
-    return image.assemble(*write(layout, target), inputs, buffers[count:], scratch)
 
 
 def write(layout: Layout, target: Target) -> tuple[Function, list[Stage]]:
