@@ -101,7 +101,9 @@ def resident_megabytes():
     return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE") / 1e6
 
 
-def memory(count):
+def memory(count, keep_traces):
+    """JAX keeps a trace of each library function for each shape. The target leaves those out."""
+
     def fn(x):
         return ops.dynamic_quantize(ops.add(x, x)), ops.reduce_max(x, 0)
 
@@ -114,20 +116,23 @@ def memory(count):
     before = resident_megabytes()
     for rows in range(2, count + 2):
         make_and_drop(rows)
-        if rows % 64 == 0:
-            jax.clear_caches()  # JAX keeps a trace of each library function for each shape
-    yield f"growth over {count:,} dropped plans", resident_megabytes() - before, 200, " MB", ""
+        if rows % 64 == 0 and not keep_traces:
+            jax.clear_caches()
+    growth = resident_megabytes() - before
+    detail = "JAX's traces kept" if keep_traces else "jax.clear_caches() after every 64"
+    yield f"growth over {count:,} dropped plans", growth, 200, " MB", detail
 
 
 def main(arguments=None):
     parser = argparse.ArgumentParser(prog="python -m benchmarks.plans", description=__doc__)
     parser.add_argument("parts", nargs="*", help="memory, calls, phase1 or out; by default all")
     parser.add_argument("--quick", action="store_true", help="check that it runs; judge nothing")
+    parser.add_argument("--keep-traces", action="store_true", help="never clear JAX's caches")
     options = parser.parse_args(arguments)
     rounds = 1 if options.quick else 31
     # Memory comes first, so that it cannot fill what the large arrays have freed.
     parts = {
-        "memory": memory(2 if options.quick else 2000),
+        "memory": memory(2 if options.quick else 2000, options.keep_traces),
         "calls": tiny_calls(rounds),
         "phase1": phase_1(rounds),
         "out": large_calls(rounds, (16, 64) if options.quick else (8192, 4096)),
