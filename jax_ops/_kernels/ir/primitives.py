@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from jax_ops._kernels.ir import intervals, reducers
 from jax_ops._kernels.ir.facts import Facts, Kind, Rules, Source, Trait
-from jax_ops._kernels.maths import functions, gamma
+from jax_ops._kernels.maths import functions, gamma, half_turns
 
 OWN, LIBRARY = Source.OWN, Source.LIBRARY
 _ANY: Rules = {"biufd": OWN}
@@ -91,6 +91,8 @@ PRIMITIVES: dict[str, Facts] = {
         ("sin", "cos"),
         _map({"f": OWN, "d": LIBRARY}, Trait.HOISTED | Trait.VECTORS_IN_XLA, _LONG, gpu=_FLOATS),
     ),
+    "sinpi": _map({"fd": half_turns.sinpi}, Trait.HOISTED, _LONG),
+    "cospi": _map({"fd": half_turns.cospi}, Trait.HOISTED, _LONG),
     "tan": _map(_IN_C, Trait.HOISTED, gpu={}),
     **dict.fromkeys(("asin", "acos", "atan"), _map(_IN_C, Trait.VECTORS_IN_XLA, gpu={})),
     "atan2": _map(_IN_C, gpu={}),

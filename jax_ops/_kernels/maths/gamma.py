@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from jax_ops._kernels.maths.functions import L, log, polynomial
+from jax_ops._kernels.maths.half_turns import cospi, sinpi
 
 _EULER = 0.5772156649015329
 # The Bernoulli numbers B(2), B(4) and so on.
@@ -34,10 +35,9 @@ class _Series:
     taylor: Sequence[float]
     first_large: int
     bernoulli: Sequence[float]
-    sine_terms: int
 
 
-_SERIES = {4: _Series(_TAYLOR[:13], 6, _BERNOULLI[:3], 7), 8: _Series(_TAYLOR, 11, _BERNOULLI, 12)}
+_SERIES = {4: _Series(_TAYLOR[:13], 6, _BERNOULLI[:3]), 8: _Series(_TAYLOR, 11, _BERNOULLI)}
 
 
 def _in_steps(x: L) -> tuple[L, L, L, L]:
@@ -79,36 +79,23 @@ def _digamma(x: L) -> L:
     return is_large.select(stirling, x.equals(0).select(-math.inf, near_2))
 
 
-def _sine_of_half_turns(t: L) -> L:
-    """`sin(pi t) / pi`, for `t` up to 1/2."""
-    count = _SERIES[t.dtype.itemsize].sine_terms
-    terms = [(-(math.pi**2)) ** k / math.factorial(2 * k + 1) for k in range(count)]
-    return polynomial(t * t, terms) * t
-
-
 def _reflected(x: L, function: Callable[[L], L], reflect: Callable[[L, L], L]) -> L:
-    """`function(x)`. Below -1/2, `reflect` of `function(-x)` and `x` less its nearest integer."""
+    """`function(x)`. Below -1/2, `reflect` of `function(-x)` and `sin(pi x)`."""
     is_negative = x < -0.5
     usual = function(is_negative.select(-x, x))
-
-    def of_negative() -> L:
-        fraction = x - x.apply("floor")
-        return reflect(usual, (fraction > 0.5).select(fraction - 1, fraction))
-
-    return usual.but_rarely(is_negative, of_negative)
+    return usual.but_rarely(is_negative, lambda: reflect(usual, sinpi(x)))
 
 
 def lgamma(x: L) -> L:
-    def reflect(opposite: L, t: L) -> L:
-        inside = -log((x * _sine_of_half_turns(t)).apply("abs")) - opposite
-        return (abs(t) > 0).select(inside, math.inf)
+    def reflect(opposite: L, sine: L) -> L:
+        inside = -log((x * sine * (1 / math.pi)).apply("abs")) - opposite
+        return (abs(sine) > 0).select(inside, math.inf)
 
     return _reflected(x, _lgamma, reflect)
 
 
 def digamma(x: L) -> L:
-    def reflect(opposite: L, t: L) -> L:
-        cotangent = _sine_of_half_turns(0.5 - t.apply("abs")) * math.pi / _sine_of_half_turns(t)
-        return t.equals(0).select(math.nan, opposite - 1 / x - cotangent)
+    def reflect(opposite: L, sine: L) -> L:
+        return sine.equals(0).select(math.nan, opposite - 1 / x - cospi(x) * math.pi / sine)
 
     return _reflected(x, _digamma, reflect)

@@ -25,6 +25,17 @@ def _erf_inv(x):
     return math.copysign(y - excess * math.sqrt(math.pi) / 2 * math.exp(y * y), x)
 
 
+def _sinpi(x):
+    """From the nearest zero, as the rounding of `pi * x` would spoil the reference."""
+    turn = np.fmod(abs(x), 2)
+    near = np.select([turn < 0.5, turn < 1.5], [turn, 1 - turn], turn - 2)
+    return np.sin(np.arccos(x.dtype.type(-1)) * near) * np.copysign(1, x)
+
+
+def _cospi(x):
+    return _sinpi(abs(np.fmod(abs(x), 2) - 1) - 0.5)
+
+
 def one_by_one(function):
     return lambda x: np.array(list(map(function, x.astype(f64).tolist())))
 
@@ -55,6 +66,8 @@ FUNCTIONS = {
     "cbrt": (lax.cbrt, np.cbrt, 1, 4),
     "erf_inv": (lax.erf_inv, one_by_one(_erf_inv), 1, 4),
 }
+if hasattr(lax, "sinpi"):
+    FUNCTIONS |= {"sinpi": (lax.sinpi, _sinpi, 2, 2), "cospi": (lax.cospi, _cospi, 2, 2)}
 SPECIAL = [0, 0.5, 1, 2, 3, 2.5, 1e30, np.inf, np.nan]
 # Where results overflow or vanish, and where an algorithm changes.
 SEAMS = [0.3466, 1, 4, 9.1, 10.1, 19.25, 41, 87.34, 88.72, 89.42, 128, 708.4, 709.78, 710.47, 2**20]

@@ -99,7 +99,7 @@ def test_each_rule_for_the_gpu_gives_what_xla_gives(implementation, dtype):
 def test_every_row_with_a_rule_is_tried(x64):
     tried = {name for dtype in DTYPES for name in taking(dtype)}
     untried = {name for name, row in PRIMITIVES.items() if row.cpu or row.gpu} - tried
-    assert untried <= {"log2"} - set(dir(lax))
+    assert untried <= {"log2", "sinpi", "cospi"} - set(dir(lax))
 
 
 def test_the_back_end_and_the_front_end_have_rules_for_these_rows_and_no_others():

@@ -130,6 +130,9 @@ NOT_IN_FLOAT64 = {
     "pow": (lambda x: x**x, lambda x: x**x),
 }
 APPROXIMATE |= NOT_IN_FLOAT64
+if hasattr(lax, "sinpi"):
+    APPROXIMATE["sinpi"] = (lambda x: lax.sinpi(x / 16), lambda x: np.sin(np.pi / 16 * x))
+    APPROXIMATE["cospi"] = (lambda x: lax.cospi(x / 16), lambda x: np.cos(np.pi / 16 * x))
 
 
 def kind(dtype):
