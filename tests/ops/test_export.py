@@ -159,7 +159,7 @@ def test_a_serialised_executable_runs_after_an_import(native, tmp_path, call, fi
     args, expected = call
     compiled = jax.jit(model).lower(*args).compile()
     targets = set(re.findall(r'custom_call_target="jax_ops_(\w+)', compiled.as_text()))
-    assert targets == {"reduce", "quantize_rows", "rows"}
+    assert targets == {"reduce", "rows"}
     script = f"""
 {first}
 import jax_ops
