@@ -135,7 +135,7 @@ import hashlib, os, sys
 if sys.argv[1] == "one":
     os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
 import jax, numpy as np, jax_ops as ops
-from tests.support.chains import CHAINS
+from benchmarks.reference.chains import CHAINS
 chain = CHAINS["add_norm_quantize"]
 x, *rest = chain.sample(np.random.default_rng(0), 2051, 4100, np.float32)
 x[::3] *= 0
