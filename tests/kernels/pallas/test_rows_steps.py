@@ -235,7 +235,7 @@ def test_these_tests_reach_every_step_that_the_kernel_accepts():
         reading, *_ = read(function, *arrays)
         reached |= {step.primitive.name for step in elementary.elementary(reading.program).steps}
     accepted = {name for name, row in PRIMITIVES.items() if {*row.gpu.values()} - {Source.LIBRARY}}
-    assert accepted - reached == set()
+    assert accepted - reached == {"sinpi", "cospi"} - set(dir(lax))
 
 
 @pytest.mark.parametrize(
