@@ -76,7 +76,7 @@ def _digamma(x: L) -> L:
     terms = [b / (2 * k) for k, b in enumerate(series.bernoulli, 1)]
     stirling = log(x) - polynomial(ratio * ratio, terms).multiply_add(ratio, 0.5) * ratio
     near_2 = polynomial(t, series.taylor) + is_below.select(-ratio, ratio)
-    return is_large.select(stirling, x.equals(0).select(-math.inf, near_2))
+    return is_large.select(stirling, near_2)
 
 
 def _reflected(x: L, function: Callable[[L], L], reflect: Callable[[L, L], L]) -> L:

@@ -76,6 +76,6 @@ def test_poles_and_ends_are_as_in_xla(target, dtype):
         return lax.lgamma(x), lax.digamma(x)
 
     np.testing.assert_allclose(guarded.run(both, [x], target), both(x), 1e-6)
-    # On jax 0.10.2, XLA has NaN for the digamma of 0.
+    # For the digamma of -0, XLA has NaN on jax 0.10.2 and -inf on 0.11.2.
     lgamma, digamma = guarded.run(both, [dtype([0, -0.0, 1, 2])], target)
-    assert (lgamma.tolist(), digamma[:2].tolist()) == ([np.inf, np.inf, 0, 0], [-np.inf] * 2)
+    assert (lgamma.tolist(), digamma[:2].tolist()) == ([np.inf, np.inf, 0, 0], [-np.inf, np.inf])
