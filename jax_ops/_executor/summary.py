@@ -66,16 +66,16 @@ def _chain(chain: Record, routes: Sequence[Route], around: str | None) -> Iterat
     uses = Counter[Job](kernel.job for kernel in chain.log.kernels)
     kernels: dict[Job, Kernel] = {kernel.job: kernel for kernel in chain.log.kernels}
     own = [route for route in routes if route.job in kernels]
-    alike = defaultdict[tuple[str, str | None], list[tuple[Route, Kernel]]](list)
+    beside = {job: log.beside(kernels[job]) for job in {route.job for route in own}}
+    alike = defaultdict[tuple[str, str | None], list[Route]](list)
     for route in own:
-        alike[_outcome(route), route.obstacles].append((route, kernels[route.job]))
-    outcomes, is_shared = [], bool(chain.log.obstacles)
-    for (ran, obstacles), pairs in alike.items():
-        count = sum(uses[route.job] for route, _ in pairs)
-        shares = [line for pair in pairs for line in _shares_of_xla(*pair)]
+        alike[_outcome(route), route.obstacles].append(route)
+    outcomes = []
+    for (ran, obstacles), group in alike.items():
+        count = sum(uses[route.job] for route in group)
+        shares = [line for route in group for line in _shares_of_xla(route, *beside[route.job])]
         lines = [*_obstacles((obstacles or "").splitlines()), *shares]
         outcomes.append((ran + f", {count} times" * (count > 1), lines))
-        is_shared |= any(any(log.beside(kernel)) for _, kernel in pairs)
     if not own and around and (around == _IN_KERNEL or not chain.log.obstacles):
         outcomes.append(("part of that chain", []))
     elif chain.log.obstacles:
@@ -86,7 +86,7 @@ def _chain(chain: Record, routes: Sequence[Route], around: str | None) -> Iterat
         yield from ((f"  {line}", "") for line in dict.fromkeys(lines))
     if own:
         ran_one = [route.ran != STEPWISE for route in own]
-        alone = all(ran_one) and not is_shared
+        alone = all(ran_one) and not chain.log.obstacles and not any(map(any, beside.values()))
         around = _IN_KERNEL if alone else "in the kernel or in xla" if any(ran_one) else "xla"
     yield from ((f"  {left}", right) for left, right in _entries(chain, routes, around))
 
@@ -95,9 +95,8 @@ def _obstacles(texts: Iterable[str]) -> list[str]:
     return [f"obstacle: {text}" for text in texts]
 
 
-def _shares_of_xla(route: Route, kernel: Kernel) -> Iterator[str]:
+def _shares_of_xla(route: Route, before: list[str], after: list[str]) -> Iterator[str]:
     if route.ran != STEPWISE:
-        before, after = log.beside(kernel)
         yield from (f"xla, before it: {work}" for work in (*before, *route.noted.before))
         yield from (f"xla, after it: {work}" for work in (*route.noted.after, *after))
 
