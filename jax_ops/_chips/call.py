@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from jax_ops._kernels.dispatch.job import shift_axes
+from jax_ops._kernels.formats import type_name
 
 
 class Operand(NamedTuple):
@@ -59,5 +60,5 @@ class Call:
 
 
 def describe(arrays: Iterable[Any]) -> str:
-    """Array types as JAX writes them: `float16[4,32], int8[32]`."""
-    return ", ".join(f"{x.dtype}[{','.join(map(str, x.shape))}]" for x in arrays)
+    """The types of several arrays: `float16[4,32], int8[32]`."""
+    return ", ".join(map(type_name, arrays))

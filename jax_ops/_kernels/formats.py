@@ -68,6 +68,11 @@ def nbytes(x: Any) -> int:
     return -(-math.prod(x.shape) * bits // 8)
 
 
+def type_name(x: Any) -> str:
+    """An array's type as JAX writes it: `float16[4,32]`."""
+    return f"{x.dtype}[{','.join(map(str, x.shape))}]"
+
+
 def working_dtype(dtype: np.dtype) -> np.dtype:
     """The dtype in which values of `dtype` are computed: float32 for the narrower floats."""
     narrow = jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize < 4

@@ -13,7 +13,7 @@ from jax.tree_util import GetAttrKey
 from jax.typing import DTypeLike
 
 from jax_ops._errors import ArgumentError, DTypeError, ShapeError
-from jax_ops._kernels.formats import CODES, E4M3, E8M0, nbytes
+from jax_ops._kernels.formats import CODES, E4M3, E8M0, nbytes, type_name
 from jax_ops._kernels.xla import quantize as xla
 from jax_ops._ops import arguments, block_sizes, eager, indexing
 from jax_ops._ops.groups import Grouping
@@ -153,7 +153,7 @@ QuantizedArray.group_size = property(_group_size)
 
 def _short(x: Any) -> str:
     is_array = hasattr(x, "shape") and hasattr(x, "dtype")
-    return f"{x.dtype}[{','.join(map(str, x.shape))}]" if is_array else repr(x)
+    return type_name(x) if is_array else repr(x)
 
 
 def parts(array: QuantizedArray) -> tuple[Any, Any, Any, Any]:

@@ -5,7 +5,7 @@ import linecache
 from collections.abc import Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
-from jax_ops._kernels.formats import nbytes
+from jax_ops._kernels.formats import nbytes, type_name
 from jax_ops._kernels.ir import source
 from jax_ops._kernels.ir.steps import JobStep, Step, Value
 
@@ -18,7 +18,7 @@ _UNSAID = ("axes", "new_dtype", "weak_type", "sharding", "out_sharding")
 
 def sized(x: Any) -> str:
     """The type of an array and its memory."""
-    return f"{x.dtype}[{','.join(map(str, x.shape))}] ({nbytes(x):,} bytes)"
+    return f"{type_name(x)} ({nbytes(x):,} bytes)"
 
 
 class Printer:
