@@ -31,6 +31,7 @@ from benchmarks.gpu.kinds import (
 from jax_ops._kernels import compat
 from tests.support.gpu import compiler
 from tests.support.interpreter import interpreted
+from tests.support.processes import ROOT
 
 needs_mosaic_gpu = pytest.mark.skipif(not compat.HAS_MOSAIC_GPU, reason="needs jax 0.11.2")
 SMALL = [
@@ -200,7 +201,7 @@ def test_a_row_is_written_before_the_next_case_starts(monkeypatch, tmp_path, par
 
 
 def test_the_documented_commands_give_each_row_of_each_table_once():
-    page = (compiler.ROOT / "docs/gpu.md").read_text(encoding="utf-8")
+    page = (ROOT / "docs/gpu.md").read_text(encoding="utf-8")
     rows = {part: [] for part in gpu_check.PARTS}
     for line in re.findall(r"^python benchmarks/gpu_check.py (--parts.*)", page, re.M):
         options = gpu_check.parse(shlex.split(line))

@@ -93,7 +93,7 @@ def reduce_argmax(
     >>> reduce_argmax(jnp.array([[1, 3, 3], [5, 2, 0]]), axis=1).tolist()
     [1, 0]
     """
-    return _reduce("reduce_argmax", _location, ORDERED, x, axis, keepdims, implementation)
+    return _reduce("reduce_argmax", _arg_reduction, ORDERED, x, axis, keepdims, implementation)
 
 
 def reduce_argmin(
@@ -110,14 +110,14 @@ def reduce_argmin(
     >>> reduce_argmin(jnp.array([[1, 3], [0, 2]])).item()
     2
     """
-    return _reduce("reduce_argmin", _location, ORDERED, x, axis, keepdims, implementation)
+    return _reduce("reduce_argmin", _arg_reduction, ORDERED, x, axis, keepdims, implementation)
 
 
 def _reduction(operator: str, shape: tuple[int, ...], axis: Axes) -> Reduction:
     return Reduction(_KINDS[operator], arguments.as_axes(operator, axis, shape))
 
 
-def _location(operator: str, shape: tuple[int, ...], axis: Axes) -> ArgReduction:
+def _arg_reduction(operator: str, shape: tuple[int, ...], axis: Axes) -> ArgReduction:
     axes = arguments.as_axes(operator, axis, shape)
     if axis is not None and len(axes) != 1:
         raise ArgumentError(f"{operator}: axis must be one axis or None, but got {axis!r}.")

@@ -166,9 +166,8 @@ class Builder:
     def _reduction(self, step: Step, at: _At) -> Value:
         total = self.parts[step, *self._key(step.result, at)] = self._within_row(step, at)
         if self.frame.reduced(step) & self.frame.leading:
-            total = self._reduce(
-                step, total, over_groups=True
-            )  # dead, if it is only a column reduction
+            # This step is dead if the result is only a column reduction.
+            total = self._reduce(step, total, over_groups=True)
         return self._convert(step, total, step.result.dtype)
 
     def _result(self, value: Value) -> tuple[Result, list[Value]]:

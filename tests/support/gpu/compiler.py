@@ -23,8 +23,7 @@ import jax
 import pytest
 
 from benchmarks.gpu.offline import ENVIRONMENT, Case, Compiled, compile_here, missing
-
-ROOT = pathlib.Path(__file__).parents[3]
+from tests.support.processes import ROOT
 
 
 class CompileError(Exception):
