@@ -1,22 +1,19 @@
 """`fuse`: a row-wise chain of operators as one job."""
 
 import functools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from typing import Any, ParamSpec, TypeVar, overload
 
 import jax
 import numpy as np
 from jax import Array
 
-from jax_ops._chips import survey, target
 from jax_ops._chips.call import describe
-from jax_ops._errors import ArgumentError, UnsupportedError
+from jax_ops._errors import ArgumentError
 from jax_ops._kernels import compat
-from jax_ops._kernels.chains.compiler import Compiler
-from jax_ops._kernels.chains.log import Log
 from jax_ops._kernels.dispatch.job import Backend
-from jax_ops._kernels.frontend.frame import Inexpressible
 from jax_ops._ops import arguments, modules
+from jax_ops._ops.staging import stage
 from jax_ops._ops.static import Static
 from jax_ops._record import chain
 
@@ -98,7 +95,7 @@ def _fused(
 
         with chain(f"fuse({describe(arrays)}) of {name}") as record:
             if backend != "xla" and not (record.for_report or compat.seeks_culprit()):
-                return _trace(run, backend, record.log)
+                return stage(run, backend, record.log)
             record.log.obstacles.append("implementation is 'xla'")
             return run()
 
@@ -124,38 +121,3 @@ def _as_argument(leaf: Any) -> Any:
 def _as_traced(leaf: Any) -> Any:
     """With `jax.disable_jit`, a function of NumPy arrays would run in NumPy, and leave no chain."""
     return jax.numpy.asarray(leaf) if isinstance(leaf, np.ndarray | np.generic) else leaf
-
-
-def _trace(call: Callable[[], Any], backend: Backend | None, log: Log) -> Any:
-    traced, results = jax.make_jaxpr(call, return_shape=True)()
-    # The arguments count as captured. All are operands, as any may be being differentiated.
-    jaxpr, captured = compat.open_jaxpr(traced)
-    plain = jax.make_jaxpr(functools.partial(_evaluate, jaxpr))(*captured)
-    compiler = Compiler(backend, log)
-    try:
-        outputs = compiler.whole(plain, *captured)
-    except Inexpressible as error:
-        _note_or_refuse(plain, list(dict.fromkeys(map(str, error.args))), backend, log)
-        outputs = compiler.in_parts(plain, *captured)
-    if target.current() and not plain.effects:  # kernels hold no marks
-        survey.repeat_marks(plain, *jax.lax.stop_gradient(list(captured)))
-    return jax.tree.unflatten(jax.tree.structure(results), outputs)
-
-
-def _evaluate(jaxpr: Any, *constants: Array) -> list[Array]:
-    return jax.core.eval_jaxpr(jaxpr, constants)
-
-
-def _note_or_refuse(
-    plain: Any, obstacles: Sequence[str], backend: Backend | None, log: Log
-) -> None:
-    if any(0 in getattr(x, "shape", ()) for x in (*plain.in_avals, *plain.out_avals)):
-        # On these `jnp.where` ignores its arguments, which leaves no chain to read.
-        log.obstacles.append("an empty array")
-    elif backend is None:
-        log.obstacles += obstacles
-    else:
-        raise UnsupportedError(
-            f"fuse: implementation {backend!r} cannot express {'; '.join(obstacles)}. "
-            "Move it out of the function, or pass implementation=None."
-        ) from None
