@@ -15,7 +15,7 @@ NATIVE := $(wildcard $(addprefix jax_ops/_kernels/cpu/src/,*.cc *.h CMakeLists.t
 export JAX_OPS_REQUIRE_NATIVE = 1
 MAKEFLAGS += --no-print-directory
 
-.PHONY: demo test test-thorough test-slow lint bench llama performance training sanitize arm
+.PHONY: demo test test-thorough test-slow lint bench programs llama performance training sanitize arm
 
 demo: $(VENV)/built
 	$(RUN) jax_ops demo
@@ -39,6 +39,9 @@ lint: $(VENV)/has-lint
 PEERS ?= peers
 bench: $(VENV)/has-$(PEERS)
 	$(RUN) benchmarks.suite $(ARGS)
+
+programs: $(VENV)/built
+	$(RUN) benchmarks.programs $(ARGS)
 
 # Every figure of docs/performance.md, written into it.
 performance: $(VENV)/has-peers $(VENV)/has-llama

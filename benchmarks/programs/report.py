@@ -1,0 +1,54 @@
+"""A row for each program, and the programs that miss a target."""
+
+import statistics
+
+
+def speed(figures, name, over="jit"):
+    return figures[over].seconds / figures[name].seconds
+
+
+def mebibytes(figures, name):
+    return figures[name].temporary_bytes / 2**20
+
+
+COLUMNS = {
+    "jit ms": lambda f: f"{1000 * f['jit'].seconds:.2f}",
+    "whole x": lambda f: f"{speed(f, 'whole'):.2f}",
+    "hand x": lambda f: f"{speed(f, 'by hand'):.2f}",
+    "jit MiB": lambda f: f"{mebibytes(f, 'jit'):.3f}",
+    "whole MiB": lambda f: f"{mebibytes(f, 'whole'):.3f}",
+    "hand MiB": lambda f: f"{mebibytes(f, 'by hand'):.3f}",
+    "jit s": lambda f: f"{f['jit'].compile_seconds:.2f}",
+    "whole s": lambda f: f"{f['whole'].compile_seconds:.2f}",
+    "kernels": lambda f: str(f["whole"].kernels),
+}
+LEGEND = "x: speed over jit's. MiB: temporaries. s: time to trace, lower and compile."
+MISSES = {
+    "Under 0.95 of jit's speed": lambda f: speed(f, "whole") < 0.95,
+    "Over 1.1 times jit's temporaries": lambda f: mebibytes(f, "whole") > 1.1 * mebibytes(f, "jit"),
+    "More than 10% behind by hand": lambda f: speed(f, "whole", over="by hand") < 0.9,
+}
+
+
+def _line(name, cells):
+    return f"{name:22}" + "".join(f"{cell:>10}" for cell in cells)
+
+
+def header():
+    return f"{LEGEND}\n\n{_line('program', COLUMNS)}"
+
+
+def row(name, figures):
+    return _line(name, [cell(figures) for cell in COLUMNS.values()])
+
+
+def summary(measured):
+    whole, by_hand = (
+        statistics.geometric_mean(speed(figures, name) for figures in measured.values())
+        for name in ("whole", "by hand")
+    )
+    lines = [f"Geometric mean of {len(measured)} speeds: whole {whole:.2f}, by hand {by_hand:.2f}"]
+    for title, misses in MISSES.items():
+        names = [name for name, figures in measured.items() if misses(figures)]
+        lines.append(f"{title}: {', '.join(names) or 'none'}")
+    return "\n".join(lines)
