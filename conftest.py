@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from hypothesis import HealthCheck, settings
 
+from jax_ops._kernels.chains.pieces import Cutter
 from jax_ops._kernels.cpu.llvm import host
 from jax_ops._kernels.dispatch import routing
 from tests.support.interpreter import interpreted
@@ -51,9 +52,17 @@ def native():
         (pytest.fail if required and jax.default_backend() == "cpu" else pytest.skip)(reason)
 
 
+@pytest.fixture
+def kernels_at_any_cost(monkeypatch):
+    """With `implementation=None` every chain gets a kernel, so that small arrays test them too."""
+    monkeypatch.setattr(Cutter, "insists", True)
+
+
 @pytest.fixture(params=routing.BACKENDS)
 def implementation(request):
     """Each back end in turn. With no GPU, "pallas" runs in the interpreter."""
+    if request.param is None:
+        request.getfixturevalue("kernels_at_any_cost")
     if request.param == "native":
         request.getfixturevalue("native")
     if request.param == "pallas" and (reason := routing.unavailable("pallas", "cuda")):

@@ -25,13 +25,11 @@ def fused_if_alone(trace: Trace) -> Trace:
     with x64.mode(trace.wide), recording() as record:
         closed = jax.make_jaxpr(lambda *args: trace.evaluate(*args))(*trace.inputs)
         steps, _ = flatten(closed, list(map(value_of, closed.in_avals)))
-        if any(step.reduces or not source.called_by_us(step.source) for step in steps):
+        if not steps or any(s.reduces or not source.called_by_us(s.source) for s in steps):
             return trace
         closed = jax.make_jaxpr(fuse(trace.evaluate))(*trace.inputs)
     (chain,) = record.entries
     assert isinstance(chain, Record)
-    if chain.log.obstacles:
-        return trace
     chain.title = str(entries[0])
     jaxpr, constants = compat.open_jaxpr(closed)
     return dataclasses.replace(trace, jaxpr=jaxpr, constants=constants, record=record)

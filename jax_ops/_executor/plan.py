@@ -80,14 +80,14 @@ class Plan:
             isinstance(s, jax.NamedSharding) or s.num_devices > 1
             for s in tree_leaves(out_shardings)
         )
-        backends = {route: route.backend for route in allocating.routes}
+        steering = {r: r.backend for r in allocating.routes}.get if trials else None
         mesh, device = jax.sharding.get_mesh(), jax.default_device.value
 
         @functools.cache
         def reusing(updated: executable.Updated) -> executable.Executable:
             with jax.set_mesh(mesh), jax.default_device(device):
                 shardings = out_shardings if placed else None
-                return executable.reusing(traced, backends.get, shardings, updated)
+                return executable.reusing(traced, steering, shardings, updated)
 
         self.workspace_size = max(allocating.workspace_size, reusing(()).workspace_size)
         self.out_specs = jax.tree.map(
@@ -142,7 +142,7 @@ class Plan:
         The text is for people, and its form may change.
 
         >>> centre = fuse(lambda x: x - x.max(-1, keepdims=True))
-        >>> "reduce_max(v0)" in plan(centre, jnp.ones((8, 64))).explain()
+        >>> "reduce_max(v0)" in plan(centre, jnp.ones((64, 512))).explain()
         True
         """
         return "\n\n".join([self._text, *self._listings()])

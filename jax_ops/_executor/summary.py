@@ -2,7 +2,7 @@
 
 import textwrap
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -12,7 +12,6 @@ from jax_ops._executor.trace import Trace
 from jax_ops._executor.tuning import Trial
 from jax_ops._kernels.chains import log
 from jax_ops._kernels.chains.kernel import Kernel
-from jax_ops._kernels.dispatch.job import Job
 from jax_ops._kernels.dispatch.routing import Route
 from jax_ops._kernels.formats import nbytes
 from jax_ops._kernels.jobs.fusion import STEPWISE, Fusion
@@ -63,17 +62,17 @@ def _entries(
 
 def _chain(chain: Record, routes: Sequence[Route], around: str | None) -> Iterator[tuple[str, str]]:
     """What ran for a fused function, with its obstacles, XLA's share and its calls below."""
-    uses = Counter[Job](kernel.job for kernel in chain.log.kernels)
-    kernels: dict[Job, Kernel] = {kernel.job: kernel for kernel in chain.log.kernels}
-    own = [route for route in routes if route.job in kernels]
-    beside = {job: log.beside(kernels[job]) for job in {route.job for route in own}}
+    uses = Counter[Hashable](kernel.job.program for kernel in chain.log.kernels)
+    kernels: dict[Hashable, Kernel] = {kernel.job.program: kernel for kernel in chain.log.kernels}
+    own = [route for route in routes if route.work in kernels]
+    beside = {route.work: log.beside(kernels[route.work]) for route in own}
     alike = defaultdict[tuple[str, str | None], list[Route]](list)
     for route in own:
         alike[_outcome(route), route.obstacles].append(route)
     outcomes = []
     for (ran, obstacles), group in alike.items():
-        count = sum(uses[route.job] for route in group)
-        shares = [line for route in group for line in _shares_of_xla(route, *beside[route.job])]
+        count = sum(uses[route.work] for route in group)
+        shares = [line for route in group for line in _shares_of_xla(route, *beside[route.work])]
         lines = [*_obstacles((obstacles or "").splitlines()), *shares]
         outcomes.append((ran + f", {count} times" * (count > 1), lines))
     if not own and around and (around == _IN_KERNEL or not chain.log.obstacles):
@@ -81,7 +80,8 @@ def _chain(chain: Record, routes: Sequence[Route], around: str | None) -> Iterat
     elif chain.log.obstacles:
         rest = "xla, for the rest" if chain.log.has_rest else "cut into those"
         outcomes.append((rest if own else around or "xla", _obstacles(chain.log.obstacles)))
-    for ran, lines in outcomes or [("nothing uses its results", [])]:
+    otherwise = "xla" if chain.log.decisions else "nothing uses its results"
+    for ran, lines in outcomes or [(otherwise, [])]:
         yield chain.title, ran
         yield from ((f"  {line}", "") for line in dict.fromkeys(lines))
     if own:
@@ -113,12 +113,12 @@ def listings(record: Record, routes: Sequence[Route]) -> Iterator[str]:
         texts = [listing() for listing in route.noted.listings]
         if isinstance(route.job, Fusion) and not texts:
             texts = ["row program\n" + textwrap.indent(str(route.job.program), "  ")]
-        title = titles.get(route.job) or f"{route.operator}({describe(route.operands)})"
+        title = titles.get(route.work) or f"{route.operator}({describe(route.operands)})"
         yield from (f"{title}: {_outcome(route)}\n{textwrap.indent(x, '  ')}" for x in texts)
 
 
-def _titles(record: Record) -> Iterator[tuple[Job, str]]:
-    yield from ((kernel.job, record.title) for kernel in record.log.kernels)
+def _titles(record: Record) -> Iterator[tuple[Hashable, str]]:
+    yield from ((kernel.job.program, record.title) for kernel in record.log.kernels)
     for entry in record.entries:
         yield from _titles(entry) if isinstance(entry, Record) else ()
 

@@ -2,15 +2,17 @@
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import Any
 
 import jax
 from jax._src import checkify, config, source_info_util
-from jax._src.core import trace_ctx, trace_state_clean
+from jax._src import effects as effect_types
+from jax._src.core import InternalMutableArrayEffect, NamedAxisEffect, trace_ctx, trace_state_clean
 from jax._src.dispatch import prim_requires_devices_during_lowering
 from jax._src.interpreters import mlir
+from jax._src.interpreters import partial_eval as pe
 from jax._src.interpreters.ad import jvp_jaxpr as jvp_jaxpr
 from jax._src.interpreters.batching import BatchTrace
 from jax._src.interpreters.batching import batch_jaxpr2 as batch_jaxpr2
@@ -21,7 +23,9 @@ from jax._src.interpreters.partial_eval import (
     partial_eval_jaxpr_nounits as partial_eval_jaxpr_nounits,
 )
 from jax._src.lib import _jax
-from jax.extend.core import Primitive
+from jax._src.util import weakref_lru_cache as weakref_lru_cache
+from jax.extend.core import Jaxpr, Primitive, Var, new_jaxpr_eqn
+from jaxlib.mlir import ir
 
 HAS_MOSAIC_GPU = jax.__version_info__ >= (0, 11, 2)
 # XLA segfaults on `(w[..., None, None, None, None] * t).sum(2)` with this many axes or more.
@@ -55,6 +59,80 @@ def bind_again(equation: Any, operands: Any, stack: Any) -> list[Any]:
     with source_info_util.user_context(stack, name_stack=names), equation.ctx.manager:
         results = primitive.bind(*operands, **primitive.get_bind_params(equation.params))
     return list(results) if primitive.multiple_results else [results]
+
+
+def as_a_call(
+    primitive: Primitive, split: Callable[..., Any], under_remat: Callable[..., Any]
+) -> None:
+    """Give the primitive JAX's own rules for a call of the closed jaxpr in its `call_jaxpr`.
+
+    `split` is its rule of partial evaluation. `under_remat` takes the parameters of the part that a
+    checkpoint runs at once and of the part that it repeats, and gives both.
+    """
+    pe.dce_rules[primitive] = pe.dce_jaxpr_closed_call_rule
+    pe.custom_partial_eval_rules[primitive] = split
+    pe.partial_eval_jaxpr_custom_rules[primitive] = functools.partial(
+        pe.closed_call_partial_eval_custom_rule, "call_jaxpr", lambda *xs: under_remat(*xs[-2:])
+    )
+
+
+def acts(effects: Iterable[Any]) -> bool:
+    """Whether any of these is a side effect. JAX also lists the use of a named axis."""
+    return any(not isinstance(effect, NamedAxisEffect) for effect in effects)
+
+
+def has_state(jaxpr: Any) -> bool:
+    """Whether a closed jaxpr uses refs, or takes or gives anything else that is no array."""
+    kinds = effect_types.JaxprInputEffect, InternalMutableArrayEffect
+    own = open_jaxpr(jaxpr)[0]
+    avals = (x.aval for x in (*own.constvars, *own.invars, *own.outvars))
+    return any(isinstance(effect, kinds) for effect in jaxpr.effects) or not all(
+        isinstance(aval, jax.core.ShapedArray) for aval in avals
+    )
+
+
+def without_hijax(jaxpr: Any) -> Any:
+    """A closed jaxpr of arrays, with primitives such as that of `jax_remat3` spelt out."""
+    return pe.lower_jaxpr2(jaxpr)
+
+
+def closed(jaxpr: Any) -> Any:
+    return jaxpr if hasattr(jaxpr, "consts") else pe.close_jaxpr(jaxpr)
+
+
+def as_one_equation(jaxpr: Any, primitive: Primitive, **params: Any) -> Any:
+    """A jaxpr like this one, closed or not, that only binds a primitive to all its arguments.
+
+    Tracing would need the mesh and the named axes of the place where it runs.
+    """
+    own = open_jaxpr(jaxpr)[0]
+    inputs, outputs = ([Var(x.aval) for x in xs] for xs in (own.invars, own.outvars))
+    first = own.eqns[0]
+    only = new_jaxpr_eqn(
+        inputs, outputs, primitive, params, own.effects, first.source_info, first.ctx
+    )
+    new = Jaxpr((), inputs, outputs, [only], own.effects, own.debug_info)
+    return closed(new) if hasattr(jaxpr, "consts") else new
+
+
+def argument_of_program(value: Any) -> Any:
+    """The attributes of the argument of the whole program that an MLIR value is, or None."""
+    if not isinstance(value.owner, ir.Block) or not _is_main(function := value.owner.owner):
+        return None
+    if "arg_attrs" not in function.attributes:
+        return {}
+    each: Any = function.attributes["arg_attrs"]
+    return {entry.name: entry.attr for entry in each[ir.BlockArgument(value).arg_number]}
+
+
+def program_results() -> list[Any] | None:
+    """The MLIR types of the whole program's results, if its own body is being lowered."""
+    function = ir.InsertionPoint.current.block.owner
+    return list(function.attributes["function_type"].value.results) if _is_main(function) else None
+
+
+def _is_main(operation: Any) -> bool:
+    return "sym_name" in operation.attributes and operation.attributes["sym_name"].value == "main"
 
 
 def lower_call(ctx: Any, operands: Any, jaxpr: Any) -> Any:

@@ -9,12 +9,14 @@ import jax
 from jax import Array
 
 from jax_ops._kernels import compat
-from jax_ops._kernels.chains.pieces import FEWEST_ELEMENTS
 from jax_ops._ops.fuse import fuse
+
+# With fewer elements a call takes as long either way.
+_FEWEST_ELEMENTS = 2**12
 
 
 def worth_a_kernel(arrays: Iterable[Any]) -> bool:
-    return any(math.prod(x.shape) >= FEWEST_ELEMENTS for x in arrays)
+    return any(math.prod(x.shape) >= _FEWEST_ELEMENTS for x in arrays)
 
 
 def runs_alone(args: Iterable[Any]) -> bool:

@@ -1,52 +1,49 @@
 """`fuse`: a row-wise chain of operators as one job."""
 
 import functools
-from collections.abc import Callable, Iterable
-from typing import Any, ParamSpec, TypeVar, overload
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any, ParamSpec, TypeVar, Unpack, overload
 
 import jax
-import numpy as np
 from jax import Array
 
 from jax_ops._chips.call import describe
 from jax_ops._errors import ArgumentError
 from jax_ops._kernels import compat
 from jax_ops._kernels.dispatch.job import Backend
-from jax_ops._ops import arguments, modules
+from jax_ops._ops import arguments, jit_options, modules, warm
+from jax_ops._ops.fused import Fused, FusedMethod, FusedModule, Programs
+from jax_ops._ops.jit_options import UNSPECIFIED, Names, Numbers, Options
 from jax_ops._ops.staging import stage
-from jax_ops._ops.static import Static
+from jax_ops._ops.static import Static, signature
 from jax_ops._record import chain
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
-_narrow = jax.dtypes.canonicalize_dtype
-
-
-_Numbers = int | Iterable[int] | None
-_Names = str | Iterable[str] | None
 
 
 @overload
 def fuse(
-    fn: Callable[_P, _R],
-    *,
-    implementation: str | None = None,
-    static_argnums: _Numbers = (),
-    static_argnames: _Names = (),
-) -> Callable[_P, _R]: ...
+    fn: Callable[_P, _R], *, implementation: str | None = None, **options: Unpack[Options]
+) -> Fused[_P, _R]: ...
 @overload
 def fuse(
-    *,
-    implementation: str | None = None,
-    static_argnums: _Numbers = (),
-    static_argnames: _Names = (),
-) -> Callable[[Callable[_P, _R]], Callable[_P, _R]]: ...
+    *, implementation: str | None = None, **options: Unpack[Options]
+) -> Callable[[Callable[_P, _R]], Fused[_P, _R]]: ...
 def fuse(
     fn: Any = None,
     *,
     implementation: str | None = None,
-    static_argnums: _Numbers = (),
-    static_argnames: _Names = (),
+    static_argnums: Numbers = (),
+    static_argnames: Names = (),
+    donate_argnums: Numbers = None,
+    donate_argnames: Names = None,
+    in_shardings: Any = UNSPECIFIED,
+    out_shardings: Any = UNSPECIFIED,
+    keep_unused: bool = False,
+    inline: Any = True,
+    compiler_options: Mapping[str, Any] | None = None,
 ) -> Any:
     """Compile a row-wise function to one kernel, and its gradient to another. Also a decorator.
 
@@ -59,33 +56,58 @@ def fuse(
             "xla" is `jax.jit`.
         static_argnums: As in `jax.jit`.
         static_argnames: As in `jax.jit`.
+        donate_argnums: As in `jax.jit`. A module's weights are not counted, and never donated.
+        donate_argnames: As in `jax.jit`.
+        in_shardings: As in `jax.jit`. A module's weights keep their own.
+        out_shardings: As in `jax.jit`.
+        keep_unused: As in `jax.jit`.
+        inline: As in `jax.jit`, but on by default, so that kernels see their caller's buffers.
+        compiler_options: As in `jax.jit`.
+
+    Returns:
+        A callable that has `lower`, `trace`, `eval_shape` and `clear_cache`, as a jitted one does.
 
     >>> centre = fuse(lambda x: x - x.mean(-1, keepdims=True))
     >>> centre(jnp.array([[1.0, 3]])).tolist()
     [[-1.0, 1.0]]
     """
     backend = arguments.as_implementation("fuse", implementation)
+    given = Options(
+        static_argnums=static_argnums,
+        static_argnames=static_argnames,
+        donate_argnums=donate_argnums,
+        donate_argnames=donate_argnames,
+        in_shardings=in_shardings,
+        out_shardings=out_shardings,
+        keep_unused=keep_unused,
+        inline=inline,
+        compiler_options=compiler_options,
+    )
     if fn is None:
-        statics = {"static_argnums": static_argnums, "static_argnames": static_argnames}
-        return functools.partial(fuse, implementation=backend, **statics)
+        return functools.partial(fuse, implementation=backend, **given)
     if not callable(fn):
         raise ArgumentError(f"fuse: fn must be a function, but got {type(fn).__name__}.")
-    static = Static.of("fuse", fn, static_argnums, static_argnames)
-    name = getattr(fn, "__name__", type(fn).__name__)
-    if modules.holder(fn) is None:
-        call = _fused(fn, name, backend, static)
+    static, options = jit_options.checked(fn, given)
+    name, parameters = getattr(fn, "__name__", type(fn).__name__), signature(fn)
+    call: Callable[..., Any]
+    if (module := modules.holder(fn)) is None:
+        call = _fused(fn, name, parameters, backend, static, options)
     else:
-        of_module = _fused(modules.Module.__call__, name, backend, static.after_one())
-        call = modules.reading_weights(fn, of_module)
+        kind = FusedMethod if inspect.ismethod(fn) else FusedModule
+        call = kind(_programs(name, parameters, backend, static, options), module)
     return functools.update_wrapper(call, fn, updated=())
 
 
 def _fused(
-    fn: Callable[..., Any], name: str, backend: Backend | None, static: Static
-) -> Callable[..., Any]:
-    @functools.partial(jax.jit, static_argnums=static.numbers, static_argnames=static.names)
+    fn: Callable[..., Any],
+    name: str,
+    parameters: inspect.Signature,
+    backend: Backend | None,
+    static: Static,
+    options: dict[str, Any],
+) -> Fused[..., Any]:
     def fused(*args: Any, **kwargs: Any) -> Any:
-        args, kwargs = static.map_others(_as_traced, args, kwargs)
+        args, kwargs = static.map_others(warm.as_traced, args, kwargs)
         arrays = [x for x in jax.tree.leaves((args, kwargs)) if isinstance(x, Array)]
 
         def run() -> Any:
@@ -96,28 +118,32 @@ def _fused(
         with chain(f"fuse({describe(arrays)}) of {name}") as record:
             if backend != "xla" and not (record.for_report or compat.seeks_culprit()):
                 return stage(run, backend, record.log)
-            record.log.obstacles.append("implementation is 'xla'")
-            return run()
+            record.log.leave_to_xla("implementation is 'xla'")
+            # Inlined steps would lose their source lines, which a report gives.
+            return jax.jit(run)() if record.for_report else run()
 
-    def call(*args: Any, **kwargs: Any) -> Any:
-        args, kwargs = static.map_others(_as_argument, args, kwargs)
-        return fused(*args, **kwargs)
-
-    return call
-
-
-def _as_argument(leaf: Any) -> Any:
-    if not arguments.is_foreign(leaf):
-        return leaf
-    # `jax.jit` narrows the result of `np.sqrt(2.0)` or `np.prod(shape)` as it does a Python number.
-    is_number = isinstance(leaf, np.generic)
-    leaf = arguments.from_foreign("fuse: an argument", leaf)
-    if is_number and (leaf.dtype.kind in "fc" or leaf == leaf.astype(_narrow(leaf.dtype))):
-        return leaf.astype(_narrow(leaf.dtype))
-    arguments.refuse_narrowing("fuse", "an argument", leaf.dtype)
-    return leaf
+    # JAX reads these to infer numbers from names, and for its errors and the lowered module.
+    fused.__name__ = fused.__qualname__ = name
+    vars(fused).update(__wrapped__=fn, __signature__=parameters)
+    return Fused(jax.jit(fused, **static.options, **options), static)
 
 
-def _as_traced(leaf: Any) -> Any:
-    """With `jax.disable_jit`, a function of NumPy arrays would run in NumPy, and leave no chain."""
-    return jax.numpy.asarray(leaf) if isinstance(leaf, np.ndarray | np.generic) else leaf
+def _programs(
+    name: str,
+    parameters: inspect.Signature,
+    backend: Backend | None,
+    static: Static,
+    options: dict[str, Any],
+) -> Programs:
+    weights = inspect.Parameter("_weights", inspect.Parameter.POSITIONAL_ONLY)
+    longer = parameters.replace(parameters=[weights, *parameters.parameters.values()])
+
+    def make(count: int) -> Fused[..., Any]:
+        traced, _ = static.others(range(count), {})
+        shifted = jit_options.after_weights(options, len(traced))
+        return _fused(modules.Module.__call__, name, longer, backend, static.after_one(), shifted)
+
+    def hold(module: modules.Module) -> Fused[..., Any]:
+        return _fused(module, name, parameters, backend, static, options)
+
+    return Programs(make, hold)

@@ -13,60 +13,100 @@ import numpy as np
 from jax.tree_util import Partial
 
 from jax_ops._errors import UnsupportedError
+from jax_ops._kernels import compat
 from jax_ops._kernels.ir.source import call_for_user
 
 
+@functools.lru_cache
+def _is_no_array(kind: type) -> bool:
+    return not issubclass(kind, jax.Array | jax.core.Tracer | np.ndarray | jax.ShapeDtypeStruct)
+
+
 @jax.tree_util.register_dataclass
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class Module:
     """A callable pytree as an argument for `jax.jit`: only its arrays are traced.
 
     The `others` have their `spellings` in the cache key too, as 1 equals 1.0 and 0.0 equals -0.0.
     """
 
-    arrays: dict[int, Any]
+    arrays: list[Any]
     others: tuple[tuple[int, Any], ...] = field(metadata={"static": True})
     spellings: tuple[str, ...] = field(metadata={"static": True})
     structure: Any = field(metadata={"static": True})
 
     @classmethod
     def of(cls, fn: Any) -> Self:
-        leaves, structure = jax.tree.flatten(fn)
-        arrays = {i: x for i, x in enumerate(leaves) if isinstance(x, jax.Array | np.ndarray)}
-        others = tuple(pair for pair in enumerate(leaves) if pair[0] not in arrays)
+        leaves, structure = jax.tree_util.tree_flatten(fn)
+        if not any(map(_is_no_array, map(type, leaves))):
+            return cls(leaves, (), (), structure)
+        kinds = set(filter(_is_no_array, map(type, leaves)))
+        arrays = [None if type(x) in kinds else x for x in leaves]
+        others = tuple(pair for pair in enumerate(leaves) if type(pair[1]) in kinds)
         spellings = tuple(repr(x) for _, x in others if isinstance(x, Number | np.generic))
         return cls(arrays, others, spellings, structure)
 
+    def copy(self) -> Any:
+        others = dict(self.others)
+        return self.structure.unflatten([others.get(i, x) for i, x in enumerate(self.arrays)])
+
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        leaves = [leaf for _, leaf in sorted([*self.arrays.items(), *self.others])]
-        copy = self.structure.unflatten(leaves)
-        return _unless_it_changes(copy, lambda: copy(*args, **kwargs))
+        return _unless_it_changes(self.copy(), lambda module: module(*args, **kwargs))
 
 
-def _unless_it_changes(module: Any, call: Callable[[], Any]) -> Any:
-    """The results of `call`, which works on a copy of the user's module."""
+def _unless_it_changes(module: Any, call: Callable[[Any], Any]) -> Any:
+    """The results of `call` on `module`, which is a copy of the user's module."""
 
     def is_module(x: Any) -> bool:
         return x is module
 
     before, structure = jax.tree.flatten(module)
-    results = call()
+    results = call(module)
+    if any(map(is_module, jax.tree.leaves(results, is_module))):
+        return results
     after, changed = jax.tree.flatten(module)
-    is_same = operator.eq(changed, structure) and all(map(operator.is_, before, after))
-    if not (is_same or any(map(is_module, jax.tree.leaves(results, is_module)))):
-        raise UnsupportedError(
-            "fuse: the module changes its own state when it is called, and the change would "
-            "be lost. Fuse a function inside its __call__, or put it in evaluation mode."
-        )
-    return results
+    if operator.eq(changed, structure):
+        is_untouched = all(map(operator.is_, before, after))
+        if is_untouched or _hands_back(Module.of(jax.tree.unflatten(structure, before)), call):
+            return results
+    raise UnsupportedError(
+        "fuse: the module changes its own state when it is called, and the change would "
+        "be lost. Fuse a function inside its __call__, or put it in evaluation mode."
+    )
+
+
+def _hands_back(module: Module, call: Callable[[Any], Any]) -> bool:
+    """Whether `call` only replaces weights by themselves, as `nnx.remat` and `nnx.jit` do."""
+
+    def afterwards(module: Module) -> Module:
+        call(copy := module.copy())
+        return Module.of(copy)
+
+    traced, after = jax.make_jaxpr(afterwards, return_shape=True)(module)
+    sources = _sources(traced)
+    is_alike = operator.eq(jax.tree.structure(after), jax.tree.structure(module))
+    return is_alike and sources == list(range(len(sources)))
+
+
+def _sources(traced: Any) -> list[int | None]:
+    """For each result of a jaxpr, the number of the argument that it is, if it is one."""
+    jaxpr, _ = compat.open_jaxpr(traced)
+    known: dict[int, int | None] = {id(x): number for number, x in enumerate(jaxpr.invars)}
+    for step in jaxpr.eqns:
+        if step.primitive.name in ("jit", "checkpoint", "remat2"):
+            for x, source in zip(step.outvars, _sources(step.params["jaxpr"]), strict=True):
+                known[id(x)] = None if source is None else known.get(id(step.invars[source]))
+    return [known.get(id(x)) for x in jaxpr.outvars]
 
 
 def call_keeping_state(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Call `fn`. If it is a method of its first argument, it may not change that unseen."""
-    call, name = functools.partial(call_for_user, fn, *args, **kwargs), getattr(fn, "__name__", "")
+    name = getattr(fn, "__name__", "")
     members = (vars(own).get(name) for x in args[:1] for own in type(x).__mro__)
     is_method = any(m and inspect.unwrap(m) is inspect.unwrap(fn) for m in members)
-    return _unless_it_changes(args[0], call) if is_method else call()
+    if not is_method:
+        return call_for_user(fn, *args, **kwargs)
+    return _unless_it_changes(args[0], lambda own: call_for_user(fn, own, *args[1:], **kwargs))
 
 
 def holder(fn: Any) -> Any:
@@ -76,16 +116,3 @@ def holder(fn: Any) -> Any:
     elif isinstance(fn, functools.partial):
         return None  # it cannot change, and its arguments may have to stay concrete
     return fn if any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(fn)) else None
-
-
-def reading_weights(fn: Any, call: Callable[..., Any]) -> Callable[..., Any]:
-    """`call` with a first argument: the `Module` of `fn` as it is at the time.
-
-    For a module this is a pytree, so that gradients and optimisers find the weights. For a method
-    it is not, because the object may keep it as an attribute and would then contain itself.
-    """
-
-    def run(module: Any, /, *args: Any, **kwargs: Any) -> Any:
-        return call(Module.of(module), *args, **kwargs)
-
-    return (functools.partial if inspect.ismethod(fn) else Partial)(run, holder(fn))

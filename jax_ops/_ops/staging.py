@@ -5,11 +5,14 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import numpy as np
 from jax import Array
+from jax.extend.core import jaxpr_as_fun
 
 from jax_ops._chips import survey, target
 from jax_ops._errors import UnsupportedError
 from jax_ops._kernels import compat
+from jax_ops._kernels.chains import call as fused
 from jax_ops._kernels.chains.compiler import Compiler
 from jax_ops._kernels.chains.log import Log
 from jax_ops._kernels.dispatch.job import Backend
@@ -21,32 +24,38 @@ def stage(call: Callable[[], Any], backend: Backend | None, log: Log) -> Any:
     traced, results = jax.make_jaxpr(call, return_shape=True)()
     # The arguments count as captured. All are operands, as any may be being differentiated.
     jaxpr, captured = compat.open_jaxpr(traced)
-    plain = jax.make_jaxpr(functools.partial(_evaluate, jaxpr))(*captured)
+    operands = [x for x in captured if not isinstance(x, np.ndarray)]
+    plain = jax.make_jaxpr(functools.partial(_evaluate, jaxpr, captured))(*operands)
     compiler = Compiler(backend, log)
-    try:
-        outputs = compiler.whole(plain, *captured)
-    except Inexpressible as error:
-        _note_or_refuse(plain, list(dict.fromkeys(map(str, error.args))), backend, log)
-        outputs = compiler.in_parts(plain, *captured)
+    if backend and not _is_one_kernel(plain, compiler):
+        outputs = jaxpr_as_fun(plain)(*operands)
+    else:
+        outputs = fused.bind(plain, compiler, *operands)
     if target.current() and not plain.effects:  # kernels hold no marks
-        survey.repeat_marks(plain, *jax.lax.stop_gradient(list(captured)))
+        survey.repeat_marks(plain, *jax.lax.stop_gradient(operands))
     return jax.tree.unflatten(jax.tree.structure(results), outputs)
 
 
-def _evaluate(jaxpr: Any, *constants: Array) -> list[Array]:
-    return jax.core.eval_jaxpr(jaxpr, constants)
+def _evaluate(jaxpr: Any, captured: Sequence[Any], *operands: Array) -> list[Array]:
+    """A NumPy array stays a constant, so that the compiler can read it if it is an index."""
+    given = iter(operands)
+    return jax.core.eval_jaxpr(
+        jaxpr, [x if isinstance(x, np.ndarray) else next(given) for x in captured]
+    )
 
 
-def _note_or_refuse(
-    plain: Any, obstacles: Sequence[str], backend: Backend | None, log: Log
-) -> None:
+def _is_one_kernel(plain: Any, compiler: Compiler) -> bool:
+    """True, or raise. Only on an empty array may a named implementation have nothing to do."""
     if any(0 in getattr(x, "shape", ()) for x in (*plain.in_avals, *plain.out_avals)):
         # On these `jnp.where` ignores its arguments, which leaves no chain to read.
-        log.obstacles.append("an empty array")
-    elif backend is None:
-        log.obstacles += obstacles
-    else:
+        compiler.log.leave_to_xla("an empty array")
+        return False
+    try:
+        compiler.check(plain)
+    except Inexpressible as error:
+        obstacles = "; ".join(dict.fromkeys(map(str, error.args)))
         raise UnsupportedError(
-            f"fuse: implementation {backend!r} cannot express {'; '.join(obstacles)}. "
+            f"fuse: implementation {compiler.implementation!r} cannot express {obstacles}. "
             "Move it out of the function, or pass implementation=None."
         ) from None
+    return True

@@ -56,13 +56,13 @@ def test_a_program_prints_its_views_positions_options_and_column_reductions():
     ("function", "words"),
     [
         (jax.grad(lambda x: ops.fuse(jax.nn.gelu)(x).sum()), "kernel (backward)\n  row program"),
-        (ops.fuse(lambda x: x * 1j), "xla, step by step\n  row program"),
+        (ops.fuse(lambda x: x * 1j, implementation="native"), "xla, step by step\n  row program"),
         (ops.fake_quantize, "kernel\n  row program"),
         (ops.fuse(lambda x: x.reshape(32, 2, 32).max(-1) / x.sum(-1).reshape(32, 1)), "groups: v"),
     ],
     ids=["backward", "replay", "operator", "groups"],
 )
-def test_other_programs(function, words):
+def test_other_programs(function, words, kernels_at_any_cost):
     assert words in ops.plan(function, X).explain()
 
 
@@ -73,7 +73,7 @@ def test_a_plan_with_no_row_program_explains_itself_by_printing():
 
 @pytest.mark.sampled
 @pytest.mark.parametrize("seed", range(20))
-def test_every_name_in_a_random_program_is_defined_before_it_is_used(seed):
+def test_every_name_in_a_random_program_is_defined_before_it_is_used(seed, kernels_at_any_cost):
     function, arrays = draw(seed)
     fused = ops.fuse(lambda *arrays: function(jnp, *arrays))
     for paragraph in ops.plan(pulled_back(fused), *arrays).explain().split("\n\n")[1:]:

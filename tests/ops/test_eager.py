@@ -23,7 +23,7 @@ SHAPE = (1031, 1024)
 def kernels(monkeypatch):
     """A list that gains an entry for each kernel that is generated."""
     made, run = [], call.run
-    monkeypatch.setattr(call, "run", lambda *args: made.append(args[0]) or run(*args))
+    monkeypatch.setattr(call, "run", lambda *xs, **named: made.append(xs[0]) or run(*xs, **named))
     jax.clear_caches()
     return made
 

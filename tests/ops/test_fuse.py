@@ -143,7 +143,7 @@ def test_max_and_min_keep_every_nan_that_they_keep_unfused(shape, implementation
     assert_same(ours, x.max(axis))
 
 
-def test_nested_functions_are_one_job_whichever_was_traced_first(rng):
+def test_nested_functions_are_one_job_whichever_was_traced_first(rng, kernels_at_any_cost):
     x, gain = whole_numbers(rng, 4, 4), whole_numbers(rng, 4)
     first, second = jax.jit(ops.fuse(centre)), jax.jit(ops.fuse(centre))
     first(x, gain)

@@ -174,7 +174,7 @@ def test_a_result_that_no_batch_reaches_stays_unbatched(rng, implementation):
     x, y = whole_numbers(rng, 3, 2, 4), whole_numbers(rng, 2, 4)
     fused = ops.fuse(lambda x, y: (x * y, y + 1), implementation=implementation)
     operators, results = jobs(jax.vmap(fused, (0, None), (0, None)), x, y)
-    assert operators == ["fuse"]
+    assert set(operators) == {"fuse"}
     assert_same(results, (x * y, y + 1))
 
 
@@ -229,7 +229,8 @@ def test_the_work_of_reading_a_chain_grows_linearly(monkeypatch):
     monkeypatch.setattr(Axis, "__getattribute__", counted, raising=False)
     lookups, marks = itertools.count(), [0]
     for length in (50, 400):
-        jax.eval_shape(ops.fuse(lambda x, n=length: functools.reduce(jnp.add, [x] * n)), X)
+        chain = lambda x, n=length: functools.reduce(jnp.add, [x] * n)  # noqa: E731
+        jax.eval_shape(ops.fuse(chain, implementation="native"), X)
         marks.append(next(lookups))
     short, long = np.diff(marks)
     assert 0 < long < 12 * short

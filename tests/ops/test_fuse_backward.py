@@ -115,7 +115,7 @@ def test_a_custom_backward_rule_becomes_the_kernel(rng):
     assert_same(back(x, gain, g), (np.clip(2 * g * gain, -5, 5), (2 * g * (x + 1)).max(0)))
 
 
-def test_a_checkpoint_around_it_saves_only_the_inputs(rng):
+def test_a_checkpoint_around_it_saves_only_the_inputs(rng, kernels_at_any_cost):
     piece = PIECES["rms_norm"]
     arrays = piece.sample(rng, 40, 64, f32)
     checkpointed = jax.checkpoint(ops.fuse(piece.function))

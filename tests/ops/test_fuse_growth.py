@@ -32,12 +32,12 @@ ALONG_ONE_AXIS = {
 
 
 @pytest.mark.parametrize("name", ALONG_ONE_AXIS)
-def test_tracing_does_not_depend_on_the_size(name):
+def test_lowering_does_not_depend_on_the_size(name):
     """Anything for each element, in Python or on the device, would take gigabytes."""
     specs = jax.ShapeDtypeStruct((2**29, 8), f32), jax.ShapeDtypeStruct((2**29,), np.int32)
     tracemalloc.start()
     try:
-        jax.eval_shape(ops.fuse(ALONG_ONE_AXIS[name]), *specs)
+        ops.fuse(ALONG_ONE_AXIS[name]).lower(*specs)
         assert tracemalloc.get_traced_memory()[1] < 2**24
     finally:
         tracemalloc.stop()
@@ -75,7 +75,7 @@ def test_a_long_chain_is_cut_at_its_reductions_into_kernels_that_it_reuses(rng):
             x = jnp.tanh(x - x.max(-1, keepdims=True)) * 0.5 + x * 0.5
         return x
 
-    x, fused = rng.standard_normal((64, 64), f32), ops.fuse(layers)
+    x, fused = rng.standard_normal((128, 512), f32), ops.fuse(layers)
     assert 0 < sum(kernel_steps(fused, x)) < 30
     assert_near(fused(x), in_float64(layers, x))
 
@@ -89,7 +89,7 @@ def test_leaves_of_one_shape_share_a_kernel(rng, monkeypatch):
 
     built, build = [], call.build
     monkeypatch.setattr(call, "build", lambda *args: built.append(args) or build(*args))
-    trees = [[rng.standard_normal((64, 64), f32) for _ in range(30)] for _ in range(2)]
+    trees = [[rng.standard_normal((128, 256), f32) for _ in range(30)] for _ in range(2)]
     trees.append(optimiser.init(trees[0]))
     program = jax.jit(ops.fuse(step)).lower(*trees).compile()
     assert generated_kernels(program) >= 30 > 3 >= len(built)
@@ -106,8 +106,8 @@ def test_every_layer_of_a_model_gets_a_kernel(growth):
         return x
 
     widths = [128 + growth * i for i in range(21)]
-    x, *weights = (jax.ShapeDtypeStruct(s, f32) for s in itertools.pairwise([64, *widths]))
+    x, *weights = (jax.ShapeDtypeStruct(s, f32) for s in itertools.pairwise([1024, *widths]))
     with routing.watch() as routes:
         text = jax.jit(ops.fuse(model)).lower(x, weights).as_text()
-    assert len({route.job for route in routes}) == (20 if growth else 1)
+    assert len({route.work for route in routes}) == (20 if growth else 1)
     assert "stablehlo.rsqrt" not in text

@@ -61,12 +61,12 @@ def test_kernels_serve_the_chains_in_both_directions(rng, function, kernels):
 
 def test_each_large_leaf_of_a_tree_gets_a_kernel(rng):
     def step(weights, gradients, rate):
-        return jax.tree.map(lambda w, g: w - rate * jnp.sign(g), weights, gradients)
+        return jax.tree.map(lambda w, g: w - rate * jnp.log1p(g * g), weights, gradients)
 
-    trees = [[rng.standard_normal(s, f32) for s in [(70, 90), (5000,), 7]] for _ in range(2)]
+    trees = [[rng.standard_normal(s, f32) for s in [(270, 290), (90000,), 7]] for _ in range(2)]
     program = jax.jit(ops.fuse(step)).lower(*trees, 0.5).compile()
     assert generated_kernels(program) == 2
-    assert_same(program(*trees, 0.5), step(*trees, 0.5))
+    assert_near(program(*trees, 0.5), in_float64(step, *trees, f32(0.5)))
 
 
 def test_a_checkpoint_inside_still_holds_back_its_recomputation(rng):
@@ -83,8 +83,7 @@ def test_a_checkpoint_inside_still_holds_back_its_recomputation(rng):
 @pytest.mark.parametrize(
     "seed", [*range(12), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(12, 80))]
 )
-def test_random_functions_and_their_gradients(seed, monkeypatch):
-    monkeypatch.setattr("jax_ops._kernels.chains.pieces.FEWEST_ELEMENTS", 1)
+def test_random_functions_and_their_gradients(seed, kernels_at_any_cost):
     function, arrays = random_rows.draw(seed)
     plain = functools.partial(function, jnp)
     results, gradients = jax.jit(random_rows.pulled_back(ops.fuse(plain)))(*arrays)

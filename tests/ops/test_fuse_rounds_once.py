@@ -21,11 +21,6 @@ pytestmark = pytest.mark.usefixtures("native")
 f32 = np.float32
 
 
-@pytest.fixture
-def kernels_at_any_size(monkeypatch):
-    monkeypatch.setattr("jax_ops._kernels.chains.pieces.FEWEST_ELEMENTS", 1)
-
-
 def assert_right_for_each(fused, plain, trials):
     expected = in_float64(jax.vmap(plain), *map(np.stack, zip(*trials, strict=True)))
     for i, arrays in enumerate(trials):
@@ -86,7 +81,7 @@ SEAMS = {
 
 
 @pytest.mark.parametrize("name", SEAMS)
-def test_xla_and_the_kernel_never_both_compute_a_value(rng, name, kernels_at_any_size):
+def test_xla_and_the_kernel_never_both_compute_a_value(rng, name, kernels_at_any_cost):
     trials = [[rng.uniform(0.5, 2, s).astype(f32) for s in [(6, 32), 6, 32]] for _ in range(12)]
     with routing.watch() as routes:
         assert_right_for_each(ops.fuse(SEAMS[name]), SEAMS[name], trials)
@@ -188,7 +183,7 @@ def test_a_value_that_is_not_sharded_beside_rows_that_are(rng, mesh):
         *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(35, 200)),
     ],
 )
-def test_random_thresholds_and_their_gradients(seed, kernels_at_any_size):
+def test_random_thresholds_and_their_gradients(seed, kernels_at_any_cost):
     function, trials = random_thresholds.draw(seed)
     assert len(trials) > 4
     assert_right_for_each(ops.fuse(function), function, trials)

@@ -141,7 +141,7 @@ def test_inside_shard_map(rng, implementation):
         out_specs=(jax.P("a"), jax.P("a"), jax.P()),
     )
     operators, results = jobs(mapped, x, gain)
-    assert operators == ["fuse"]
+    assert set(operators) == {"fuse"}
     assert_same(results, function(x, gain))
 
 

@@ -14,8 +14,6 @@ from jax_ops._kernels.cpu.rows import call
 from jax_ops._kernels.dispatch.job import Place
 from jax_ops._kernels.formats import nbytes
 from jax_ops._kernels.jobs.fusion import Fusion
-from jax_ops._kernels.passes.shapes import Geometry
-from jax_ops._kernels.xla.replay import from_kernel
 from tests.support.fusing import read
 from tests.support.processes import ROOT
 
@@ -63,11 +61,11 @@ def run_image(kernel, operands, target):
 def run(function, operands, target):
     """The leaves of the function's result, with its kernel run outside JAX."""
     reading, inputs, operands = read(function, *operands)
-    geometry = Geometry(Fusion(reading.program).simplified, [x.shape for x in operands])
+    geometry = call.geometry_of(Fusion(reading.program).simplified, operands)
     kernel = call.build(geometry, target)
     alone, shared = run_image(kernel, [operands[i] for i in kernel.inputs], target)
     arrays = []
     for one, other, _ in zip(alone, shared, reading.program.results, strict=False):
         assert one.tobytes() == other.tobytes(), "threads or alignment changed a result"
         arrays.append(jnp.asarray(one))
-    return reading.finish(inputs, from_kernel(geometry, Place(None), arrays))
+    return reading.finish(inputs, call.finish(geometry, Place(None), kernel, arrays))

@@ -27,6 +27,10 @@ class TooLong(Inexpressible):
     """A chain's kernel would cost more than is allowed."""
 
 
+def _cost(program: RowProgram) -> float:
+    return costs.to_compile(program.steps, len(program.inputs) + len(program.outputs))
+
+
 class Allowance:
     """What is left for a function of this `length`. A named implementation has no limit."""
 
@@ -34,6 +38,7 @@ class Allowance:
         self._left = math.inf if implementation else _BASE + _PER_STEP * length
         self._most = math.inf if implementation else _MOST_FOR_ONE
         self._read = 0
+        self._paid: set[RowProgram] = set()
 
     @property
     def is_spent(self) -> bool:
@@ -51,12 +56,17 @@ class Allowance:
         self._read = max(steps, self._read)
         return steps * costs.STEP < 2 * self._most
 
-    def compile(self, program: RowProgram) -> None:
-        """Pay for a kernel. Cuts and joins may have made it longer than its chain."""
-        cost = costs.to_compile(program.steps, len(program.inputs) + len(program.outputs))
+    def admit(self, program: RowProgram) -> None:
+        """Raise if a kernel could not be paid for. Cuts may have made it longer than its chain."""
         self.has_room(len(program.steps))
-        self._require(cost)
-        self._left -= cost - (_PER_REDUCING_LOOP if program.reduces else _PER_LOOP)
+        self._require(_cost(program))
+
+    def compile(self, program: RowProgram) -> None:
+        """Pay for a kernel, unless that is done."""
+        if program not in self._paid:
+            self._require(_cost(program))
+            self._paid.add(program)
+            self._left -= _cost(program) - (_PER_REDUCING_LOOP if program.reduces else _PER_LOOP)
 
     def _require(self, cost: float) -> None:
         if cost > min(self._left, self._most):

@@ -1,127 +1,170 @@
-"""A call that runs one jaxpr and is transformed as another, which gives the same results.
+"""The call of a fused function. It holds the user's own jaxpr, and is compiled when it is lowered.
 
-`fast` holds kernels. `plain` is the user's function, with its custom derivatives and its checks,
-so each transformation does here what it does under `jax.jit`. What it makes of `plain` is a chain
-again, which `recompile` gives kernels of its own.
+So each transformation does here what it does under `jax.jit`, and the kernels are chosen for what
+finally runs: on its platform, with its batch, and without the results that nothing uses.
 """
 
+import functools
 from collections.abc import Sequence
-from typing import Any, Protocol
+from dataclasses import replace
+from typing import Any
 
 import jax
-from jax import Array
+from jax import Array, lax
 from jax.extend.core import Primitive, jaxpr_as_fun
 from jax.interpreters import ad, batching, mlir
 
 from jax_ops._kernels import compat
-from jax_ops._kernels.chains import derivative
-from jax_ops._kernels.dispatch.job import Backend
-from jax_ops._kernels.ir.jaxprs import FUSED_CALL
-from jax_ops._kernels.jobs.fusion import Role
+from jax_ops._kernels.chains import derivative, site
+from jax_ops._kernels.chains.compiler import Compiler, compiled
+from jax_ops._kernels.dispatch import bodies
+from jax_ops._kernels.ir import jaxprs
 
-fused_call_p = Primitive(FUSED_CALL)
+fused_call_p = Primitive(jaxprs.FUSED_CALL)
 fused_call_p.multiple_results = True
+compat.show_devices_to_lowering(fused_call_p)
 
 
-class Recompile(Protocol):
-    def __call__(self, jaxpr: Any, *operands: Array, role: Role | None = None) -> list[Array]:
-        """The results of a closed jaxpr, as a fused call that keeps its role or has this one."""
+def bind(jaxpr: Any, compiler: Compiler, *operands: Any) -> list[Array]:
+    """The results of a closed jaxpr."""
+    if compat.has_state(jaxpr):
+        compiler.log.leave_to_xla("a ref, or another value that is no array")
+        return jaxpr_as_fun(jaxpr)(*operands)
+    if not (jaxpr.out_avals or jaxpr.effects):
+        return []
+    return fused_call_p.bind(*operands, call_jaxpr=jaxpr, compiler=compiler)
 
-    def lowered(self) -> None:
-        """Learn that a call which it made is a part of a program."""
 
-    def bypassed(self, transformation: str) -> None:
-        """Learn that a transformation has dropped such a call's kernels."""
-
-
-def bind(
-    *operands: Array, plain: Any, fast: Any, implementation: Backend | None, recompile: Recompile
-) -> list[Array]:
-    """The results of two closed jaxprs of the same types."""
-    params = {
-        "plain": plain,
-        "fast": fast,
-        "implementation": implementation,
-        "recompile": recompile,
-    }
-    return fused_call_p.bind(*operands, **params)
+def _transformed(compiler: Compiler) -> Compiler:
+    return replace(compiler, role=compiler.role or "forward")
 
 
 def _batch(
-    axis_data: Any, operands: Sequence[Array], axes: Any, **params: Any
+    axis_data: Any, operands: Sequence[Array], axes: Any, call_jaxpr: Any, compiler: Compiler
 ) -> tuple[list[Array], Sequence[int | None]]:
-    if all(axis is None for axis in axes):
-        results = bind(*operands, **params)
-        return results, [None] * len(results)
-    batched, result_axes = compat.batch_jaxpr2(params["plain"], axis_data, tuple(axes))
-    return params["recompile"](batched, *operands), result_axes
+    if all(axis is None for axis in axes) and not call_jaxpr.effects:
+        return bind(call_jaxpr, compiler, *operands), [None] * len(call_jaxpr.out_avals)
+    batched, result_axes = compat.batch_jaxpr2(call_jaxpr, axis_data, tuple(axes))
+    return bind(batched, _transformed(compiler), *operands), result_axes
 
 
 def _jvp(
-    operands: Sequence[Array],
-    tangents: Sequence[Any],
-    *,
-    plain: Any,
-    implementation: Backend | None,
-    recompile: Recompile,
-    **_: Any,
+    operands: Sequence[Array], tangents: Sequence[Any], call_jaxpr: Any, compiler: Compiler
 ) -> tuple[list[Array], list[Any]]:
-    """Two calls, of which only the second takes tangents. So reverse mode stages that one whole."""
     # Only what is really differentiated is perturbed: a quantised side input must not raise.
     moving = [not isinstance(tangent, ad.Zero) for tangent in tangents]
-    split = derivative.split(plain, moving, implementation)
-    forward = recompile(split.forward, *operands, role="forward rule" if split.by_rule else None)
-    known = [*operands, *forward]
-    arguments = *(known[i] for i in split.saved), *(t for t in tangents if type(t) is not ad.Zero)
-    linear = recompile(split.linear, *arguments, role="tangents") if split.linear.out_avals else []
-    sources = iter(forward), iter(linear)
-    flat = [next(sources[is_linear]) for is_linear in split.is_linear]
-    results, found = flat[: len(split.moved)], iter(flat[len(split.moved) :])
-    zeros = (ad.Zero(aval.to_tangent_aval()) for aval in plain.out_avals)
-    return results, [next(found) if m else zero for m, zero in zip(split.moved, zeros, strict=True)]
+    jvp, moved = compat.jvp_jaxpr(call_jaxpr, moving, False)
+    before = compiler.role or "forward", derivative.arithmetic(call_jaxpr)
+    given = (tangent for tangent, moves in zip(tangents, moving, strict=True) if moves)
+    flat = bind(jvp, replace(compiler, role="tangents", before=before), *operands, *given)
+    results, found = flat[: len(moved)], iter(flat[len(moved) :])
+    zeros = (ad.Zero(aval.to_tangent_aval()) for aval in call_jaxpr.out_avals)
+    return results, [next(found) if m else zero for m, zero in zip(moved, zeros, strict=True)]
+
+
+def _forward(compiler: Compiler, jaxpr: Any) -> Compiler:
+    """For the known part of a call. A custom rule may give it arithmetic of its own."""
+    if not compiler.before:
+        return compiler
+    role, arithmetic = compiler.before
+    by_rule = derivative.arithmetic(jaxpr) - arithmetic
+    return replace(compiler, role="forward rule" if by_rule else role, before=None)
+
+
+def _partial_eval(trace: Any, *tracers: Any, call_jaxpr: Any, compiler: Compiler) -> list[Any]:
+    unknowns = tuple(not tracer.is_known() for tracer in tracers)
+    split = derivative.split(call_jaxpr, unknowns, compiler.implementation, bool(compiler.before))
+    known = [tracer.pval.get_known() for tracer in tracers if tracer.is_known()]
+    results = bind(split.known, _forward(compiler, split.known), *known)
+    available, later = [*known, *results], []
+    if split.later.out_avals or split.later.effects:
+        operands = [*(available[i] for i in split.saved), *(t for t in tracers if not t.is_known())]
+        params = {"call_jaxpr": split.later, "compiler": replace(compiler, before=None)}
+        later = trace.default_process_primitive(fused_call_p, operands, params)
+    sources = iter(results), iter(later)
+    return [next(sources[is_later]) for is_later in split.is_later]
+
+
+def _under_remat(known: dict[str, Any], staged: dict[str, Any]) -> tuple[dict[str, Any], ...]:
+    return known | {"compiler": _forward(known["compiler"], known["call_jaxpr"])}, staged
 
 
 def _transpose(
-    cotangents: Sequence[Any], *operands: Any, plain: Any, recompile: Recompile, **_: Any
+    cotangents: Sequence[Any], *operands: Any, call_jaxpr: Any, compiler: Compiler
 ) -> list[Any]:
-    linear = {i: x.aval for i, x in enumerate(operands) if ad.is_undefined_primal(x)}
-    known = {i: x for i, x in enumerate(operands) if i not in linear}
+    is_linear = tuple(map(ad.is_undefined_primal, operands))
     live = {i: x for i, x in enumerate(cotangents) if not isinstance(x, ad.Zero)}
     if not live:
         return [None] * len(operands)
-
-    def transposed(known: dict[int, Array], live: dict[int, Array]) -> dict[int, Array]:
-        def of_linear(values: dict[int, Array]) -> dict[int, Array]:
-            results = jaxpr_as_fun(plain)(*(x for _, x in sorted((known | values).items())))
-            return {i: results[i] for i in live}
-
-        return jax.linear_transpose(of_linear, linear)(live)[0]
-
-    jaxpr = jax.make_jaxpr(transposed)(known, live)
-    results = recompile(jaxpr, *known.values(), *live.values(), role="backward")
-    found = dict(zip(linear, results, strict=True))
-    return [found.get(i) for i in range(len(operands))]
+    types = tuple((i, jax.typeof(x)) for i, x in live.items())
+    jaxpr = derivative.transposed(call_jaxpr, is_linear, types)
+    known = (x for x in operands if not ad.is_undefined_primal(x))
+    backward = replace(compiler, role="backward", before=None)
+    results = iter(bind(jaxpr, backward, *known, *live.values()))
+    return [next(results) if own else None for own in is_linear]
 
 
-def _for_checkify(plain: Any, recompile: Recompile, **_: Any) -> Any:
-    recompile.bypassed("checkify")
-    return plain
+def _for_checkify(call_jaxpr: Any, compiler: Compiler) -> Any:
+    compiler.log.leave_to_xla("checkify, which takes the function as it was written")
+    return call_jaxpr
 
 
-def _lower(ctx: Any, *operands: Any, fast: Any, recompile: Recompile, **_: Any) -> Any:
-    recompile.lowered()
-    return compat.lower_call(ctx, operands, fast)
+def _as_one_call(body: Any, compiler: Compiler) -> Any:
+    if not compat.open_jaxpr(body)[0].eqns or compat.has_state(compat.closed(body)):
+        return body
+    return compat.as_one_equation(
+        body, fused_call_p, call_jaxpr=compat.closed(body), compiler=compiler
+    )
+
+
+def _lower(ctx: Any, *operands: Any, call_jaxpr: Any, compiler: Compiler) -> Any:
+    own = site.of_module(ctx, "body") if compiler.is_body else site.of_call(ctx, operands)
+    fast = compiled(call_jaxpr, compiler, own, _as_one_call)
+    return compat.lower_call(ctx, operands, fast or call_jaxpr)
+
+
+def _lower_as_written(ctx: Any, *operands: Any, call_jaxpr: Any, compiler: Compiler) -> Any:
+    compiler.log.leave_to_xla("the body of a scatter or a reduction, which takes no kernel")
+    return compat.lower_call(ctx, operands, call_jaxpr)
+
+
+def _lower_loop(usual: Any, ctx: Any, *operands: Any, body_jaxpr: Any, **params: Any) -> Any:
+    """JAX lowers a scan as this loop too. A body that calls a fused function is compiled whole.
+
+    A call alone cannot tell what the loop carries, what is invariant, or who its neighbours are.
+    """
+    calls = (e for e in jaxprs.equations_in(body_jaxpr) if e.primitive is fused_call_p)
+    if any(call.params["compiler"].implementation is None for call in calls):
+        constants, count = params["body_nconsts"], len(body_jaxpr.out_avals)
+        # With a batch of conditions, the old values are needed after the body.
+        is_batched = params["cond_jaxpr"].out_avals[0].shape
+        homes = () if is_batched else tuple((i, constants + i) for i in range(count))
+        own = site.of_module(ctx, "loop", homes=homes, invariant=constants)
+        body_jaxpr = compiled(body_jaxpr, None, own, _as_one_call) or body_jaxpr
+    return usual(ctx, *operands, body_jaxpr=body_jaxpr, **params)
 
 
 @fused_call_p.def_impl
-def _run_eagerly(*operands: Array, plain: Any, fast: Any, **_: Any) -> list[Array]:
-    return jaxpr_as_fun(plain if compat.seeks_culprit() else fast)(*operands)
+def _run_eagerly(*operands: Array, call_jaxpr: Any, compiler: Compiler) -> list[Array]:
+    if compat.seeks_culprit():
+        return jaxpr_as_fun(call_jaxpr)(*operands)
+    with jax.disable_jit(False):
+        return jax.jit(functools.partial(bind, call_jaxpr, compiler))(*operands)
 
 
-fused_call_p.to_lojax = lambda *operands, fast, **_: jaxpr_as_fun(fast)(*operands)  # type: ignore
-fused_call_p.def_abstract_eval(lambda *_, plain, **__: plain.out_avals)
+fused_call_p.is_high = lambda *_, call_jaxpr, **__: call_jaxpr.is_high  # type: ignore
+fused_call_p.to_lojax = lambda *operands, call_jaxpr, compiler: bind(  # type: ignore
+    compat.without_hijax(call_jaxpr), compiler, *operands
+)
+fused_call_p.def_effectful_abstract_eval(
+    lambda *_, call_jaxpr, **__: (call_jaxpr.out_avals, call_jaxpr.effects)
+)
 batching.fancy_primitive_batchers[fused_call_p] = _batch
 ad.primitive_jvps[fused_call_p] = _jvp
 ad.primitive_transposes[fused_call_p] = _transpose
+compat.as_a_call(fused_call_p, _partial_eval, _under_remat)
 compat.checkify_as(fused_call_p, _for_checkify)
-mlir.register_lowering(fused_call_p, _lower)
+# A cached rule would see stand-ins for its operands, and not the program's arguments.
+mlir.register_lowering(fused_call_p, _lower, cacheable=False)
+bodies.lower_inside_as(fused_call_p, _lower_as_written)
+compat.wrap_lowering(lax.while_p, _lower_loop)

@@ -1,116 +1,206 @@
-"""Running a jaxpr with a kernel for all of it, or for each of its chains that gains from one."""
+"""Compiling a jaxpr when it is lowered: a kernel for each of its chains that gains from one."""
 
-import functools
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-import jax
-from jax import Array
-from jax.extend.core import jaxpr_as_fun
-
 from jax_ops._kernels import compat
-from jax_ops._kernels.chains import call, kernel
-from jax_ops._kernels.chains.allowance import Allowance, TooLong
-from jax_ops._kernels.chains.log import Log, takes_time
-from jax_ops._kernels.chains.outline import Outline
+from jax_ops._kernels.chains import assembly, kernel, verdicts
+from jax_ops._kernels.chains.allowance import Allowance
+from jax_ops._kernels.chains.assembly import Piece
+from jax_ops._kernels.chains.fusions import Fusions
+from jax_ops._kernels.chains.log import Decision, Log, takes_time
+from jax_ops._kernels.chains.outline import Outline, draws_numbers
+from jax_ops._kernels.chains.partition import Region
 from jax_ops._kernels.chains.pieces import Cutter
-from jax_ops._kernels.dispatch.job import Backend
+from jax_ops._kernels.chains.site import Site
+from jax_ops._kernels.cpu.llvm import host
+from jax_ops._kernels.dispatch import routing
+from jax_ops._kernels.dispatch.job import PLATFORMS, Backend, untimed
 from jax_ops._kernels.frontend import reading
 from jax_ops._kernels.frontend.frame import Inexpressible, Obstacle, refuse
 from jax_ops._kernels.ir import jaxprs, source
-from jax_ops._kernels.ir.steps import live_steps, value_of
+from jax_ops._kernels.ir.rewrite import Code
+from jax_ops._kernels.ir.steps import Step, Value, live_steps, value_of
 from jax_ops._kernels.jobs.fusion import Role
 from jax_ops._kernels.passes.cse import cse
 
+# Gives a jaxpr like the first, which is one call that the compiler will compile.
+Wrap = Callable[[Any, "Compiler"], Any]
 
-@dataclass(frozen=True, eq=False, repr=False)
+
+@dataclass(frozen=True, repr=False)
 class Compiler:
-    """For one fused function, or for what a transformation made of it, which has a `role`."""
+    """For one fused function, or for what a transformation made of it, which has a `role`.
+
+    A derivative that is not yet split remembers the role and the arithmetic from `before`. One that
+    `is_body` is all of a branch or the like, and XLA runs the `pinned` equations in it.
+    """
 
     implementation: Backend | None
     log: Log
     role: Role | None = None
-    _if_run: list[str] = field(default_factory=list, init=False)
+    before: tuple[Role, frozenset[str]] | None = None
+    is_body: bool = False
+    pinned: frozenset[Any] = frozenset()
+    readings: verdicts.Readings = field(default_factory=dict, compare=False)
 
     def __repr__(self) -> str:
-        return "Compiler()"
+        return f"Compiler({self.implementation!r})"
 
-    def whole(self, plain: Any, *operands: Array) -> list[Array]:
-        """The results of a closed jaxpr from one kernel, or raise `Inexpressible`."""
-        equations = compat.open_jaxpr(plain)[0].eqns
-        stacks = (equation.source_info.traceback for equation in equations if equation.effects)
-        effects = [Obstacle(source.at("side effects", stack)) for stack in stacks]
-        inputs = list(map(value_of, plain.in_avals))
-        steps, outputs = jaxprs.flatten(plain, inputs, None, reading.joins(self.implementation))
-        steps, backend = live_steps(steps, outputs), self.implementation
-        allowance = Allowance(len(steps), backend)
-        try:
-            made = kernel.build(steps, inputs, outputs, backend, self.role, allowance)
-        except TooLong as error:
-            foreign = list(reading.foreign_steps(steps, backend))
-            raise Inexpressible(*effects, *(foreign or error.args)) from None
-        except Inexpressible as error:
-            raise Inexpressible(*effects, *error.args) from None
-        refuse(effects)
-        self.log.kernels.append(made)
-        return self._bind(plain, made.fast, *operands)
-
-    def in_parts(self, plain: Any, *operands: Array) -> list[Array]:
-        """The results of any closed jaxpr."""
-        if plain.effects:
-            self.log.has_rest = True
-            return jaxpr_as_fun(plain)(*operands)
-        inputs, outline = list(map(value_of, plain.in_avals)), Outline(self.implementation)
-        steps, outputs = cse(outline.of(plain, inputs))
-        steps = live_steps(steps, outputs)
-        cutter = Cutter(outline, self.role, Allowance(len(steps), self.implementation))
-        pieces = cutter.cut(steps, outputs)
-        self._blame(cutter.obstacles)
-
-        # Under `jit`, JAX transforms a kernel once for all the pieces that share it.
-        calls: dict[Hashable, Callable[..., list[Array]]] = {}
-        for compiled, count in Counter(p.compiled for p in pieces if p.compiled).items():
-            bind = functools.partial(self._bind, compiled.plain, compiled.kernel.fast)
-            calls[compiled] = jax.jit(bind) if count > 1 else bind
-        arrays, results = dict(zip(inputs, operands, strict=True)), set(outputs)
-        for region, shared in pieces:
-            if shared is None:
-                self.log.has_rest |= any(takes_time(step, results) for step in region.steps)
-                jaxprs.run(region.steps, arrays, region.outputs)
-                continue
-            self.log.kernels.append(shared.kernel)
-            made = calls[shared](*(arrays[x] for x in region.inputs))
-            arrays.update(zip(region.outputs, made, strict=True))
-        return jaxprs.run((), arrays, outputs)
-
-    def __call__(self, jaxpr: Any, *operands: Array, role: Role | None = None) -> list[Array]:
-        """What a transformation made of the function. Nothing in it is refused."""
-        compiler = replace(self, role=role or self.role or "forward")
-        try:
-            return compiler.whole(jaxpr, *operands)
-        except Inexpressible as error:
-            compiler._blame(error.args)
-        if jaxpr.effects:
-            return compiler.in_parts(jaxpr, *operands)
-        # It stays one call, so that the next transformation sees all of it.
-        fast = jax.make_jaxpr(functools.partial(compiler.in_parts, jaxpr))(*jaxpr.in_avals)
-        return compiler._bind(jaxpr, fast, *operands)
-
-    def _bind(self, plain: Any, fast: Any, *operands: Array) -> list[Array]:
-        own = self.implementation
-        return call.bind(*operands, plain=plain, fast=fast, implementation=own, recompile=self)
-
-    def _blame(self, obstacles: Iterable[Obstacle]) -> None:
-        """Tangents are mostly transposed, not run, and then a `custom_vjp` is no obstacle."""
+    def record(
+        self, pieces: Sequence[Piece], obstacles: Sequence[Obstacle], has_rest: bool
+    ) -> None:
         texts = (f"{o} ({self.role})" if self.role else str(o) for o in obstacles)
-        (self._if_run if self.role == "tangents" else self.log.obstacles).extend(texts)
+        kernels = tuple(piece.kernel for piece in pieces if piece.kernel)
+        self.log.decisions[Decision(kernels, tuple(dict.fromkeys(texts)), has_rest)] = None
 
-    def lowered(self) -> None:
-        self.log.obstacles += self._if_run
-        self._if_run.clear()
+    def whole(self, code: Code) -> Piece:
+        """All of a function as one kernel of the named implementation, or raise `Inexpressible`."""
+        made = {x for step in code.steps for x in step.results}
+        outputs = [x for x in dict.fromkeys(code.outputs[:-1]) if x in made]
+        acting = (step for step in code.steps if step.acts)
+        effects = [Obstacle(source.at("side effects", step.source)) for step in acting]
+        region = Region(live_steps(code.steps, outputs), outputs, True)
+        key = verdicts.form(region), self.implementation, self.role
+        if not isinstance(found := self.readings.get(key), kernel.Kernel):
+            options = self.implementation, self.role, Allowance(0, self.implementation)
+            strides: kernel.Strides = "if needed" if self.implementation == "native" else "never"
+            try:
+                found = kernel.build(region.steps, region.inputs, outputs, *options, strides)
+            except Inexpressible as error:
+                raise Inexpressible(*effects, *error.args) from None
+        refuse(effects)
+        self.readings[key] = found
+        return Piece(region, found)
 
-    def bypassed(self, transformation: str) -> None:
-        self.log.has_rest = True
-        self._blame([Obstacle(f"{transformation}, which takes the function as it was written")])
+    def check(self, jaxpr: Any) -> None:
+        """Raise `Inexpressible` unless a closed jaxpr is one kernel."""
+        inputs = list(map(value_of, jaxpr.in_avals))
+        code, _ = _read(jaxpr, inputs, self, Outline(self.implementation, lowered=True))
+        self.whole(code)
+
+
+def _read(
+    jaxpr: Any, inputs: Sequence[Value], own: Compiler | None, outline: Outline
+) -> tuple[Code, dict[Step, Compiler]]:
+    """The live code of a jaxpr, and the compiler of each step that lies in a fused function."""
+    owners: dict[Any, Compiler] = {}
+
+    def opens(step: Step) -> bool:
+        if not outline.opens(step):
+            return False
+        if own is None and step.name == jaxprs.FUSED_CALL:
+            for equation in jaxprs.equations_in(step.params["call_jaxpr"]):
+                owners.setdefault(equation, step.params["compiler"])
+        return True
+
+    steps, outputs = cse(jaxprs.in_order(jaxprs.flatten(jaxpr, inputs, None, opens)))
+    steps = live_steps(steps, outputs)
+    found = ((step, own or owners.get(step.equation)) for step in steps)
+    return Code(steps, outputs), {step: compiler for step, compiler in found if compiler}
+
+
+def _no_kernels(site: Site) -> str | None:
+    """Why `implementation=None` leaves all of a function to XLA here."""
+    if site.is_exported:
+        return "an exported function is portable StableHLO"
+    if site.platform == PLATFORMS["native"]:
+        return host.problem()
+    if routing.unavailable("pallas", site.platform):
+        return "no kernel serves this platform"
+    return None if site.tuned else untimed()
+
+
+@compat.weakref_lru_cache
+def compiled(jaxpr: Any, own: Compiler | None, site: Site, wrap: Wrap) -> Any:
+    """A closed jaxpr with the same results and kernels in it, or None to lower it as it is.
+
+    Without a compiler of its `own` it is the body of a user's loop. Then only the fused functions
+    in it get kernels, and the other steps show what XLA would do beside them.
+    """
+    implementation = own.implementation if own else None
+    inputs, outline = list(map(value_of, jaxpr.in_avals)), Outline(implementation, lowered=True)
+    code, owners = _read(jaxpr, inputs, own, outline)
+    compilers = dict.fromkeys([own] if own else owners.values())
+    why = None if implementation else _no_kernels(site)
+    why = why if owners else "a function that computes nothing"
+    for compiler in compilers if why else ():
+        compiler.log.leave_to_xla(str(why))
+    if why:
+        return None
+    homes = {code.outputs[output]: inputs[home] for output, home in site.homes}
+    obstacles: list[Obstacle] = []
+    try:
+        pieces = [own.whole(code)] if own and implementation else []
+    except Inexpressible as error:
+        pieces, obstacles = [], list(error.args)
+    if not pieces:
+        allowance, readings = (
+            Allowance(len(code.steps), implementation),
+            next(iter(compilers)).readings,
+        )
+        judge = verdicts.Judge(Fusions(*code), homes, site, implementation, readings, allowance)
+        roles = {step: c.role for step, c in owners.items() if step.equation not in c.pinned}
+        pieces = Cutter(code, outline, judge, roles, inputs[: site.invariant]).cut()
+    entered = dict(_entered(code.steps, owners, outline, wrap))
+    for compiler in compilers:
+        _record(compiler, code, pieces, obstacles, owners, entered)
+    if own and not entered and not any(piece.kernel for piece in pieces):
+        return None
+    steps, outputs = assembly.assemble(code, pieces, homes)
+    return jaxprs.as_jaxpr([entered.get(step, step) for step in steps], inputs, outputs)
+
+
+def _record(
+    compiler: Compiler,
+    code: Code,
+    pieces: Sequence[Piece],
+    obstacles: Sequence[Obstacle],
+    owners: Mapping[Step, Compiler],
+    entered: Mapping[Step, Step],
+) -> None:
+    def is_own(step: Step) -> bool:
+        return owners.get(step) == compiler
+
+    rest = [
+        s for p in pieces if not p.kernel for s in p.region.steps if is_own(s) and s not in entered
+    ]
+    found = (o for piece in pieces for o in piece.obstacles if not o.step or is_own(o.step))
+    foreign = reading.foreign_steps(rest, compiler.implementation)
+    own = [piece for piece in pieces if piece.kernel and is_own(piece.region.steps[-1])]
+    outputs = set(code.outputs)
+    compiler.record(own, [*obstacles, *foreign, *found], any(takes_time(s, outputs) for s in rest))
+
+
+def _entered(
+    steps: Sequence[Step], owners: Mapping[Step, Compiler], outline: Outline, wrap: Wrap
+) -> Iterator[tuple[Step, Step]]:
+    """Each step that holds code, such as a loop, and the same with its bodies as fused calls.
+
+    Each body is compiled apart. So XLA keeps any inexact value that one shares with other steps.
+    """
+    holders = [s for s in steps if s in owners and _holders(s) and not draws_numbers(s)]
+    numbers = outline.numbered(steps) if holders else {}
+    inside = {
+        step: {numbers[s] for s in outline.with_bodies(step) if s in numbers} for step in steps
+    }
+    counts = Counter(number for found in inside.values() for number in found)
+    for step in holders:
+        shared = (s for s in outline.with_bodies(step) if counts[numbers.get(s, -1)] > 1)
+        pinned = owners[step].pinned | {part.equation for part in shared}
+        compiler, params = replace(owners[step], is_body=True, pinned=pinned), dict(step.params)
+        for key in _holders(step):
+            held = params[key]
+            is_many = isinstance(held, tuple)
+            params[key] = (
+                tuple(wrap(x, compiler) for x in held) if is_many else wrap(held, compiler)
+            )
+        yield step, replace(step, params=params, equation=step.equation.replace(params=params))
+
+
+def _holders(step: Step) -> tuple[str, ...]:
+    """The parameters of a step that hold code which may have kernels."""
+    is_call = step.name in jaxprs.CALLS and step.name != jaxprs.FUSED_CALL
+    return (jaxprs.CALLS[step.name],) if is_call else jaxprs.BODIES.get(step.name, ())

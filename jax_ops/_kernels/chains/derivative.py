@@ -1,68 +1,97 @@
-"""A chain's derivative as two chains, between which only inputs and per-row values are saved."""
+"""A call as two: what is known and the rest. For a derivative little is saved between the two."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from jax_ops._kernels import compat, x64
+import jax
+from jax import Array
+from jax.extend.core import jaxpr_as_fun
+
+from jax_ops._kernels import compat
+from jax_ops._kernels.chains import partition
 from jax_ops._kernels.chains import residuals as saving
 from jax_ops._kernels.chains.outline import Outline
 from jax_ops._kernels.dispatch.job import Backend
 from jax_ops._kernels.ir import jaxprs
-from jax_ops._kernels.ir.steps import live_steps, value_of
+from jax_ops._kernels.ir.steps import Step, Value, live_steps, value_of
 from jax_ops._kernels.passes import inexact
 from jax_ops._kernels.passes.cse import cse
 
 
 class Split(NamedTuple):
-    """`forward` takes the operands, and `linear` those that are `saved` and then the tangents.
+    """`known` takes the known operands, and `later` those that are `saved` and then the others.
 
-    `saved` numbers the operands followed by the results of `forward`. Of the function's results and
-    the tangents of those that `moved`, each is the next of one of the two, as `is_linear` says.
-    `forward` is `by_rule` if a custom derivative gives it arithmetic that the function lacks.
+    `saved` numbers the known operands followed by the results of `known`. Each result of the call
+    is the next of one of the two, as `is_later` says.
     """
 
-    forward: Any
-    linear: Any
+    known: Any
+    later: Any
     saved: list[int]
-    moved: list[bool]
-    is_linear: list[bool]
-    by_rule: bool
+    is_later: list[bool]
 
 
-def split(plain: Any, moving: Sequence[bool], implementation: Backend | None) -> Split:
-    """JAX's own split of the derivative, with its residuals computed again where that is cheap."""
-    jvp, moved = compat.jvp_jaxpr(plain, moving, False)
-    unknowns = [False] * len(moving) + [True] * sum(moving)
-    is_tangent = [False] * len(moved) + [True] * sum(moved)
-    known, unknown, is_linear, _ = compat.partial_eval_jaxpr_nounits(jvp, unknowns, is_tangent)
+@compat.weakref_lru_cache
+def split(
+    jaxpr: Any, unknowns: tuple[bool, ...], implementation: Backend | None, is_derivative: bool
+) -> Split:
+    """JAX's own split. A derivative computes its residuals again where that is cheap."""
+    known, unknown, is_later, _ = compat.partial_eval_jaxpr_nounits(jaxpr, unknowns, False)
+    operands, outline = list(map(value_of, known.in_avals)), Outline(implementation)
+    steps, (*outputs, token) = cse(outline.of(known, operands))
+    count = len(is_later) - sum(is_later)
+    results, residuals = outputs[:count], outputs[count:]
+    others = list(map(value_of, unknown.in_avals[len(residuals) :]))
+    later, linear = outline.of(unknown, [*residuals, *others])
 
-    operands, outline = list(map(value_of, plain.in_avals)), Outline(implementation)
-    steps, outputs = cse(outline.of(known, operands))
-    count = len(is_linear) - sum(is_linear)
-    results, residuals = list(outputs[:count]), outputs[count:]
-    tangents = list(map(value_of, unknown.in_avals[len(residuals) :]))
-    later, linear = outline.of(unknown, [*residuals, *tangents])
-
-    stored = saving.saved(outline, live_steps(steps, residuals), later, linear)
+    stored = {x for step in steps for x in step.results}
+    if is_derivative:
+        between = _between_chains(outline, steps, [*results, token])
+        stored = saving.saved(outline, live_steps(steps, residuals), later, linear, between)
     backward = live_steps([*steps, *later], linear, stored)
     needed = {*linear, *(x for step in backward for x in step.operands)}
     extra = (stored & needed) - {*results}
     results += (x for step in steps for x in step.results if x in extra)
     given = {x: i for i, x in enumerate([*operands, *results]) if x in stored or i < len(operands)}
     saved = {x: i for x, i in given.items() if x in needed}
-    with x64.mode_for(x for step in backward for x in step.values):
-        forward = jaxprs.as_jaxpr(steps, operands, results)
-        return Split(
-            forward,
-            jaxprs.as_jaxpr(backward, [*saved, *tangents], linear),
-            list(saved.values()),
-            list(moved),
-            list(is_linear),
-            bool(_arithmetic(forward) - _arithmetic(plain)),
-        )
+    return Split(
+        jaxprs.as_jaxpr(steps, operands, [*results, token]),
+        jaxprs.as_jaxpr(backward, [*saved, *others], linear),
+        list(saved.values()),
+        list(is_later),
+    )
 
 
-def _arithmetic(jaxpr: Any) -> set[str]:
+def _between_chains(outline: Outline, steps: Sequence[Step], outputs: list[Value]) -> set[Value]:
+    """The values that one chain hands to another, such as a model's residual stream.
+
+    To compute one again would take all the earlier chains, and keep all their inputs alive.
+    """
+    live = live_steps(steps, outputs)
+    foreign = {step for step in live if not outline.fits_chain(step)}
+    chains = [own for own in partition.regions(live, outputs, foreign, ()) if own.is_chain]
+    return {x for own in chains for x in own.outputs} & {x for own in chains for x in own.inputs}
+
+
+@compat.weakref_lru_cache
+def transposed(jaxpr: Any, is_linear: tuple[bool, ...], live: tuple[tuple[int, Any], ...]) -> Any:
+    """From the other operands, and cotangents of the `live` types, to those of the linear ones."""
+    avals = dict(enumerate(jaxpr.in_avals))
+    linear = {i: aval for i, aval in avals.items() if is_linear[i]}
+
+    def function(known: dict[int, Array], cotangents: dict[int, Array]) -> dict[int, Array]:
+        def of_linear(values: dict[int, Array]) -> dict[int, Array]:
+            results = jaxpr_as_fun(jaxpr)(*(x for _, x in sorted((known | values).items())))
+            return {i: results[i] for i in cotangents}
+
+        return jax.linear_transpose(of_linear, linear)(cotangents)[0]
+
+    known = {i: aval for i, aval in avals.items() if i not in linear}
+    return jax.make_jaxpr(function)(known, dict(live))
+
+
+@compat.weakref_lru_cache
+def arithmetic(jaxpr: Any) -> frozenset[str]:
     """The kinds of step in a jaxpr, but for those with which a derivative counts ties."""
     steps, _ = jaxprs.flatten(jaxpr, list(map(value_of, jaxpr.in_avals)))
-    return {step.name for step in steps if not (step.reduces or inexact.is_exact(step))}
+    return frozenset(step.name for step in steps if not (step.reduces or inexact.is_exact(step)))

@@ -3,31 +3,52 @@
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from jax_ops._kernels.chains.kernel import Kernel
 from jax_ops._kernels.formats import nbytes
-from jax_ops._kernels.ir import jaxprs, source
+from jax_ops._kernels.ir import source
 from jax_ops._kernels.ir.facts import Kind
 from jax_ops._kernels.ir.printing import sized
-from jax_ops._kernels.ir.steps import Step, Value, live_steps, value_of
+from jax_ops._kernels.ir.steps import Step, Value, live_steps
 
 
-@dataclass(eq=False)
-class Log:
-    """The kernels of a function and of its transformations, and what left any of it to XLA.
+class Decision(NamedTuple):
+    """The kernels of some code, and what left any of it to XLA.
 
     An obstacle may only have cut it into several kernels. It `has_rest` if XLA computes a region.
     """
 
-    kernels: list[Kernel] = field(default_factory=list)
-    obstacles: list[str] = field(default_factory=list)
-    has_rest: bool = False
+    kernels: tuple[Kernel, ...]
+    obstacles: tuple[str, ...]
+    has_rest: bool
+
+
+@dataclass(eq=False)
+class Log:
+    """The distinct decisions for a function, its transformations and its loops."""
+
+    decisions: dict[Decision, None] = field(default_factory=dict)
+
+    @property
+    def kernels(self) -> list[Kernel]:
+        return [kernel for decision in self.decisions for kernel in decision.kernels]
+
+    @property
+    def obstacles(self) -> list[str]:
+        return [text for decision in self.decisions for text in decision.obstacles]
+
+    @property
+    def has_rest(self) -> bool:
+        return any(decision.has_rest for decision in self.decisions)
+
+    def leave_to_xla(self, reason: str) -> None:
+        self.decisions[Decision((), (reason,), True)] = None
 
 
 def beside(kernel: Kernel) -> tuple[list[str], list[str]]:
     """What XLA computes before a kernel and after it, with an entry for each line of the source."""
-    steps, outputs = jaxprs.flatten(kernel.fast, list(map(value_of, kernel.fast.in_avals)))
-    (call,) = (step for step in steps if step.params.get("job") is kernel.job)
+    (steps, outputs), call = kernel.alone
     before, after = live_steps(steps, call.operands), live_steps(steps, outputs, call.results)
     return list(_by_line(before, set())), list(_by_line(after, set(outputs)))
 

@@ -1,4 +1,4 @@
-"""A function as steps that can be cut apart and run again, with its custom derivatives intact."""
+"""A function as steps that can be cut apart and run again."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -14,33 +14,39 @@ from jax_ops._kernels.ir.rewrite import Code
 from jax_ops._kernels.ir.steps import Step, Value
 from jax_ops._kernels.passes import inexact
 
+_PLAIN_CALLS = "jit", "closed_call", "eval_jaxpr", FUSED_CALL
+
 
 class Outline:
-    """Reads jaxprs for one `implementation`. A call that means more than its steps stays one."""
+    """Reads jaxprs for one `implementation`. A call that means more than its steps stays one.
 
-    def __init__(self, implementation: Backend | None) -> None:
+    Once they are `lowered`, no derivative is left to take, and custom rules mean nothing.
+    """
+
+    def __init__(self, implementation: Backend | None, lowered: bool = False) -> None:
         self.implementation, self._joins = implementation, reading.joins(implementation)
+        self._lowered = lowered
         self._inside: dict[Step, list[Step]] = {}
         self._with_bodies: dict[Step, list[Step]] = {}
         self._fits: dict[Step, bool] = {}
 
+    def opens(self, step: Step) -> bool:
+        """Whether a call is replaced by its steps."""
+        is_plain = step.name in _PLAIN_CALLS or (self._lowered and not is_barrier(step))
+        return is_plain and not _is_for_xla(step) and self._joins(step)
+
     def of(self, jaxpr: Any, arguments: Sequence[Value]) -> Code:
-        """The steps and outputs of a jaxpr."""
-
-        def opens(step: Step) -> bool:
-            is_plain = step.name in ("jit", "closed_call", "eval_jaxpr", FUSED_CALL)
-            return is_plain and not _is_for_xla(step) and self._joins(step)
-
-        return jaxprs.flatten(jaxpr, arguments, None, opens)
+        """The steps and outputs of a jaxpr. The last output is the token of its side effects."""
+        return jaxprs.in_order(jaxprs.flatten(jaxpr, arguments, None, self.opens))
 
     def inside(self, step: Step) -> list[Step]:
         """The steps that one of an outline stands for, which end in its own results."""
         if step not in self._inside:
-            self._inside[step] = jaxprs.opened(step, self._joins)
+            self._inside[step] = [step] if self._lowered else jaxprs.opened(step, self._joins)
         return self._inside[step]
 
     def with_bodies(self, step: Step) -> list[Step]:
-        """The steps `inside`, and those that a loop or a branch among them does on its operands."""
+        """The steps `inside`, and those that a loop or a call among them does on its operands."""
         if step not in self._with_bodies:
             self._with_bodies[step] = list(_with_bodies(self.inside(step)))
         return self._with_bodies[step]
@@ -58,24 +64,39 @@ class Outline:
         return inexact.numbered([part for step in once for part in self.with_bodies(step)])
 
 
+def is_barrier(step: Step) -> bool:
+    """Whether a call is the backward pass of a checkpoint, which XLA is kept from merging."""
+    return bool(step.params.get("differentiated") and step.params.get("prevent_cse"))
+
+
 def _with_bodies(steps: Sequence[Step]) -> Iterator[Step]:
     for step in steps:
         yield step
-        for body in jaxprs.bodies_of(step.name, step.params):
-            operands = step.operands[::-1][: len(compat.open_jaxpr(body)[0].invars)][::-1]
+        called = [jaxprs.body_of(step.equation)] if step.name in jaxprs.CALLS else []
+        for body in called or jaxprs.bodies_of(step.name, step.params):
+            operands = step.operands[step.acts :]
+            if step.name == "while" and body is step.params["cond_jaxpr"]:
+                own = step.params["cond_nconsts"]
+                operands = operands[:own] + operands[own + step.params["body_nconsts"] :]
+            operands = operands[len(operands) - len(compat.open_jaxpr(body)[0].invars) :]
             yield from _with_bodies(jaxprs.flatten(body, operands, step.source)[0])
 
 
-def _is_for_xla(step: Step) -> bool:
-    """Whether a call sets shardings, or draws random numbers.
+def draws_numbers(step: Step) -> bool:
+    """Whether a call is one of `jax.random`.
 
     XLA makes a dropout mask in one loop, and would otherwise hand a kernel 32 bits for each one.
     """
     if step.name != "jit":
         return False
-    shardings = (*step.params["in_shardings"], *step.params["out_shardings"])
     file = compat.open_jaxpr(step.params["jaxpr"])[0].debug_info.func_filename
     has_key = any(jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key) for x in step.operands)
-    return any(isinstance(s, jax.sharding.Sharding) for s in shardings) or (
-        has_key and not source.is_users(file)
-    )
+    return has_key and not source.is_users(file)
+
+
+def _is_for_xla(step: Step) -> bool:
+    """Whether a call sets shardings, or draws random numbers."""
+    if step.name != "jit":
+        return False
+    shardings = (*step.params["in_shardings"], *step.params["out_shardings"])
+    return any(isinstance(s, jax.sharding.Sharding) for s in shardings) or draws_numbers(step)

@@ -1,7 +1,7 @@
 """Cutting a function that is only partly a chain into chains and steps for XLA."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import NamedTuple
 
 from jax_ops._kernels.ir.steps import Step, Value, inputs_of, live_steps, making
@@ -9,14 +9,20 @@ from jax_ops._kernels.passes import inexact
 
 # A value is computed again, not stored, if what it comes from has under this many times its bytes.
 _REREAD = 1.5
+# An inexact one must also take under so many nanoseconds for each element.
+_LONGEST_REPEAT = 1.0
 
 
 class Region(NamedTuple):
-    """Steps that make `outputs`. If `is_chain`, they might be one kernel."""
+    """Steps that make `outputs`. If `is_chain`, they might be one kernel.
+
+    An earlier region has the `repeated` ones too.
+    """
 
     steps: list[Step]
     outputs: list[Value]
     is_chain: bool
+    repeated: frozenset[Step] = frozenset()
 
     @property
     def inputs(self) -> list[Value]:
@@ -28,12 +34,14 @@ def regions(
     outputs: Sequence[Value],
     foreign: Collection[Step],
     final: Collection[Step],
+    may_repeat: Callable[[Step], bool] = inexact.all_agree,
 ) -> Iterator[Region]:
     """Regions in an order that can be run. No `foreign` step is in a chain, and no chain uses the
     results of its own `final` steps.
 
     A step's *stage* counts the steps of these two kinds before it. A chain's step moves on to the
-    first stage that needs it, so that it shares a kernel with its users.
+    first stage that needs it, so that it shares a kernel with its users. Later stages repeat
+    it if that is cheap, and it is exact or `may_repeat`.
     """
     ready: dict[Value, int] = defaultdict(int)
     earliest: dict[Step, int] = {}
@@ -43,7 +51,8 @@ def regions(
             dict.fromkeys(step.results, earliest[step] + (step in foreign or step in final))
         )
     stored = {*outputs, *(x for step in steps if step in foreign for x in step.operands)}
-    origins = _origins([s for s in steps if s not in foreign and s not in final], stored)
+    movable = [step for step in steps if step not in foreign and step not in final]
+    origins = _origins(movable, stored, may_repeat)
 
     wanted: dict[Value, set[int]] = defaultdict(set)
     placed: dict[int, list[Step]] = defaultdict(list)
@@ -70,7 +79,8 @@ def regions(
         ends = [x for s in chained if homes[s] == stage for x in s.results if x in stored]
         positions = {x: i for i, step in enumerate(chained) for x in step.results}
         for related in _related(chained, ends, origins):
-            yield Region(making(chained, positions, related), related, True)
+            own = making(chained, positions, related)
+            yield Region(own, related, True, frozenset(s for s in own if homes[s] != stage))
         others = [step for step in reversed(found) if step in foreign]
         yield Region(others, [x for step in others for x in step.results], False)
 
@@ -90,16 +100,25 @@ def _bytes(values: Collection[Value]) -> int:
     return sum(x.size * x.dtype.itemsize for x in values)
 
 
-def _origins(steps: Sequence[Step], stored: set[Value]) -> dict[Value, set[Value]]:
+def _origins(
+    steps: Sequence[Step], stored: set[Value], may_repeat: Callable[[Step], bool]
+) -> dict[Value, set[Value]]:
     """For each value that is as cheap and as safe to compute as to read, what it comes from."""
     origins: dict[Value, set[Value]] = {}
+    times: dict[Value, float] = defaultdict(float)
     for step in steps:
         used = set().union(*(origins.get(x, {x}) for x in step.operands if not x.is_number))
         is_scalar = all(x.size == 1 for x in step.values)
         is_cheap = not step.reduces and _bytes(used) < _REREAD * _bytes(step.results)
-        centres = is_cheap and not is_scalar and inexact.adds(step) and step.result not in stored
-        if centres or ((is_scalar or is_cheap) and inexact.is_exact(step)):
+        time = step.facts.time.kernel + max((times[x] for x in step.operands), default=0)
+        if inexact.is_exact(step):
+            repeats = is_scalar or is_cheap
+        else:
+            is_short = is_cheap and time < _LONGEST_REPEAT and stored.isdisjoint(step.results)
+            repeats = is_short and not is_scalar and may_repeat(step)
+        if repeats:
             origins.update(dict.fromkeys(step.results, used))
+            times.update(dict.fromkeys(step.results, time))
     return origins
 
 

@@ -1,163 +1,172 @@
-"""Deciding which regions of a function get a kernel."""
+"""Cutting a function into pieces: regions that gain from a kernel, and what stays with XLA."""
 
-from collections import defaultdict
-from collections.abc import Collection, Hashable, Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 
-from jax_ops._kernels.chains import kernel, partition
-from jax_ops._kernels.chains.allowance import Allowance, TooLong
-from jax_ops._kernels.chains.kernel import Kernel
+from jax_ops._kernels.chains import assembly, partition
+from jax_ops._kernels.chains.allowance import TooLong
+from jax_ops._kernels.chains.assembly import Piece
 from jax_ops._kernels.chains.outline import Outline
 from jax_ops._kernels.chains.partition import Region
-from jax_ops._kernels.dispatch.job import Backend
-from jax_ops._kernels.frontend.frame import Inexpressible, Obstacle
-from jax_ops._kernels.ir import jaxprs
-from jax_ops._kernels.ir.steps import Step, Value, live_steps
+from jax_ops._kernels.chains.verdicts import Judge, Verdict
+from jax_ops._kernels.frontend import moves
+from jax_ops._kernels.frontend.frame import Obstacle
+from jax_ops._kernels.ir.facts import Kind
+from jax_ops._kernels.ir.rewrite import Code
+from jax_ops._kernels.ir.steps import Step, Value
 from jax_ops._kernels.jobs.fusion import Role
 from jax_ops._kernels.passes import inexact
 
-# With fewer elements a call takes as long either way.
-FEWEST_ELEMENTS = 2**12
+_TOO_LARGE = "a kernel that would store more than XLA does"
 
 
-class Compiled(NamedTuple):
-    """A region's kernel, and the same function as it was written."""
-
-    kernel: Kernel
-    plain: Any
-
-
-class _Refused(NamedTuple):
-    """Why a region has no kernel, and the steps to cut it at. Numbers are positions in it."""
-
-    reasons: list[tuple[str, int]]
-    culprits: list[int]
-
-
-class Piece(NamedTuple):
-    """A region. XLA runs it unless it is `compiled`, which regions of one form share."""
-
-    region: Region
-    compiled: Compiled | None = None
-
-
+@dataclass
 class Cutter:
-    """Cuts live steps into pieces. `obstacles` say why XLA has each chain that it has."""
+    """Cuts live `code`. Only the steps that have `roles` may be in a kernel.
 
-    def __init__(self, outline: Outline, role: Role | None, allowance: Allowance) -> None:
-        self.outline, self.role, self.allowance = outline, role, allowance
-        self.obstacles: dict[Obstacle, None] = {}
-        self._verdicts: dict[Hashable, Compiled | _Refused] = {}
-        # Calls with custom derivatives never have one form, but the steps inside them may.
-        self._kernels: dict[Hashable, Kernel] = {}
+    XLA computes what is `invariant` ahead of its loop.
+    """
 
-    def cut(self, steps: Sequence[Step], outputs: Sequence[Value]) -> list[Piece]:
-        """Pieces in an order that can be run, among which no inexact value is computed twice."""
-        parts, numbers = self.outline.with_bodies, self.outline.numbered(steps)
-        foreign = {step for step in steps if not self.outline.fits_chain(step)}
-        apart: dict[Obstacle, None] = {}
+    code: Code
+    outline: Outline
+    judge: Judge
+    roles: Mapping[Step, Role | None]
+    invariant: Collection[Value]
+    # What the rounds of cutting have ruled out: steps to repeat, and outputs of kernels.
+    _once: set[Step] = field(default_factory=set)
+    _declined: dict[Value, str] = field(default_factory=dict)
+
+    def cut(self) -> list[Piece]:
+        """Pieces in an order that can be run, which compute no inexact value in two ways."""
+        (steps, outputs), outline = self.code, self.outline
+        numbers = outline.numbered(steps)
+        foreign = {s for s in steps if s not in self.roles or not outline.fits_chain(s)}
+        foreign |= self.judge.fusions.folded
+        final, apart = {*self._hoisted(), *_between_stencils(steps)}, list[Obstacle]()
         while True:
-            self.obstacles = dict(apart)
-            pieces = list(self._pieces(steps, outputs, foreign, set()))
-            places = [[part for s in piece.region.steps for part in parts(s)] for piece in pieces]
-            kernels = [place for place, piece in zip(places, pieces, strict=True) if piece.compiled]
-            xla = (s for own, p in zip(places, pieces, strict=True) if not p.compiled for s in own)
-            if not (twice := inexact.in_two_places(numbers, kernels, xla)):
-                return pieces
-            culprits = [s for s in steps if s not in foreign and not twice.isdisjoint(parts(s))]
-            foreign.update(culprits)
-            texts = (Obstacle(f"{s.name}, which two parts would round apart", s) for s in culprits)
-            apart.update(dict.fromkeys(texts))
+            pieces = self._pieces(Region(list(steps), list(outputs), False), foreign, final)
+            if twice := self._in_two_places(pieces, numbers):
+                repeated = twice.intersection(s for p in pieces for s in p.region.repeated)
+                if not repeated <= self._once:
+                    self._once |= repeated
+                    continue
+                culprits = [step for step in steps if step in twice and step not in foreign]
+                foreign.update(culprits)
+                apart += (
+                    Obstacle(f"{s.name}, which two parts would round apart", s) for s in culprits
+                )
+            elif not self._decline(pieces):
+                return [*pieces, Piece(Region([], [], False), obstacles=apart)]
 
-    def _pieces(
-        self, steps: Sequence[Step], outputs: Sequence[Value], foreign: set[Step], final: set[Step]
-    ) -> Iterator[Piece]:
-        regions = list(partition.regions(steps, outputs, foreign, final))
-        forms = [_form(region.steps, region) if region.is_chain else None for region in regions]
-        self._judge(regions, forms)
-        for region, form in zip(regions, forms, strict=True):
-            verdict = self._verdicts.get(form)
-            if not isinstance(verdict, _Refused):
-                yield Piece(region, verdict)
-                continue
-            self.obstacles |= {Obstacle(text, region.steps[i]): None for text, i in verdict.reasons}
-            if not verdict.culprits:
-                yield Piece(region)
-                continue
-            # A reduction may do as the end of one kernel, with its users in the next.
-            culprits = {region.steps[position] for position in verdict.culprits}
-            ending = {step for step in culprits - final if self._reduces(step)}
-            barred = set() if ending else culprits
-            yield from self._pieces(region.steps, region.outputs, barred, final | ending)
+    def _hoisted(self) -> Iterator[Step]:
+        """The invariant steps that are too costly to repeat in each round of the loop."""
+        invariant = set(self.invariant)
+        for step in self.code.steps if invariant else ():
+            if all(x in invariant or x.constant is not None for x in step.operands):
+                invariant.update(step.results)
+                is_cheap = step.rearranges or step.facts.time.kernel < 0.1
+                yield from [step] if (step.reduces and not step.rearranges) or not is_cheap else []
 
-    def _judge(self, regions: Sequence[Region], forms: Sequence[Hashable]) -> None:
-        """The forms with the most work are first to draw on the allowance."""
-        new: dict[Hashable, list[Region]] = defaultdict(list)
-        for region, form in zip(regions, forms, strict=True):
-            if form and form not in self._verdicts:
-                new[form].append(region)
-        for form, alike in sorted(new.items(), key=lambda item: -len(item[1]) * _work(item[1][0])):
-            self._verdicts[form] = self._verdict(alike[0])
+    def _may_repeat(self, step: Step) -> bool:
+        site = self.judge.site
+        is_certain = not (self.judge.implementation or site.is_sharded or site.tuned)
+        return inexact.all_agree(step) or (is_certain and inexact.kernels_agree(step))
 
-    def _reduces(self, step: Step) -> bool:
-        return any(part.reduces for part in self.outline.inside(step))
+    def _in_two_places(self, pieces: Sequence[Piece], numbers: Mapping[Step, int]) -> set[Step]:
+        kernels = [piece for piece in pieces if piece.kernel]
+        others = (step for piece in pieces if not piece.kernel for step in piece.region.steps)
+        xla = (part for step in others for part in self.outline.with_bodies(step))
+        unsure = {
+            step
+            for region, kernel, *_ in kernels
+            for step in region.steps
+            if kernel and step.name in kernel.inexact_in_xla and not inexact.all_agree(step)
+        }
 
-    def _verdict(self, region: Region) -> Compiled | _Refused:
-        backend, inside = self.outline.implementation, self.outline.inside
-        owners = {part: i for i, step in enumerate(region.steps) for part in inside(step)}
-        parts, inputs = live_steps(list(owners), region.outputs), region.inputs
+        def may_repeat(step: Step) -> bool:
+            return step not in unsure and self._may_repeat(step)
 
-        def refused(obstacles: Iterable[Obstacle], culprits: list[int]) -> _Refused:
-            return _Refused(
-                [(text, owners.get(step or parts[-1], -1)) for text, step in obstacles], culprits
-            )
+        return inexact.in_two_places(numbers, (p.region.steps for p in kernels), xla, may_repeat)
 
-        if all(step.rearranges for step in parts):
-            return _Refused([], [])
-        if obstacles := _too_little(parts, backend) or kernel.no_gain(parts, backend):
-            return refused(obstacles, [])
-        form, options = _form(parts, region), (backend, self.role, self.allowance)
-        try:
-            made = self._kernels.get(form) or kernel.build(parts, inputs, region.outputs, *options)
-        except TooLong as error:
-            used = {x for step in region.steps for x in step.operands}
-            inner = (i for i, step in enumerate(region.steps) if used.intersection(step.results))
-            cuts = (
-                []
-                if self.allowance.is_spent
-                else [i for i in inner if self._reduces(region.steps[i])]
-            )
-            return refused(() if cuts else error.args, cuts)
-        except Inexpressible as error:
-            return refused(error.args, [owners[o.step] for o in error.args if o.step in owners])
-        self._kernels[form] = made
-        return Compiled(made, jaxprs.as_jaxpr(region.steps, inputs, region.outputs))
+    def _decline(self, pieces: Sequence[Piece]) -> bool:
+        """Give up any kernels that take too much memory or too long to compile."""
+        kernels = sorted((piece for piece in pieces if piece.kernel), key=lambda p: -p.gain)
+        if self.judge.implementation or not kernels:
+            return False
+        large = [] if self.insists else assembly.too_large(self.code, pieces, self.judge.homes)
+        found = [(piece, _TOO_LARGE) for piece in large]
+        for piece in () if large else kernels:
+            try:
+                self.judge.allowance.compile(piece.kernel.job.program)  # type: ignore[union-attr]
+            except TooLong as error:
+                found.append((piece, error.args[0].text))
+        self._declined.update((x, why) for piece, why in found for x in piece.region.outputs)
+        return bool(found)
+
+    @property
+    def insists(self) -> bool:
+        """Whether every chain gets a kernel: by name, or as all of a function that is tuned."""
+        whole = self.judge.site.tuned and all(map(self.outline.fits_chain, self.code.steps))
+        return bool(self.judge.implementation) or whole
+
+    def _pieces(self, whole: Region, foreign: set[Step], final: set[Step]) -> list[Piece]:
+        def may_repeat(step: Step) -> bool:
+            return step not in self._once and self._may_repeat(step)
+
+        found = partition.regions(whole.steps, whole.outputs, foreign, final, may_repeat)
+        regions = [
+            region._replace(repeated=region.repeated | whole.repeated.intersection(region.steps))
+            for region in found
+            if region.steps
+        ]
+        insists = self.insists
+        # The regions with the most work are first to draw on the allowance.
+        chains = [(i, region) for i, region in enumerate(regions) if region.is_chain]
+        chains.sort(key=lambda pair: -self.judge.in_xla(pair[1]))
+        best = {i: self._best(region, final, insists) for i, region in chains}
+        return [piece for i, own in enumerate(regions) for piece in best.get(i, [Piece(own)])]
+
+    def _best(self, region: Region, final: set[Step], insists: bool) -> list[Piece]:
+        """The region as one kernel, as several pieces, or as it was written."""
+        if why := next(filter(None, map(self._declined.get, region.outputs)), None):
+            return [Piece(region, obstacles=[Obstacle(why, region.steps[-1])])]
+        verdict: Verdict = self.judge.verdict(region, self.roles[region.steps[-1]], insists)
+        whole = Piece(region, verdict.kernel, verdict.gain, verdict.obstacles)
+        ending = set(verdict.ends) - final
+        barred = set() if ending else set(verdict.culprits)
+        if not (ending or barred):
+            return [whole]
+        parts = self._pieces(region, barred, final | ending)
+        if not any(part.kernel for part in parts):
+            return [whole]
+        if whole.kernel:
+            return [whole] if whole.gain >= sum(part.gain for part in parts) else parts
+        return [*parts, Piece(Region([], [], False), obstacles=verdict.obstacles)]
 
 
-def _too_little(steps: Collection[Step], implementation: Backend | None) -> list[Obstacle]:
-    """XLA merges a single element-wise step into its neighbours, and a kernel cannot."""
-    work = [step for step in steps if not step.rearranges]
-    large = [step for step in work if max(x.size for x in step.values) >= FEWEST_ELEMENTS]
-    if implementation or len(large) > 1 or any(step.reduces for step in large):
-        return []
-    if large:
-        return [Obstacle(f"a lone {large[0].name}, which XLA merges with its neighbours", large[0])]
-    return [Obstacle(f"a chain of fewer than {FEWEST_ELEMENTS} elements", work[-1])]
+def _between_stencils(steps: Sequence[Step]) -> Iterator[Step]:
+    """The steps that come from uneven slices and are sliced so again. A kernel across one would
+    repeat each earlier slice for each later one.
+    """
+    shifted: set[Value] = set()
+    makers: dict[Value, Step] = {}
+    for step in steps:
+        if step.name == "slice" and _is_uneven(step):
+            maker = makers.get(step.operands[0])
+            yield from [maker] if maker and step.operands[0] in shifted else []
+            shifted.update(step.results)
+        elif step.kind is not Kind.FOREIGN and not shifted.isdisjoint(step.operands):
+            shifted.update(step.results)
+            if step.kind is Kind.ELEMENTWISE:
+                makers[step.result] = step
+            elif step.name == "pad" or step.rearranges:
+                makers.update(
+                    (x, makers[y]) for x in step.results for y in step.operands[:1] if y in makers
+                )
 
 
-def _work(region: Region) -> int:
-    return sum(x.size for step in region.steps if not step.rearranges for x in step.results)
-
-
-def _form(steps: Sequence[Step], region: Region) -> Hashable:
-    """What regions share if they do the same with other inputs, as for the leaves of a tree."""
-    names: dict[Value, int] = {}
-
-    def name(x: Value) -> Hashable:
-        if x.constant is not None:
-            return x.identity if x.is_number else id(x.constant), x.aval
-        return names.setdefault(x, len(names)), x.aval
-
-    inputs = tuple(map(name, region.inputs))
-    work = tuple((s.operation, s.equation and s.equation.ctx, *map(name, s.values)) for s in steps)
-    return inputs, work, *map(name, region.outputs)
+def _is_uneven(step: Step) -> bool:
+    if not all(isinstance(n, int) and n for x in step.values for n in x.shape):
+        return False
+    found = (part for part in moves.as_moves(step).steps if isinstance(part, moves.Move))
+    return not all(move.fits(move.unit) for move in found)

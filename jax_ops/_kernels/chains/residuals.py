@@ -17,9 +17,16 @@ from jax_ops._kernels.passes import inexact
 
 
 def saved(
-    outline: Outline, forward: Sequence[Step], linear: Sequence[Step], outputs: Sequence[Value]
+    outline: Outline,
+    forward: Sequence[Step],
+    linear: Sequence[Step],
+    outputs: Sequence[Value],
+    given: Collection[Value],
 ) -> set[Value]:
-    """The values of `forward` that the `linear` steps, which make `outputs`, do not repeat."""
+    """The values of `forward` that the `linear` steps, which make `outputs`, do not repeat.
+
+    The `given` ones are among them.
+    """
     numbers = outline.numbered(forward)
     work = {
         step: _union(1 << numbers[part] for part in outline.inside(step) if part in numbers)
@@ -29,7 +36,7 @@ def saved(
     # Saved apart, `w.sum()` and `w[:, None].sum(0)` would no longer be known to be one value.
     counts = Counter(work[step] for step in forward if step.reduces)
     twins = (step for step in forward if step.reduces and work[step] and counts[work[step]] > 1)
-    repeated, kept = {x for step in twins for x in step.results}, set[Value]()
+    repeated, kept = {x for step in twins for x in step.results}, set(given)
     while True:
         stored = kept | _costly(outline, forward, repeated)
         backward = live_steps([*forward, *linear], outputs, stored)
@@ -94,7 +101,8 @@ class _Copies:
         """
         recomputed = set(backward)
         # A custom rule or a loop may do anything with its residuals. Other steps scale a tangent.
-        opaque = [step for step in backward if step not in self.work and not is_basic(step)]
+        later = (step for step in backward if step not in self.work)
+        opaque = [step for step in later if not is_basic(step) or step.has(Trait.COMPARES)]
         for step in (*self.work, *opaque):
             fresh, picked, blended = (
                 _union(of[x] for x in step.operands)

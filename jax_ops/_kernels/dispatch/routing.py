@@ -22,17 +22,22 @@ class Route:
     """One job in a lowered program, the back ends that could serve it, and the one that it got.
 
     Routes that differ only in what they got are equal, so a route names a choice across lowerings.
+    Its `work` is the job, or for a chain the program, whatever buffers that reuses.
     Only a shard shows which of the back end's kernels serves, so `run` fills in `ran`, its name,
     `obstacles`, which say why it was not the first, and what it `noted`.
     """
 
-    job: Job
+    job: Job = field(compare=False)
     operands: tuple[jax.ShapeDtypeStruct, ...]
     eligible: tuple[Backend, ...]
     backend: Backend = field(compare=False)
     ran: str = field(default="", compare=False)
     obstacles: str | None = field(default=None, compare=False)
     noted: notes.Notes = field(default_factory=notes.Notes, compare=False)
+    work: Any = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.work = getattr(self.job, "program", self.job)
 
     @property
     def operator(self) -> str:
@@ -74,6 +79,12 @@ def watch(steering: Steering | None = None) -> Iterator[list[Route]]:
         yield routes
     finally:
         _watch.reset(token)
+
+
+def is_steered() -> bool:
+    """Whether something, such as autotuning, is choosing the back ends of what is lowered."""
+    watching = _watch.get()
+    return bool(watching and watching[1])
 
 
 def unavailable(backend: Backend, platform: str | None) -> str | None:

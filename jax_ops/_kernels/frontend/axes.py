@@ -128,3 +128,29 @@ class Axes:
                     return f"a {move.name} of an axis of {axis.length} that is split in two ways"
         self.moves[move] = unit, parts
         return None
+
+
+def merge_reduced(
+    axes: Axes, steps: Sequence[Step], values: Iterable[Value], order: Sequence[Axis]
+) -> list[Axis]:
+    """Make one class of neighbours in `order` that nothing tells apart, such as an image's height
+    and width, if they are reduced. Gives the new order.
+    """
+    reduced = [axes.of(s.operands[0], s.reduced_axes) for s in steps if s.reduces]
+    iotas = (step for step in steps if step.kind is Kind.IOTA)
+    counted = {axis for s in iotas for axis in axes.of(s.result, [s.params["dimension"]])}
+    runs = {*map(tuple, reduced), *(tuple(axes.of(x)) for x in values)}
+    candidates = {axis for run in reduced for axis in run} - counted
+
+    def go_together(pair: tuple[Axis, Axis]) -> bool:
+        touched = (run for run in runs if pair[0] in run or pair[1] in run)
+        return candidates.issuperset(pair) and all(pair in itertools.pairwise(r) for r in touched)
+
+    merged = list(order[:1])
+    for pair in itertools.pairwise(order):
+        if go_together(pair):
+            both = Axis(merged[-1].length * pair[1].length)
+            merged[-1].same, pair[1].same, merged[-1] = [both], [], both
+        else:
+            merged.append(pair[1])
+    return merged

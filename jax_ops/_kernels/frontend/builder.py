@@ -17,7 +17,7 @@ from jax_ops._kernels.frontend.storage import Storage
 from jax_ops._kernels.frontend.windows import Window
 from jax_ops._kernels.ir import jaxprs
 from jax_ops._kernels.ir.facts import Kind
-from jax_ops._kernels.ir.program import Result, RowProgram, View, part_slices
+from jax_ops._kernels.ir.program import Result, RowProgram, View, in_memory, part_slices
 from jax_ops._kernels.ir.reducers import MAX
 from jax_ops._kernels.ir.steps import JobStep, Step, Value, inputs_of, live_steps
 from jax_ops._kernels.xla.replay import viewed
@@ -80,6 +80,11 @@ class Builder:
         alone = [axes for axes in stored.held if len(axes) == 1 and axes[0] not in stored.parts]
         direct = {i: own[0] for i in window if (own := self.frame.axes.of(value, [i])) in alone}
         slices = {i: slice(positions.start, positions.stop) for i, positions in window.items()}
+        # Reading past an end is slow, and a small array would make each row do so.
+        if View(0, slices).overhangs(array.shape) and len(self.frame.of(value)) < len(
+            self.frame.order
+        ):
+            direct = {}
 
         def operand(get: Callable[[Value], Any]) -> Array:
             x = viewed(View(0, {i: slices[i] for i in slices if i not in direct}), [get(array)])
@@ -95,9 +100,10 @@ class Builder:
         """The input that holds each position along an axis of the frame."""
         if axis not in self.counters:
             position, self.counters[axis] = self.storage.position(axis), Value(_INT)
-            shape = [axis.length if i == position else 1 for i in range(self.storage.ndim)]
+            order = in_memory(range(self.storage.ndim), self.frame.inner)
+            shape = [axis.length if i == position else 1 for i in order]
             self.inputs[self.counters[axis]] = _Input(
-                lambda _: lax.broadcasted_iota(_INT, shape, position), {}, [axis]
+                lambda _: lax.broadcasted_iota(_INT, shape, order.index(position)), {}, [axis]
             )
         return self.counters[axis]
 
@@ -208,5 +214,6 @@ class Builder:
             self.storage.ndim,
             column if column in inputs else None,
             tuple(sorted(map(self.storage.position, in_groups))),
+            self.frame.inner,
         )
         return program, operands

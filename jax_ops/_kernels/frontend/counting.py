@@ -60,6 +60,8 @@ def _copied(step: Step, makers: Mapping[Value, Step]) -> Value | None:
     if step.name in _NEUTRAL:
         others = [x for x in step.operands if not _is(x, _NEUTRAL[step.name])]
         return others[0] if len(others) == 1 else None
+    if step.name == "select_n" and isinstance(which := step.operands[0].constant, np.ndarray):
+        return None if which.any() else step.operands[1]  # NumPy found no negative index
     if step.name == "select_n" and (test := makers.get(step.operands[0])) and test.name == "lt":
         x, limit = test.operands  # this wraps a negative index
         return x if x is step.operands[1] and _is(limit, 0) else None

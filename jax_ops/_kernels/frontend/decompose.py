@@ -11,11 +11,12 @@ from jax import Array
 from jax_ops._kernels.formats import working_dtype
 from jax_ops._kernels.frontend import moves, picks
 from jax_ops._kernels.frontend.moves import Move
+from jax_ops._kernels.frontend.unsharing import unshared
 from jax_ops._kernels.frontend.windows import Slicer
 from jax_ops._kernels.ir import jaxprs
 from jax_ops._kernels.ir.facts import Kind
 from jax_ops._kernels.ir.rewrite import Code, Maker, Rewriter
-from jax_ops._kernels.ir.steps import JobStep, Step, Value, instead_of
+from jax_ops._kernels.ir.steps import JobStep, Step, Value, instead_of, live_steps
 
 _MOST_GROWTH = 16
 
@@ -57,6 +58,12 @@ class Decomposition:
             done = len(self.steps)
             rewriter.add(step)
             self.origins.update(dict.fromkeys(self.steps[done:], step))
+
+    def unshare(self, outputs: Sequence[Value]) -> None:
+        """Let one array stand on several axes, as in `i[:, None] >= i`."""
+        steps = unshared(self.steps, self._makers, self.slicer)
+        self.origins.update((new, self.origins[old]) for new, old in steps.items())
+        self.steps = live_steps(list(steps), outputs)
 
     def _rule(self, step: Step, _: Maker) -> Code | None:
         """The results stay, as XLA runs the original steps before and after the kernel."""

@@ -6,13 +6,14 @@ many axes of the frame as it has parts. An axis whose parts a move takes one by 
 """
 
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
-from jax_ops._kernels.frontend.axes import Axes, Axis, classes, join, lengths
+from jax_ops._kernels.frontend.axes import Axes, Axis, classes, join, lengths, merge_reduced
 from jax_ops._kernels.frontend.moves import MOST_PARTS
 from jax_ops._kernels.ir.facts import Kind, Trait
+from jax_ops._kernels.ir.program import row_last
 from jax_ops._kernels.ir.steps import JobStep, Step, Value, inputs_of
 
 # One thread, or one block of a GPU, takes all the groups of a row.
@@ -31,13 +32,20 @@ class Obstacle(NamedTuple):
         return self.step.at_source(self.text) if self.step else self.text
 
 
+NO_SUCH_ROW = Obstacle("no other axis that could be the row")
+
+
 class Inexpressible(Exception):
     """The function is no row program. Each of `args` is an `Obstacle`."""
 
 
-def refuse(obstacles: Iterable[Obstacle]) -> None:
+class Unrelated(Inexpressible):
+    """Its values do not broadcast into one frame."""
+
+
+def refuse(obstacles: Iterable[Obstacle], error: type[Inexpressible] = Inexpressible) -> None:
     if found := list(obstacles):
-        raise Inexpressible(*found)
+        raise error(*found)
 
 
 class Frame:
@@ -46,7 +54,7 @@ class Frame:
     XLA computes the `early` values before the kernel, and the `late` ones after it, from its column
     reductions. Only `separable` values can be early, as XLA runs the steps as they were traced, and
     the `given` ones must be. Those `over_groups` come from a reduction of all the `groups` of a
-    longer row.
+    longer row. So many `inner` axes follow the row in memory.
     """
 
     def __init__(
@@ -57,8 +65,9 @@ class Frame:
         order: list[Axis],
         separable: Collection[Value],
         given: Collection[Value],
+        inner: int = 0,
     ) -> None:
-        self.axes, self.parts, self.order = axes, parts, order
+        self.axes, self.parts, self.order, self.inner = axes, parts, order, inner
         self.row, self.leading = order[-1], set(order[:-1])
         # A broadcast gives a value axes along which it does not vary.
         self.varies: dict[Value, set[Axis]] = defaultdict(set)
@@ -120,10 +129,11 @@ class Frame:
 
     def _place_over_groups(self, step: Step, across: set[Axis]) -> None:
         longer_row = self.order[-1 - len(across) :]
+        is_short = math.prod(lengths(longer_row)) <= _MOST_GROUPED_ELEMENTS
         if (
             across == set(longer_row[:-1]) == (self.groups or across)
             and self.row not in self.of(step.operands[0]) - self.reduced(step)
-            and math.prod(lengths(longer_row)) <= _MOST_GROUPED_ELEMENTS
+            and (len(across) <= self.inner if self.inner else is_short)
         ):
             self.groups = across
         else:
@@ -140,8 +150,13 @@ def find_frame(
     odd: Mapping[Step | None, Obstacle],
     separable: Collection[Value],
     given: Collection[Value],
+    strided: int | None = None,
 ) -> Frame:
-    """The frame of decomposed steps, or raise `Inexpressible`. The `odd` ones are obstacles."""
+    """The frame of decomposed steps, or raise `Inexpressible`. The `odd` ones are obstacles.
+
+    Its row is the last axis of some value, or else the `strided` one, by its number among the
+    other axes that are reduced.
+    """
     axes = Axes([step for step in steps if step not in odd])
     found = (odd.get(step) or Obstacle(axes.link(step) or "", step) for step in steps)
     refuse(obstacle for obstacle in found if obstacle.text)
@@ -170,12 +185,46 @@ def find_frame(
             return f"an array that is cut into more than {2 * MOST_PARTS} parts"
         return None
 
-    refuse(Obstacle(why, users[x]) for x in values if (why := misfit(x)))
-    # The order of the inputs comes first, as any other makes XLA transpose them.
-    orders = dict.fromkeys(tuple(whole(x)) for x in values if len(whole(x)) == len(spanned))
+    refuse((Obstacle(why, users[x]) for x in values if (why := misfit(x))), Unrelated)
+    # XLA transposes each array that has another order, so the most common one comes first.
+    used = {x for step in steps for x in step.operands}
+    made = {x for step in steps for x in step.results}
+    counts = Counter[tuple[Axis, ...]]()
+    for x in (x for x in values if len(whole(x)) == len(spanned)):
+        counts[tuple(whole(x))] += x not in used or x not in made
+    orders = [order for order, _ in counts.most_common()]
+    if strided is not None:
+        order = merge_reduced(axes, steps, values, list(orders[0]))
+        return _strided_frame(steps, axes, order, strided, separable, given)
     frames = [
         Frame(steps, axes, parts, list(order) or [Axis(1)], separable, given) for order in orders
     ]
     best = next((frame for frame in frames if not frame.obstacles), frames[0])
     refuse(best.obstacles)
     return best
+
+
+def _strided_frame(
+    steps: Sequence[Step],
+    axes: Axes,
+    order: list[Axis],
+    number: int,
+    separable: Collection[Value],
+    given: Collection[Value],
+) -> Frame:
+    reductions = (step for step in steps if step.reduces)
+    counts = Counter(a for s in reductions for a in axes.of(s.operands[0], s.reduced_axes))
+    rows = sorted((axis for axis in order[:-1] if axis in counts), key=lambda axis: -counts[axis])
+    refuse([NO_SUCH_ROW] if axes.moves or number >= len(rows) else [])
+    row, inner = rows[number], set(order[order.index(rows[number]) + 1 :])
+    moved = list(row_last(order, len(inner)))
+    frame = Frame(steps, axes, set(), moved, separable, given, len(inner))
+    refuse(frame.obstacles)
+    stored = (*inputs_of(steps), *frame.early, *frame.late)
+    some = (inner & frame.of(x) for x in stored if row in frame.of(x))
+    refuse(
+        [Obstacle("an array with only some of the axes after the row")]
+        if any(own and own != inner for own in some)
+        else []
+    )
+    return frame

@@ -11,7 +11,15 @@ from jax_ops._kernels.dispatch.job import Backend
 from jax_ops._kernels.frontend.axes import not_basic
 from jax_ops._kernels.frontend.builder import Builder, Operand
 from jax_ops._kernels.frontend.decompose import Decomposition, odd_type
-from jax_ops._kernels.frontend.frame import Frame, Inexpressible, Obstacle, find_frame, refuse
+from jax_ops._kernels.frontend.frame import (
+    NO_SUCH_ROW,
+    Frame,
+    Inexpressible,
+    Obstacle,
+    Unrelated,
+    find_frame,
+    refuse,
+)
 from jax_ops._kernels.frontend.narrowing import narrowed
 from jax_ops._kernels.frontend.storage import Stored
 from jax_ops._kernels.ir import jaxprs
@@ -60,7 +68,7 @@ def _typed_like(aval: Any, x: Array) -> Array:
 
 def insists_on(step: Step, implementation: Backend | None) -> Backend | None:
     """The back end that one of our operators asks for, if it is another than `implementation`."""
-    own = step.params.get("implementation") if step.name == FUSED_CALL else None
+    own = step.params["compiler"].implementation if step.name == FUSED_CALL else None
     own = step.implementation if isinstance(step, JobStep) else own
     return None if own == implementation else own
 
@@ -104,16 +112,27 @@ def _frame_of(
     opened: Collection[Step],
     own: Backend | None,
     has_room: Callable[[int], bool],
+    strided: int | None,
 ) -> tuple[Decomposition, Frame]:
     decomposed = Decomposition(steps, given, opened, has_room)
-    live = decomposed.steps = live_steps(decomposed.steps, outputs)
-    odd = {obstacle.step: obstacle for obstacle in _odd_steps(live, own)}
+    decomposed.steps = live_steps(decomposed.steps, outputs)
+    refuse([NO_SUCH_ROW] if strided is not None and decomposed.slicer.windows else [])
+    separable = {x for step in steps for x in step.results}
+
+    def found() -> Frame:
+        odd = {obstacle.step: obstacle for obstacle in _odd_steps(decomposed.steps, own)}
+        return find_frame(decomposed.steps, odd, separable, given, strided)
+
     try:
-        frame = find_frame(live, odd, {x for step in steps for x in step.results}, given)
+        try:
+            frame = found()
+        except Unrelated:
+            decomposed.unshare(outputs)
+            frame = found()
     except Inexpressible as error:
         # A row program may hold complex numbers, but no kernel does, so they would come next.
-        found = ((s, x.dtype) for s in steps for x in s.results if "complex" in str(x.dtype))
-        hints = (Obstacle(step.at_source(f"{step.name} of {dtype}")) for step, dtype in found)
+        typed = ((s, x.dtype) for s in steps for x in s.results if "complex" in str(x.dtype))
+        hints = (Obstacle(step.at_source(f"{step.name} of {dtype}")) for step, dtype in typed)
         traced_as = (o._replace(step=decomposed.origins.get(o.step)) for o in error.args)
         raise Inexpressible(*traced_as, *hints) from None
     return decomposed, frame
@@ -125,24 +144,27 @@ def read(
     implementation: Backend | None,
     given: Collection[Value] = (),
     has_room: Callable[[int], bool] = lambda _: True,
+    strided: int | None = None,
 ) -> Reading:
     """Read the steps that make `outputs` as a row program, or raise `Inexpressible`.
 
     XLA computes the `given` values. It also gives the program any inexact one that both need.
+    `strided` is as in `find_frame`.
     """
     steps = live_steps(steps, outputs)
     refuse([] if steps else [Obstacle("a function that computes nothing")])
-    decomposed, frame = _frame_of(steps, outputs, given, (), implementation, has_room)
+    options = implementation, has_room, strided
+    decomposed, frame = _frame_of(steps, outputs, given, (), *options)
     jobs = (step for step in decomposed.steps if isinstance(step, JobStep))
     if opened := {step for step in jobs if not frame.keeps_job(step)}:
-        decomposed, frame = _frame_of(steps, outputs, given, opened, implementation, has_room)
+        decomposed, frame = _frame_of(steps, outputs, given, opened, *options)
     by_column = _column_reductions(frame, decomposed.steps)
     made = _made_by_kernel(frame, steps, decomposed.steps, outputs, by_column)
     refuse([] if made else [Obstacle("results that only copy or repeat values")])
     if twice := _computed_twice(steps, outputs, decomposed, frame, made):
         if narrow := narrowed(steps):
-            return read(narrow, outputs, implementation, given, has_room)
-        return read(steps, outputs, implementation, {*given, *twice}, has_room)
+            return read(narrow, outputs, implementation, given, has_room, strided)
+        return read(steps, outputs, implementation, {*given, *twice}, has_room, strided)
     builder = Builder(frame, decomposed.steps, decomposed.slicer.windows, made, by_column)
     stored = {value: builder.storage.of(value) for value in made}
     return Reading(steps, outputs, builder.program, builder.operands, stored)

@@ -8,20 +8,25 @@ from jax import Array, lax
 
 from jax_ops._kernels.frontend.axes import Axis, lengths
 from jax_ops._kernels.frontend.frame import Frame
+from jax_ops._kernels.ir.program import in_memory
 from jax_ops._kernels.ir.steps import Value
 
 
 @dataclass(frozen=True)
 class Stored:
-    """One array, whose `own` classes are shared out to the common axes as `held` says."""
+    """One array, whose `own` classes are shared out to the common axes as `held` says.
+
+    In memory, so many `inner` axes of those follow the last.
+    """
 
     own: list[Axis]
     held: list[list[Axis]]
     parts: list[Axis]
+    inner: int
 
     @property
     def order(self) -> list[Axis]:
-        return [axis for axes in self.held for axis in axes]
+        return [axis for axes in in_memory(self.held, self.inner) for axis in axes]
 
     @property
     def counts(self) -> dict[int, int]:
@@ -42,7 +47,7 @@ class Stored:
             x = lax.transpose(
                 lax.reshape(x, shape(self.own)), list(map(self.own.index, self.order))
             )
-        return lax.reshape(x, [math.prod(shape(axes)) for axes in self.held])
+        return lax.reshape(x, [math.prod(shape(axes)) for axes in in_memory(self.held, self.inner)])
 
     def from_common(self, x: Array, shape: tuple[int, ...]) -> Array:
         if self.own != self.order:
@@ -83,4 +88,4 @@ class Storage:
         own, places = self._frame.axes.of(value), self._places(value)
         held = [[axis for axis in own if places[axis] == place] for place in self._common]
         parts = [axis for axes in held for axis in axes if axis in self._frame.parts]
-        return Stored(own, held, parts)
+        return Stored(own, held, parts, self._frame.inner)

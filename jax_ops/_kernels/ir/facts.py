@@ -49,8 +49,8 @@ class Trait(enum.Flag):
     KEEPS_PAYLOAD = enum.auto()
     # Where the rows share its result, XLA computes that once before the kernel.
     HOISTED = enum.auto()
-    # Where a kernel calls the C library for it, XLA is up to 40 times as fast.
-    VECTORS_IN_XLA = enum.auto()
+    # XLA's vector library has it, and so runs it in tiles with a reduction beside it.
+    TILED = enum.auto()
 
 
 class Source(enum.Enum):
@@ -69,6 +69,17 @@ Rules = Mapping[str, Rule]
 
 
 @dataclass(frozen=True)
+class Time:
+    """About the nanoseconds for one float32 element in the cache, on one x86 core."""
+
+    kernel: float = 0.015
+    xla: float = 0.02
+
+
+_ONE_INSTRUCTION = Time()
+
+
+@dataclass(frozen=True)
 class Facts:
     """One primitive. `cost` is about the milliseconds that it adds to compiling a kernel."""
 
@@ -79,6 +90,7 @@ class Facts:
     gpu: Rules = field(default_factory=dict)
     bounds: intervals.Rule = intervals.unknown
     reducer: Reducer | None = None
+    time: Time = _ONE_INSTRUCTION
 
 
 @functools.cache

@@ -1,10 +1,11 @@
 """From a jaxpr to a flat list of steps, and back."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 import jax
+import numpy as np
 from jax.extend.core import Literal
 
 from jax_ops._kernels import compat, x64
@@ -21,7 +22,7 @@ CALLS = {
     **dict.fromkeys(("jit", "remat2", "checkpoint"), "jaxpr"),
     **dict.fromkeys(("closed_call", "custom_jvp_call", "custom_vjp_call"), "call_jaxpr"),
     "eval_jaxpr": compat.EVALUATED,
-    FUSED_CALL: "plain",
+    FUSED_CALL: "call_jaxpr",
 }
 # The other primitives that only run other code, and their parameters that hold it.
 BODIES = {
@@ -47,6 +48,14 @@ def bodies_of(name: str, params: Mapping[str, Any]) -> list[Any]:
     """The jaxprs that control flow runs."""
     held = (params[key] for key in BODIES.get(name, ()))
     return [body for own in held for body in (own if isinstance(own, tuple) else [own])]
+
+
+def equations_in(jaxpr: Any) -> Iterator[Any]:
+    """The equations of a jaxpr and of the calls in it."""
+    for equation in compat.open_jaxpr(jaxpr)[0].eqns:
+        yield equation
+        if equation.primitive.name in CALLS:
+            yield from equations_in(body_of(equation))
 
 
 def flatten(
@@ -81,12 +90,27 @@ def flatten(
         else:
             step = Step(*fields, equation=equation)
         if _is_call(step) and opens(step):
-            inner, results = flatten(body_of(equation), operands, stack, opens)
+            own = None if step.name == FUSED_CALL else stack
+            inner, results = flatten(body_of(equation), operands, own, opens)
             steps += inner
         else:
             steps.append(step)
         values.update(zip(equation.outvars, results, strict=True))
     return Code(steps, [read(atom) for atom in jaxpr.outvars])
+
+
+def in_order(code: Code) -> Code:
+    """The same code, in which each side effect needs the one before, and the outputs the last.
+
+    Such a step gets a *token* as its first operand and as its last result.
+    """
+    steps, token = [], Value(np.dtype(bool), (), False)
+    for step in code.steps:
+        if step.acts:
+            before, token = token, Value(token.dtype)
+            step = replace(step, operands=(before, *step.operands), results=(*step.results, token))
+        steps.append(step)
+    return Code(steps, [*code.outputs, token])
 
 
 def trace(function: Callable[..., Any], operands: Sequence[Value], caller: Any) -> Code:
@@ -99,7 +123,7 @@ def trace(function: Callable[..., Any], operands: Sequence[Value], caller: Any) 
 
 def opened(step: Step, opens: Callable[[Step], bool]) -> list[Step]:
     """The steps inside a call that it `opens`, or else the step alone."""
-    if not (_is_call(step) and opens(step)):
+    if step.acts or not (_is_call(step) and opens(step)):
         return [step]
     return instead_of(step, *flatten(body_of(step.equation), step.operands, step.source, opens))
 
@@ -109,14 +133,20 @@ def run(steps: Sequence[Step], arrays: dict[Value, Any], outputs: Sequence[Value
     for step in live_steps(steps, outputs, arrays):
         results = [arrays.get(x, x.constant) for x in step.operands]
         if step.equation is not None:
-            results = compat.bind_again(step.equation, results, step.source)
+            tokens = len(step.operands) - len(step.equation.invars)
+            results = compat.bind_again(step.equation, results[tokens:], step.source)
+            results += [None] * tokens
         for value, array in zip(step.results, results, strict=True):
             arrays.setdefault(value, array)
     return [arrays.get(x, x.constant) for x in outputs]
 
 
 def as_jaxpr(steps: Sequence[Step], inputs: Sequence[Value], outputs: Sequence[Value]) -> Any:
-    """The closed jaxpr that makes `outputs` from `inputs`."""
-    return jax.make_jaxpr(lambda *xs: run(steps, dict(zip(inputs, xs, strict=True)), outputs))(
-        *(x.aval for x in inputs)
-    )
+    """The closed jaxpr that makes `outputs` from `inputs`. A token among them is left out."""
+
+    def function(*arrays: Any) -> list[Any]:
+        results = run(steps, dict(zip(inputs, arrays, strict=True)), outputs)
+        return [x for x, value in zip(results, outputs, strict=True) if value.aval is not None]
+
+    with x64.mode_for(x for step in steps for x in step.values):
+        return jax.make_jaxpr(function)(*(x.aval for x in inputs))

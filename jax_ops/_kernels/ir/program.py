@@ -10,7 +10,7 @@ import itertools
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
@@ -20,6 +20,21 @@ from jax_ops._kernels.ir.rewrite import Code, Key, Rule, rewrite
 from jax_ops._kernels.ir.steps import Step, Value, live_steps
 
 Shape = tuple[int, ...]
+_T = TypeVar("_T")
+
+
+def in_memory(axes: Sequence[_T], inner: int) -> tuple[_T, ...]:
+    """An entry for each axis, with that of the row moved in front of so many `inner` ones."""
+    *leading, row = axes
+    leading.insert(len(leading) - inner, row)
+    return tuple(leading)
+
+
+def row_last(axes: Sequence[_T], inner: int) -> tuple[_T, ...]:
+    """The opposite."""
+    others = list(axes)
+    row = others.pop(-1 - inner)
+    return *others, row
 
 
 class View(NamedTuple):
@@ -88,6 +103,9 @@ class RowProgram:
     Operands and results have `ndim` axes. Each input is a view of an operand, and these views
     broadcast to the *frame*. The input `column` holds 0, 1, 2 and so on along the row, so a kernel
     need not read it. The rows along the axes in `groups` are the groups of one longer row.
+
+    The rows are *strided* if the last leading axes, `inner` of them, follow the row in memory. An
+    array that has the row then has all of those or none. Every shape here still has the row last.
     """
 
     inputs: tuple[Value, ...]
@@ -98,6 +116,7 @@ class RowProgram:
     ndim: int
     column: Value | None = None
     groups: tuple[int, ...] = ()
+    inner: int = 0
 
     @functools.cached_property
     def reduces(self) -> bool:
@@ -127,6 +146,11 @@ class RowProgram:
     def cut_axes(self) -> tuple[int, ...]:
         """The axes along which an operand or a result may be longer than the frame."""
         return tuple(sorted({axis for view in (*self.views, *self.places) for axis in view.slices}))
+
+    @functools.cached_property
+    def unread(self) -> int | None:
+        """The operand that holds the `column`."""
+        return self.views[self.inputs.index(self.column)].array if self.column else None
 
     def frame(self, shapes: Sequence[Shape]) -> Shape:
         """The frame for operands of these shapes."""

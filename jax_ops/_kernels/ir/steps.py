@@ -9,6 +9,7 @@ import numpy as np
 from jax import lax
 from jax.extend.core import Primitive
 
+from jax_ops._kernels import compat
 from jax_ops._kernels.dispatch.job import Backend, RowJob
 from jax_ops._kernels.dispatch.primitive import kernel_p
 from jax_ops._kernels.ir import source
@@ -98,6 +99,11 @@ class Step:
         except TypeError:
             return (self,)
         return operation
+
+    @property
+    def acts(self) -> bool:
+        """Whether it has a side effect."""
+        return self.equation is not None and compat.acts(self.equation.effects)
 
     @property
     def reduces(self) -> bool:

@@ -2,18 +2,19 @@
 
 import dataclasses
 import functools
+from collections.abc import Callable
 from typing import Literal
 
 import jax.numpy as jnp
 from jax import Array
 from jax.core import ShapedArray
 
-from jax_ops._kernels import x64
+from jax_ops._kernels import compat, x64
 from jax_ops._kernels.cpu import library
 from jax_ops._kernels.cpu.llvm import host
 from jax_ops._kernels.cpu.rows import call as native
 from jax_ops._kernels.dispatch.job import Kernel, Place, traced_types, untimed
-from jax_ops._kernels.ir.program import Result, RowProgram
+from jax_ops._kernels.ir.program import Result, RowProgram, in_memory, row_last
 from jax_ops._kernels.passes.elementary import elementary
 from jax_ops._kernels.passes.simplify import without_guards, without_opaque
 from jax_ops._kernels.xla.replay import joined, replay, viewed
@@ -23,12 +24,37 @@ Role = Literal["forward", "forward rule", "tangents", "backward"]
 STEPWISE = "xla, step by step"
 
 
+@compat.weakref_lru_cache
+def _elementary(program: RowProgram) -> RowProgram:
+    return without_opaque(elementary(program))
+
+
+@compat.weakref_lru_cache
+def _simplified(program: RowProgram) -> RowProgram:
+    return without_guards(_elementary(program))
+
+
+def _row_last(job: "Fusion", place: Place) -> Place:
+    layout = row_last(place.layout, job.program.inner) if place.layout else ()
+    return dataclasses.replace(place, layout=layout)
+
+
+def _as_if_contiguous(
+    program: RowProgram, function: Callable[..., list[Array]], *operands: Array
+) -> list[Array]:
+    """A function of arrays with the row last, applied to operands as they lie in memory."""
+    row = -1 - program.inner
+    results = function(*(jnp.moveaxis(x, row, -1) for x in operands))
+    return [jnp.moveaxis(x, -1, row) for x in results]
+
+
 def _step_by_step(job: "Fusion", place: Place, *operands: Array) -> list[Array]:
-    return replay(job.program, place, *operands)
+    run = functools.partial(replay, job.program, _row_last(job, place))
+    return _as_if_contiguous(job.program, run, *operands)
 
 
 def _split_row(job: "Fusion", place: Place) -> str | None:
-    program = job.program
+    program, place = job.program, _row_last(job, place)
     if (program.reduces or program.column) and place.splitting([*program.groups, -1]):
         return "each row is split over devices, and a step needs to see the whole of it"
     return None
@@ -38,17 +64,15 @@ def _native_refusal(job: "Fusion", place: Place, *_: Array) -> str | None:
     return _split_row(job, place) or native.refusal(job.simplified) or host.obstacle(place)
 
 
-def _native_drawback(job: "Fusion", _place: Place, *operands: Array) -> str | None:
-    return native.drawback(job.simplified, *operands)
-
-
 def _natively(job: "Fusion", place: Place, *operands: Array) -> list[Array]:
-    return native.run(job.simplified, place, *operands)
+    return native.run(job.simplified, _row_last(job, place), *operands, reuse=job.reuse)
 
 
 def _pallas_refusal(job: "Fusion", place: Place, *operands: Array) -> str | None:
     from jax_ops._kernels.pallas.rows import kernel  # importing Pallas is slow
 
+    if job.program.inner:
+        return "rows that are strided in memory"
     with x64.mode_for(job.program.values):
         return _split_row(job, place) or kernel.refusal(job.elementary, *operands)
 
@@ -67,19 +91,18 @@ def _as_written(job: "Fusion", place: Place, *_: Array) -> str | None:
 
 @dataclasses.dataclass(frozen=True)
 class Fusion:
-    """Run a row program."""
+    """Run a row program. The operands and results lie as in memory."""
 
     program: RowProgram
     role: Role | None = None
+    reuse: tuple[native.Reuse, ...] = ()
 
     name = "fuse"
     composite = True
     counts_positions = False
     ignores_repeats = False
     kernels = (
-        Kernel(
-            "native", "native, one generated kernel", _natively, _native_refusal, _native_drawback
-        ),
+        Kernel("native", "native, one generated kernel", _natively, _native_refusal),
         Kernel("pallas", "pallas, one kernel", _with_pallas, _pallas_refusal, untimed),
         # What a back end that was asked for by name does with the chains that its kernel refuses.
         Kernel(
@@ -89,13 +112,13 @@ class Fusion:
         Kernel("xla", STEPWISE, _step_by_step),
     )
 
-    @functools.cached_property
+    @property
     def elementary(self) -> RowProgram:
-        return without_opaque(elementary(self.program))
+        return _elementary(self.program)
 
-    @functools.cached_property
+    @property
     def simplified(self) -> RowProgram:
-        return without_guards(self.elementary)
+        return _simplified(self.program)
 
     @property
     def is_derivative(self) -> bool:
@@ -107,15 +130,16 @@ class Fusion:
 
     def reduced_axes(self, ndim: int) -> tuple[int, ...]:
         row = (*self.program.groups, ndim - 1) if self.program.reduces else ()
+        axes = {*row, *(axis for result in self.program.results for axis in result.reduced)}
         return tuple(
-            sorted({*row, *(a for result in self.program.results for a in result.reduced)})
+            i for i, a in enumerate(in_memory(range(ndim), self.program.inner)) if a in axes
         )
 
     def over_rows(self, ndim: int) -> "Fusion":
         return self
 
     def definition(self, *operands: Array) -> list[Array]:
-        return replay(self.program, Place(None), *operands)
+        return _step_by_step(self, Place(None), *operands)
 
     def result_types(self, *operands: ShapedArray) -> list[ShapedArray]:
         """One kernel computes all results, so each is sharded as all the operands together."""
@@ -130,4 +154,4 @@ class Fusion:
 
             return list(map(of_one, self.program.results))
 
-        return traced_types(of_all, *operands)
+        return traced_types(functools.partial(_as_if_contiguous, self.program, of_all), *operands)

@@ -27,6 +27,8 @@ from jax_ops._kernels.passes.simplify import without_guards, without_opaque
 from jax_ops._kernels.xla import quantize as xla
 from jax_ops._kernels.xla.reduce import plain
 
+_NARROWEST = 8  # a shorter row leaves a vector mostly empty
+
 
 def refuse_gradient(operator: str) -> NoReturn:
     """Stop a differentiation that would silently give zeros."""
@@ -104,7 +106,7 @@ def _in_two_passes(
 
 
 def _second_pass_refusal(job: "Quantization", place: Place, x: Array, *_: Array) -> str | None:
-    is_narrow = not x.size or collapse(x.shape, job.axes)[-1] in range(2, generated.NARROWEST)
+    is_narrow = not x.size or collapse(x.shape, job.axes)[-1] in range(2, _NARROWEST)
     return "too few columns for a vector" if is_narrow else host.obstacle(place)
 
 

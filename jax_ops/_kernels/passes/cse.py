@@ -19,4 +19,4 @@ def _work_of(step: Step) -> Hashable:
 def _may_merge(step: Step) -> bool:
     """A checkpoint and a barrier repeat on purpose, and `rng_uniform` has a hidden state."""
     is_repeat = step.params.get("differentiated") or step.name == "optimization_barrier"
-    return not (is_repeat or step.name == "rng_uniform" or step.equation.effects)
+    return not (is_repeat or step.name == "rng_uniform" or step.acts)

@@ -5,7 +5,7 @@ the other is compared with it, that element misses its own threshold.
 """
 
 from collections import Counter
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 
 import jax.numpy as jnp
 
@@ -74,12 +74,26 @@ def _operation(step: Step) -> tuple[Hashable, ...]:
     return step.operation, *(x.shape for x in step.values)
 
 
+def kernels_agree(step: Step) -> bool:
+    """Whether all generated CPU kernels give the same bits. One may merge a cast with a sine."""
+    narrows = step.name == "convert_element_type" and not widens(step)
+    return step.kind in (Kind.ELEMENTWISE, Kind.POLYNOMIAL) and not narrows
+
+
+def all_agree(step: Step) -> bool:
+    """Whether all kernels do, and the replay that may stand in for one."""
+    return widens(step) or adds(step)
+
+
 def in_two_places(
-    numbers: Mapping[Step, int], kernels: Iterable[Iterable[Step]], xla: Iterable[Step]
+    numbers: Mapping[Step, int],
+    kernels: Iterable[Iterable[Step]],
+    xla: Iterable[Step],
+    may_repeat: Callable[[Step], bool] = all_agree,
 ) -> set[Step]:
-    """The steps that break the invariant."""
+    """The steps that break the invariant. Kernels `may_repeat` those on which they agree."""
     places = [[step for step in place if step in numbers] for place in (xla, *kernels)]
-    in_xla = {numbers[step] for step in places[0]}
     counts = Counter(number for steps in places for number in {numbers[step] for step in steps})
-    twice = (step for steps in places for step in steps if counts[numbers[step]] > 1)
-    return {step for step in twice if numbers[step] in in_xla or not (widens(step) or adds(step))}
+    twice = [step for steps in places for step in steps if counts[numbers[step]] > 1]
+    apart = {numbers[step] for step in (*places[0], *(s for s in twice if not may_repeat(s)))}
+    return {step for step in twice if numbers[step] in apart}

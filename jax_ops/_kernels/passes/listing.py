@@ -13,6 +13,8 @@ def listing(geometry: Geometry, sweeps: Sequence[Sweep]) -> str:
     printer = Printer(geometry.program, extents)
     *rows, width = geometry.shape
     title = f"row program of the frame {list(geometry.full)}, as {_times(rows)} rows of {width}"
+    if geometry.inner_axes:
+        title += f", which lie {_times([rows[i] for i in geometry.inner_axes])} abreast in memory"
     return "\n".join([title, *(f"  {line}" for line in printer.lines()), *_sweeps(printer, sweeps)])
 
 

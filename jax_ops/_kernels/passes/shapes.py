@@ -36,6 +36,7 @@ class Geometry:
     `arrays` are the operands and then the results. They also have the axes of parts, so `kept`
     gives their axis for each of the frame's. A column reduction has its unreduced shape, and a
     kernel may reduce those in `chunked` along the frame's `chunk_axis`, a chunk of rows at a time.
+    With strided rows it reduces them along all the `inner_axes` instead.
     """
 
     def __init__(self, program: RowProgram, shapes: Sequence[Shape], limit: float = math.inf):
@@ -50,17 +51,20 @@ class Geometry:
         self.outputs = [self._access(view, len(shapes) + view.array) for view in program.places]
         self.group_axes = self._among(program.groups)
         self.groups = math.prod(self.shape[axis] for axis in self.group_axes)
+        self.inner_axes = self._among(range(program.ndim - 1 - program.inner, program.ndim - 1))
 
+        in_one_unit = set(() if program.inner else self.group_axes)
         reduced = {
-            len(shapes) + number: set(self._among(result.reduced)) - set(self.group_axes)
+            len(shapes) + number: set(self._among(result.reduced)) - in_one_unit
             for number, result in enumerate(program.results)
             if result.wide
         }
-        counts = Counter(axis for axes in reduced.values() for axis in axes)
+        counts = Counter(axis for axes in reduced.values() for axis in axes if not program.inner)
         self.chunk_axis = max(
             sorted(counts), key=lambda a: (counts[a], self.shape[a]), default=None
         )
-        self.chunked = [array for array, axes in reduced.items() if self.chunk_axis in axes]
+        along = {self.chunk_axis, *self.inner_axes}
+        self.chunked = [array for array, axes in reduced.items() if axes & along]
 
     def _holds_parts(self, run: Sequence[int]) -> bool:
         return bool(run) and self.full[run[0]] == 1 and run[0] != self.program.ndim - 1
@@ -69,15 +73,14 @@ class Geometry:
         program, last = self.program, self.program.ndim - 1
         reduces_columns = any(result.reduced for result in program.results)
         counts_columns = program.reduces or program.column or program.cut_axes or reduces_columns
-        alone = {*program.cut_axes, *([last] if counts_columns else [])}
+        alone = {*program.cut_axes, *([last] if counts_columns or program.inner else [])}
         runs: list[list[int]] = []
         previous = None
         for axis, length in enumerate(self.full):
             if length == 1 and axis not in alone:
                 continue
-            kind = (
-                None if axis in alone else [axis in program.groups, *(s[axis] != 1 for s in shapes)]
-            )
+            roles = axis in program.groups, axis >= last - program.inner
+            kind = None if axis in alone else [*roles, *(s[axis] != 1 for s in shapes)]
             if (
                 kind
                 and kind == previous
@@ -115,6 +118,9 @@ class Geometry:
         shape = list(self.arrays[array])
         if array in self.chunked and self.chunk_axis is not None:
             shape[self.kept[self.chunk_axis]] = chunks
+        elif array in self.chunked:
+            first, *others = self.inner_axes
+            shape[first:-1] = chunks, *(1 for _ in others)
         return tuple(shape)
 
     @functools.cached_property

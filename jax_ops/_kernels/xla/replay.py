@@ -10,7 +10,7 @@ from jax_ops._kernels import compat, x64
 from jax_ops._kernels.dispatch import notes, primitive, routing
 from jax_ops._kernels.dispatch.job import Place
 from jax_ops._kernels.ir.printing import sized
-from jax_ops._kernels.ir.program import Result, RowProgram, Shape, View, positions
+from jax_ops._kernels.ir.program import Result, RowProgram, View, positions
 from jax_ops._kernels.ir.reducers import MAX, MIN, SUM, Reducer
 from jax_ops._kernels.ir.steps import JobStep, Step, Value
 from jax_ops._kernels.passes import inexact
@@ -24,7 +24,9 @@ _EXTREMES: dict[Reducer, Kind] = {MAX: "max", MIN: "min"}
 
 def viewed(view: View, operands: Sequence[Array]) -> Array:
     x = operands[view.array]
-    for axis, cut in view.slices.items():
+    # The shortest slice comes first, which leaves the least to pad.
+    for axis in sorted(view.slices, key=view.shape(x.shape).__getitem__):
+        cut = view.slices[axis]
         own = positions(cut, x.shape[axis])
         widths = [(0, 0)] * x.ndim
         widths[axis] = before, _ = max(-own.start, 0), max(own.stop - x.shape[axis], 0)
@@ -131,18 +133,14 @@ def _over_columns(result: Result, place: Place, x: Array, axes: tuple[int, ...])
     return x.astype(result.dtype)
 
 
-def from_kernel(geometry: Geometry, place: Place, arrays: Sequence[Array]) -> list[Array]:
-    """The results, from what a kernel wrote on the merged axes. This combines any chunks."""
-
-    def finish(result: Result, x: Array, shape: Shape) -> Array:
-        lengths = zip(x.shape, geometry.merged(shape), strict=True)
-        axes = tuple(axis for axis, (own, final) in enumerate(lengths) if own != final)
-        if axes or x.dtype != result.dtype:
-            work = result.reducer.primitive.name if axes and result.reducer else "a conversion"
-            notes.current().after.append(f"{work} of {sized(x)}")
-        if result.reducer and place.splitting(result.reduced):
-            notes.current().after.append(f"{result.reducer.primitive.name} across the devices")
-        return _over_columns(result, place, x, axes).reshape(shape)
-
-    pairs = zip(geometry.program.results, arrays, strict=True)
-    return [finish(result, x, result.shape(geometry.full)) for result, x in pairs]
+def from_kernel(geometry: Geometry, place: Place, result: Result, x: Array) -> Array:
+    """A result, from what a kernel wrote on the merged axes. This combines any chunks."""
+    shape = result.shape(geometry.full)
+    lengths = zip(x.shape, geometry.merged(shape), strict=True)
+    axes = tuple(axis for axis, (own, final) in enumerate(lengths) if own != final)
+    if axes or x.dtype != result.dtype:
+        work = result.reducer.primitive.name if axes and result.reducer else "a conversion"
+        notes.current().after.append(f"{work} of {sized(x)}")
+    if result.reducer and place.splitting(result.reduced):
+        notes.current().after.append(f"{result.reducer.primitive.name} across the devices")
+    return _over_columns(result, place, x, axes).reshape(shape)

@@ -35,12 +35,6 @@ def test_a_gpu_splits_a_few_long_rows(shape, kernel):
     assert route.ran.removesuffix(", then xla") == kernel
 
 
-@pytest.mark.parametrize(("width", "backend"), [(7, "xla"), (8, "native")])
-def test_a_broadcast_over_narrow_rows_stays_with_xla(width, backend):
-    (route,) = routes(ops.fuse(ops.add), (64, width), (width,))
-    assert route.backend == backend
-
-
 def test_the_default_passes_over_a_kernel_that_refuses(monkeypatch):
     monkeypatch.setattr(library, "problem", lambda: "it is missing")
     function = jax.jit(lambda x: (ops.reduce_max(x), ops.fuse(lambda x: x * x)(x)))
@@ -53,9 +47,9 @@ def test_only_back_ends_that_can_serve_are_eligible():
     assert routes(ops.reduce_max, (8,))[0].eligible == ("xla", "native")
 
 
-def test_a_steered_route_has_no_obstacle():
-    narrow = ops.fuse(ops.add), (64, 3), (3,)
-    assert "rows of 3" in routes(*narrow)[0].obstacles
+def test_tuning_is_offered_a_chain_that_would_get_no_kernel():
+    narrow = ops.fuse(ops.add), (6400, 3), (3,)
+    assert routes(*narrow) == []
     (route,) = routes(*narrow, steering=lambda _: "native")
     assert (route.ran, route.obstacles) == ("native, one generated kernel", None)
 

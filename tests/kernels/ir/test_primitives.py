@@ -125,7 +125,7 @@ def test_a_reducer_says_the_truth_about_itself(name):
     assert reducer.finish(x, (0,)) == functools.reduce(reducer.combine.bind, x)
 
 
-def test_a_row_with_no_rule_is_an_obstacle_and_no_crash(native, monkeypatch):
+def test_a_row_with_no_rule_is_an_obstacle_and_no_crash(native, monkeypatch, kernels_at_any_cost):
     monkeypatch.setitem(PRIMITIVES, "bessel_i0e", replace(PRIMITIVES["exp"], cpu={}))
     x = operands("float32")[0]
     plan = ops.plan(ops.fuse(lambda x: lax.bessel_i0e(x) * 2), x)

@@ -111,7 +111,7 @@ def test_an_optimiser_step_is_one_kernel_for_each_large_weight(rng):
             weights = optax.apply_updates(weights, updates)
         return weights, state
 
-    shapes = [(70, 90), (70, 90), (90, 80), (90,)]
+    shapes = [(270, 290), (270, 290), (290, 280), (90,)]
     trees = [[rng.standard_normal(shape, f32) for shape in shapes] for _ in range(2)]
     trees.append(jax.device_get(optimiser.init(trees[0])))
     program = jax.jit(ops.fuse(step)).lower(*trees).compile()

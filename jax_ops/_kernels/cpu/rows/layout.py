@@ -6,9 +6,11 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import jax
 import numpy as np
 
 from jax_ops._kernels.cpu.llvm import dtypes
+from jax_ops._kernels.formats import nbytes
 from jax_ops._kernels.ir.program import RowProgram
 from jax_ops._kernels.ir.steps import Value
 from jax_ops._kernels.passes import sweeps
@@ -26,7 +28,7 @@ _BLOCK_ELEMENTS, _LONGEST_BLOCK, BLOCK_ROWS = 2048, 128, 16
 # too depends on the shape alone. The longest leave 1/256 of the rows for XLA to combine.
 _CHUNKS, _SHORTEST_CHUNK, _LONGEST_CHUNK = 32, 32, 256
 # A longer row is computed again in each sweep, unless there are so many that the code would swell.
-_KEPT_BYTES, _MOST_REPEATED_SWEEPS = 512 * 1024, 6
+KEPT_BYTES, MOST_REPEATED_SWEEPS = 512 * 1024, 6
 # From these widths on, with and without reductions, threads share each row if there are few.
 _SHARED_WIDTHS, _ROWS_PER_THREAD = {True: 2**17, False: 2**14}, 4
 
@@ -40,7 +42,8 @@ class Layout:
     before the next, and values wait in a workspace. Either memory has `size` bytes and holds, at
     the offset in `slots`, a number or a row for each of its rows. A reduction's `partials` hold a
     number for each segment of a split row, or else some lanes for each row of one segment.
-    With a column reduction, a unit goes on for a `chunk` of rows.
+    With a column reduction, a unit goes on for a `chunk` of rows. A kernel `may_stream` large
+    results past the cache.
     """
 
     geometry: Geometry
@@ -52,6 +55,7 @@ class Layout:
     slots: dict[Value, int]
     partials: dict[Value, int]
     size: int
+    may_stream: bool = True
 
     @property
     def program(self) -> RowProgram:
@@ -81,6 +85,29 @@ class Layout:
     @property
     def chunks(self) -> int:
         return _chunks(self.geometry, self.chunk)
+
+    def may_overwrite(self, operand: int, result: int) -> bool:
+        """Whether a result can take an operand's memory, as each element is read before that.
+
+        XLA may hand over one buffer for several operands, so all of that size must allow it.
+        """
+        geometry, target = self.geometry, self.geometry.operands + result
+        if operand not in geometry.buffers or geometry.result_at(target).reduced:
+            return False
+        written = {i: x for i, x in enumerate(geometry.outputs) if x.array == target}
+        first = [n for n, sweep in enumerate(self.sweeps) if written.keys() & sweep.outputs][:1]
+        if not first or self.type_of(operand) != self.type_of(target):
+            return False
+        later = {x for sweep in self.sweeps[first[0] + 1 :] for x in sweep.reads}
+        places = [(x.at, x.shape) for x in written.values()]
+        return all(
+            value not in later and (x.at, x.shape) in places
+            for value, x in geometry.read.items()
+            if nbytes(self.type_of(x.array)) == nbytes(self.type_of(target))
+        )
+
+    def type_of(self, array: int) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct(self.array_shape(array), self.geometry.buffers[array].dtype)
 
     def array_shape(self, array: int) -> tuple[int, ...]:
         return self.geometry.in_chunks(array, self.chunks)
@@ -148,29 +175,35 @@ def lay_out(geometry: Geometry, register_bytes: int) -> Layout:
         held_rows = block
 
     order = sweeps.schedule(program, wide, outputs, sweeps.shared_by_sweeps(program, wide, outputs))
-    slots, size = _row_slots(order, held_rows * padded(width))
-    if size and (split or size > _KEPT_BYTES) and len(order) <= _MOST_REPEATED_SWEEPS:
+    slots, size = row_slots(order, held_rows * padded(width))
+    if size and (split or size > KEPT_BYTES) and len(order) <= MOST_REPEATED_SWEEPS:
         order, slots, size = sweeps.schedule(program, wide, outputs, {}), {}, 0
-    for value in _waiting_numbers(program, order, wide):
-        slots[value], size = size, size + _whole_lines(held_rows * slot_size(value))
+    for value in waiting_numbers(program, order, wide):
+        slots[value], size = size, size + whole_lines(held_rows * slot_size(value))
     partials = {}
     for step in program.steps:
         if step.reduces and not step.over_groups and (split or width < 2 * SEGMENT):
             each = _segments(width) if split else BLOCK_ROWS
-            partials[step.result], size = size, size + _whole_lines(8 * held_rows * each)
+            partials[step.result], size = size, size + whole_lines(8 * held_rows * each)
 
     # Four registers of the widest type hide the latency of a step, or two of AVX-512.
-    swept = (x for sweep in order for step in sweep.reductions for x in step.operands)
-    widest = max(map(slot_size, (*wide, *swept, *(program.outputs[i] for i in outputs))), default=1)
+    widest = widest_slot(geometry, order)
     lanes = min(min(4 * register_bytes, 128) // widest, MOST_LANES, ceil_power_of_two(width))
     return Layout(geometry, order, lanes, block, chunk, split, slots, partials, size)
 
 
-def _whole_lines(size: int) -> int:
+def widest_slot(geometry: Geometry, order: Sequence[Sweep]) -> int:
+    """The size of the widest type that any sweep holds."""
+    swept = (x for sweep in order for step in sweep.reductions for x in step.operands)
+    written = (geometry.program.outputs[i] for i in geometry.wide_outputs)
+    return max(map(slot_size, (*geometry.wide, *swept, *written)), default=1)
+
+
+def whole_lines(size: int) -> int:
     return -(-size // CACHE_LINE) * CACHE_LINE
 
 
-def _row_slots(order: Sequence[Sweep], elements: int) -> tuple[dict[Value, int], int]:
+def row_slots(order: Sequence[Sweep], elements: int) -> tuple[dict[Value, int], int]:
     """Offsets for the kept rows, and their bytes. A sweep may overwrite one that it reads last."""
     last_read = {value: sweep for sweep in order for value in sweep.reads}
     slots: dict[Value, int] = {}
@@ -184,11 +217,11 @@ def _row_slots(order: Sequence[Sweep], elements: int) -> tuple[dict[Value, int],
             if unused := free[slot_size(value)]:
                 slots[value] = unused.pop()
             else:
-                slots[value], size = size, size + _whole_lines(elements * slot_size(value))
+                slots[value], size = size, size + whole_lines(elements * slot_size(value))
     return slots, size
 
 
-def _waiting_numbers(program: RowProgram, order: Sequence[Sweep], wide: set[Value]) -> list[Value]:
+def waiting_numbers(program: RowProgram, order: Sequence[Sweep], wide: set[Value]) -> list[Value]:
     """The values with one number a row that are used outside the prologue that makes them."""
     used = [*program.inputs, *program.outputs]
     for sweep in order:

@@ -11,11 +11,12 @@ from jax_ops._kernels.cpu.llvm.function import Function
 from jax_ops._kernels.cpu.llvm.packing import unpacked
 from jax_ops._kernels.cpu.llvm.vector import Vector
 from jax_ops._kernels.cpu.rows.layout import Layout, slot_size
+from jax_ops._kernels.ir.program import in_memory, row_last
 from jax_ops._kernels.ir.steps import Value
 from jax_ops._kernels.passes.shapes import Access
 
 # Results of this size would leave the cache before anything reads them.
-_CACHED_BYTES = 16 * 2**20
+CACHED_BYTES = 16 * 2**20
 _Count = TypeVar("_Count", int, Vector)
 
 
@@ -73,16 +74,18 @@ class Memory:
         self.bytes_per_element = sum(b.bytes_of(2) / 2 for b in (*read, *written))
         size = sum(b.bytes_of(math.prod(b.shape)) for b in stored)
         # If so, and the buffers are aligned, every store is aligned to its own size.
-        self.streams = size >= _CACHED_BYTES and (
-            not layout.width % layout.lanes
-            or (layout.rows == 1 and not any(b.offset for b in stored))
+        is_aligned = not layout.width % layout.lanes or (
+            layout.rows == 1 and not any(b.offset for b in stored)
         )
+        self.streams = size >= CACHED_BYTES and is_aligned and layout.may_stream
         cached = (*read, *(() if self.streams else written))
         self.fetched = list({(b.array, b.offset): b for b in cached}.values())
 
     def _buffer(self, value: Value, access: Access) -> Buffer:
         whole = self.layout.array_shape(access.array)
-        strides = [math.prod(whole[axis + 1 :]) for axis in range(len(whole))]
+        inner = 0 if access.array in self.geometry.chunked else len(self.geometry.inner_axes)
+        laid = in_memory(whole, inner)
+        strides = row_last([math.prod(laid[axis + 1 :]) for axis in range(len(laid))], inner)
         starts = [i if isinstance(i, int) else i.start or 0 for i in access.at]
         turns = getattr(access.at[-1], "step", None) or 1
         turn = starts[-1] % turns

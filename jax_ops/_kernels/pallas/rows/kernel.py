@@ -129,4 +129,4 @@ def run(program: RowProgram, place: Place, *operands: Array) -> list[Array]:
         x.reshape(schedule.array_shape(array)) for x, array in zip(results, made, strict=True)
     ]
     pairs = zip(arrays, program.results, strict=True)
-    return from_kernel(geometry, place, [carriers.restored(x, to.dtype) for x, to in pairs])
+    return [from_kernel(geometry, place, to, carriers.restored(x, to.dtype)) for x, to in pairs]
