@@ -114,16 +114,14 @@ DENSITIES = {
     "johnson": lambda x, a: -0.5 * (a * jnp.arcsinh(x)) ** 2,
     "hyperbolic": lambda x, a: jnp.arccosh(1 + x * a) + jnp.arctanh(x / 8),
 }
-# The `betaln` that calls `sinpi` has about 900 steps, which only a named implementation compiles.
-TOO_LONG = ("student", "negative binomial") if hasattr(lax, "sinpi") else ()
 
 
 @pytest.mark.sampled
 @pytest.mark.parametrize("name", DENSITIES)
 def test_a_likelihood_and_its_gradient_are_one_kernel(rng, native, name):
-    x, a = rng.uniform(0.2, 7, (64, 96)).astype(f32), rng.uniform(0.5, 4, 96).astype(f32)
+    x, a = rng.uniform(0.2, 7, (512, 96)).astype(f32), rng.uniform(0.5, 4, 96).astype(f32)
     function = jax.value_and_grad(lambda a, x: DENSITIES[name](x, a).sum())
-    plan = ops.plan(ops.fuse(function, implementation="native" if name in TOO_LONG else None), a, x)
+    plan = ops.plan(ops.fuse(function), a, x)
     assert "one generated kernel" in str(plan) and "obstacle" not in str(plan)
     for actual, exact in zip(plan(a, x), in_float64(function, a, x), strict=True):
         np.testing.assert_allclose(actual, exact, 0, 1e-5 * abs(exact).max())

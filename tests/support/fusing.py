@@ -34,9 +34,9 @@ def jobs(function, *args):
     return [route.operator for route in routes], results
 
 
-def read(function, *arrays):
+def read(function, *arrays, strided=None):
     """The reading of a function as one row program, its inputs, and the program's operands."""
     jaxpr = jax.make_jaxpr(function)(*arrays)
     inputs = dict(zip(map(value_of, jaxpr.in_avals), arrays, strict=True))
-    found = reading.read(*jaxprs.flatten(jaxpr, list(inputs)), "native")
+    found = reading.read(*jaxprs.flatten(jaxpr, list(inputs)), "native", strided=strided)
     return found, inputs, found.prepare(inputs)

@@ -58,9 +58,9 @@ def run_image(kernel, operands, target):
     return runs
 
 
-def run(function, operands, target):
+def run(function, operands, target, strided=None):
     """The leaves of the function's result, with its kernel run outside JAX."""
-    reading, inputs, operands = read(function, *operands)
+    reading, inputs, operands = read(function, *operands, strided=strided)
     geometry = call.geometry_of(Fusion(reading.program).simplified, operands)
     kernel = call.build(geometry, target)
     alone, shared = run_image(kernel, [operands[i] for i in kernel.inputs], target)

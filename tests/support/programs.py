@@ -47,3 +47,8 @@ class Program:
 def generated_kernels(compiled):
     """How many calls of generated CPU kernels an executable holds."""
     return compiled.as_text().count('custom_call_target="jax_ops_rows"')
+
+
+def temporaries(compiled):
+    """The bytes that XLA sets aside for an executable, beyond its arguments and results."""
+    return compiled.memory_analysis().temp_size_in_bytes

@@ -16,10 +16,12 @@ from jax_ops._kernels.passes import costs
 _TOO_LONG = Obstacle("a chain whose kernel would take too long to compile")
 # For any function, and more for each of its steps, of which XLA takes at least half a millisecond.
 _BASE, _PER_STEP = 600.0, 0.25
+# And for each distinct loop of XLA's, beyond those of any short function.
+_PER_DISTINCT, _FEW_DISTINCT = 20.0, 10
 # And for each distinct kernel, in place of the loops that XLA would compile.
 _PER_LOOP, _PER_REDUCING_LOOP = 20.0, 50.0
 # Beyond this LLVM's register allocator takes time with the square of the length.
-_MOST_FOR_ONE = 600.0
+_MOST_FOR_ONE = 1800.0
 _READING = 0.15  # for each step
 
 
@@ -32,11 +34,15 @@ def _cost(program: RowProgram) -> float:
 
 
 class Allowance:
-    """What is left for a function of this `length`. A named implementation has no limit."""
+    """What is left for a function of this `length`, for which XLA would compile so many `loops`.
 
-    def __init__(self, length: int, implementation: Backend | None) -> None:
-        self._left = math.inf if implementation else _BASE + _PER_STEP * length
-        self._most = math.inf if implementation else _MOST_FOR_ONE
+    A named implementation has no limit.
+    """
+
+    def __init__(self, implementation: Backend | None, length: int = 0, loops: int = 0) -> None:
+        own = _BASE + _PER_STEP * length + _PER_DISTINCT * max(loops - _FEW_DISTINCT, 0)
+        self._left = math.inf if implementation else own
+        self._most = math.inf if implementation else min(own, _MOST_FOR_ONE)
         self._read = 0
         self._paid: set[RowProgram] = set()
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from jax import lax
 
-from jax_ops._kernels.chains.buffers import Buffers
+from jax_ops._kernels.chains.buffers import Boundary, Buffers
 from jax_ops._kernels.chains.fusions import bytes_of
 from jax_ops._kernels.chains.kernel import Kernel
 from jax_ops._kernels.chains.partition import Region
@@ -62,28 +62,28 @@ def _joined(code: Code, pieces: Sequence[Piece]) -> tuple[Code, dict[Step, Piece
 
 
 def _buffers(
-    code: Code, pieces: Sequence[Piece], homes: Mapping[Value, Value]
+    code: Code, pieces: Sequence[Piece], boundary: Boundary
 ) -> tuple[Code, dict[Step, Piece], Buffers]:
     joined, calls = _joined(code, pieces)
     kernels = {call: piece.kernel for call, piece in calls.items() if piece.kernel}
-    return joined, calls, Buffers(joined, kernels, homes)
+    return joined, calls, Buffers(joined, kernels, boundary)
 
 
-def assemble(code: Code, pieces: Sequence[Piece], homes: Mapping[Value, Value]) -> Code:
+def assemble(code: Code, pieces: Sequence[Piece], boundary: Boundary) -> Code:
     """The code of the pieces, in which kernels overwrite what they are the last to need."""
-    joined, _, buffers = _buffers(code, pieces, homes)
+    joined, _, buffers = _buffers(code, pieces, boundary)
     return Code(list(map(buffers.with_reuse, joined.steps)), joined.outputs)
 
 
-def too_large(code: Code, pieces: Sequence[Piece], homes: Mapping[Value, Value]) -> list[Piece]:
+def too_large(code: Code, pieces: Sequence[Piece], boundary: Boundary) -> list[Piece]:
     """The kernels to blame if the pieces would need more temporaries than the code as written."""
-    plain = Buffers(code, {}, homes)
+    plain = Buffers(code, {}, boundary)
     largest = max(
         bytes_of(x) for f in plain.fusions.roots.values() for x in (*f.reads, *f.root.results)
     )
     limit = _GROWTH * max(*plain.temporaries(plain.lifetimes()), 0)
     limit += max(_SLACK * largest, _NEGLIGIBLE_BYTES)
-    _, calls, buffers = _buffers(code, pieces, homes)
+    _, calls, buffers = _buffers(code, pieces, boundary)
     lifetimes = buffers.lifetimes()
     over = [i for i, size in enumerate(buffers.temporaries(lifetimes)) if size > limit]
     if not over:

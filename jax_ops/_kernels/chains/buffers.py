@@ -4,6 +4,7 @@ import itertools
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -20,19 +21,25 @@ _FRESH = ("dot_general", "conv_general_dilated", "dynamic_slice", "fuse", "quant
 _UPDATING = ("scan", "while", "scatter", "scatter-add", "optimization_barrier")
 
 
+class Boundary(NamedTuple):
+    """Some outputs of a function must end up in their `homes`, which are inputs: a donated
+    argument, or what a loop carries. In a loop other inputs are `invariant`.
+    """
+
+    homes: Mapping[Value, Value]
+    invariant: Collection[Value]
+
+
 class Buffers:
-    """For code whose `calls` run kernels. Some outputs must end up in their `homes`, which are
-    inputs: a donated argument, or what a loop carries.
+    """For code whose `calls` run kernels.
 
     XLA copies an operand that a kernel is told to overwrite unless all its other readers have to
     run first. So a mistake here costs time, and changes no result.
     """
 
-    def __init__(
-        self, code: Code, calls: Mapping[Step, Kernel], homes: Mapping[Value, Value]
-    ) -> None:
-        self.fusions = fusions = Fusions(*code)
-        self.homes = {fusions.owner(output): home for output, home in homes.items()}
+    def __init__(self, code: Code, calls: Mapping[Step, Kernel], boundary: Boundary) -> None:
+        self.fusions = fusions = Fusions(*code, boundary.invariant)
+        self.homes = {fusions.owner(output): home for output, home in boundary.homes.items()}
         self._positions = {root: i for i, root in enumerate(fusions.roots)}
         self._makers = {x: root for root in fusions.roots for x in root.results}
         self._readers: dict[Value, set[Step]] = defaultdict(set)
@@ -119,7 +126,9 @@ class Buffers:
         largest = max(map(bytes_of, lifetimes), default=0)
         for value, own in lifetimes.items():
             size = bytes_of(value)
-            if value in self.fusions.outputs and value not in self.homes:
+            if value in self.fusions.hoisted:
+                own = range(own.stop)
+            elif value in self.fusions.outputs and value not in self.homes:
                 own, size = range(own.start), -size if 4 * size >= largest else 0
             changes[own.start] += size
             changes[own.stop] -= size

@@ -9,7 +9,7 @@ from jax_ops._kernels import compat
 from jax_ops._kernels.chains import assembly, kernel, verdicts
 from jax_ops._kernels.chains.allowance import Allowance
 from jax_ops._kernels.chains.assembly import Piece
-from jax_ops._kernels.chains.fusions import Fusions
+from jax_ops._kernels.chains.buffers import Boundary
 from jax_ops._kernels.chains.log import Decision, Log, takes_time
 from jax_ops._kernels.chains.outline import Outline, draws_numbers
 from jax_ops._kernels.chains.partition import Region
@@ -65,7 +65,7 @@ class Compiler:
         region = Region(live_steps(code.steps, outputs), outputs, True)
         key = verdicts.form(region), self.implementation, self.role
         if not isinstance(found := self.readings.get(key), kernel.Kernel):
-            options = self.implementation, self.role, Allowance(0, self.implementation)
+            options = self.implementation, self.role, Allowance(self.implementation)
             strides: kernel.Strides = "if needed" if self.implementation == "native" else "never"
             try:
                 found = kernel.build(region.steps, region.inputs, outputs, *options, strides)
@@ -131,25 +131,22 @@ def compiled(jaxpr: Any, own: Compiler | None, site: Site, wrap: Wrap) -> Any:
     if why:
         return None
     homes = {code.outputs[output]: inputs[home] for output, home in site.homes}
+    boundary = Boundary(homes, inputs[: site.invariant])
     obstacles: list[Obstacle] = []
     try:
         pieces = [own.whole(code)] if own and implementation else []
     except Inexpressible as error:
         pieces, obstacles = [], list(error.args)
     if not pieces:
-        allowance, readings = (
-            Allowance(len(code.steps), implementation),
-            next(iter(compilers)).readings,
-        )
-        judge = verdicts.Judge(Fusions(*code), homes, site, implementation, readings, allowance)
+        judge = verdicts.Judge(code, boundary, site, implementation, next(iter(compilers)).readings)
         roles = {step: c.role for step, c in owners.items() if step.equation not in c.pinned}
-        pieces = Cutter(code, outline, judge, roles, inputs[: site.invariant]).cut()
+        pieces = Cutter(code, outline, judge, roles).cut()
     entered = dict(_entered(code.steps, owners, outline, wrap))
     for compiler in compilers:
         _record(compiler, code, pieces, obstacles, owners, entered)
     if own and not entered and not any(piece.kernel for piece in pieces):
         return None
-    steps, outputs = assembly.assemble(code, pieces, homes)
+    steps, outputs = assembly.assemble(code, pieces, boundary)
     return jaxprs.as_jaxpr([entered.get(step, step) for step in steps], inputs, outputs)
 
 

@@ -12,6 +12,7 @@ import jax
 from jax import Array
 
 from jax_ops._kernels import x64
+from jax_ops._kernels.chains import xla_time
 from jax_ops._kernels.chains.allowance import Allowance, TooLong
 from jax_ops._kernels.chains.fusions import Fusions
 from jax_ops._kernels.cpu.llvm import targets
@@ -77,7 +78,7 @@ class Kernel:
         fusions = Fusions(*code)
         arrays = list(map(fusions.owner, call.operands))
         twins = {number for number, x in enumerate(arrays) if arrays.index(x) != number}
-        return estimate.of(self._layout, twins) + fusions.time(others, launch=0)
+        return estimate.of(self._layout, twins) + xla_time.of(fusions, others, launch=0)
 
     @functools.cached_property
     def workspace(self) -> int:

@@ -16,13 +16,20 @@ _LONGEST_REPEAT = 1.0
 class Region(NamedTuple):
     """Steps that make `outputs`. If `is_chain`, they might be one kernel.
 
-    An earlier region has the `repeated` ones too.
+    An earlier region has the `repeated` ones too, and a later one those that are `lent`.
     """
 
     steps: list[Step]
     outputs: list[Value]
     is_chain: bool
     repeated: frozenset[Step] = frozenset()
+    lent: frozenset[Step] = frozenset()
+
+    def within(self, whole: "Region") -> "Region":
+        """The same region as a part of another, whose steps others repeat too."""
+        repeated = self.repeated | whole.repeated.intersection(self.steps)
+        lent = self.lent | whole.lent.intersection(self.steps)
+        return self._replace(repeated=repeated, lent=lent - repeated)
 
     @property
     def inputs(self) -> list[Value]:
@@ -57,6 +64,7 @@ def regions(
     wanted: dict[Value, set[int]] = defaultdict(set)
     placed: dict[int, list[Step]] = defaultdict(list)
     homes: dict[Step, int] = {}
+    shared: set[Step] = set()
     for step in reversed(steps):
         stages = set().union(*(wanted[x] for x in step.results))
         if step in foreign or step in final or not stored.isdisjoint(step.results):
@@ -65,6 +73,7 @@ def regions(
         if not all(x in origins for x in step.results):
             stored.update(x for x in step.results if wanted[x] - {homes[step]})
             stages = {homes[step]}
+        shared.update([step] if len(stages) > 1 else ())
         for stage in stages:
             placed[stage].append(step)
         if step not in foreign:
@@ -73,14 +82,17 @@ def regions(
 
     for stage, found in sorted(placed.items()):
         chained = [step for step in reversed(found) if step not in foreign]
-        shared = _shared_scalars(chained)
-        yield Region(live_steps(chained, shared), list(shared), False)
-        chained = [step for step in chained if step.results[0] not in shared]
+        scalars = _shared_scalars(chained)
+        yield Region(live_steps(chained, scalars), list(scalars), False)
+        chained = [step for step in chained if step.results[0] not in scalars]
         ends = [x for s in chained if homes[s] == stage for x in s.results if x in stored]
         positions = {x: i for i, step in enumerate(chained) for x in step.results}
         for related in _related(chained, ends, origins):
             own = making(chained, positions, related)
-            yield Region(own, related, True, frozenset(s for s in own if homes[s] != stage))
+            repeated = frozenset(step for step in own if homes[step] != stage)
+            yield Region(
+                own, related, True, repeated, frozenset(shared.intersection(own)) - repeated
+            )
         others = [step for step in reversed(found) if step in foreign]
         yield Region(others, [x for step in others for x in step.results], False)
 

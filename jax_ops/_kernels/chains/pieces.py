@@ -1,6 +1,6 @@
 """Cutting a function into pieces: regions that gain from a kernel, and what stays with XLA."""
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from jax_ops._kernels.chains import assembly, partition
@@ -17,21 +17,18 @@ from jax_ops._kernels.ir.steps import Step, Value
 from jax_ops._kernels.jobs.fusion import Role
 from jax_ops._kernels.passes import inexact
 
+_CHEAP = 0.1  # nanoseconds for each element
 _TOO_LARGE = "a kernel that would store more than XLA does"
 
 
 @dataclass
 class Cutter:
-    """Cuts live `code`. Only the steps that have `roles` may be in a kernel.
-
-    XLA computes what is `invariant` ahead of its loop.
-    """
+    """Cuts live `code`. Only the steps that have `roles` may be in a kernel."""
 
     code: Code
     outline: Outline
     judge: Judge
     roles: Mapping[Step, Role | None]
-    invariant: Collection[Value]
     # What the rounds of cutting have ruled out: steps to repeat, and outputs of kernels.
     _once: set[Step] = field(default_factory=set)
     _declined: dict[Value, str] = field(default_factory=dict)
@@ -59,13 +56,16 @@ class Cutter:
                 return [*pieces, Piece(Region([], [], False), obstacles=apart)]
 
     def _hoisted(self) -> Iterator[Step]:
-        """The invariant steps that are too costly to repeat in each round of the loop."""
-        invariant = set(self.invariant)
-        for step in self.code.steps if invariant else ():
-            if all(x in invariant or x.constant is not None for x in step.operands):
-                invariant.update(step.results)
-                is_cheap = step.rearranges or step.facts.time.kernel < 0.1
-                yield from [step] if (step.reduces and not step.rearranges) or not is_cheap else []
+        """The ends of the invariant work that is too costly to repeat in each round of a loop.
+
+        XLA then computes its regions before the loop, be they kernels or not.
+        """
+        fusions, costly = self.judge.fusions, set[Value]()
+        for step in filter(fusions.once.__contains__, self.code.steps):
+            is_long = step.reduces or step.facts.time.kernel > _CHEAP
+            if is_long or not costly.isdisjoint(fusions.operands(step)):
+                costly.update(step.results)
+                yield from [] if fusions.hoisted.isdisjoint(step.results) else [step]
 
     def _may_repeat(self, step: Step) -> bool:
         site = self.judge.site
@@ -93,7 +93,7 @@ class Cutter:
         kernels = sorted((piece for piece in pieces if piece.kernel), key=lambda p: -p.gain)
         if self.judge.implementation or not kernels:
             return False
-        large = [] if self.insists else assembly.too_large(self.code, pieces, self.judge.homes)
+        large = [] if self.insists else assembly.too_large(self.code, pieces, self.judge.boundary)
         found = [(piece, _TOO_LARGE) for piece in large]
         for piece in () if large else kernels:
             try:
@@ -114,11 +114,7 @@ class Cutter:
             return step not in self._once and self._may_repeat(step)
 
         found = partition.regions(whole.steps, whole.outputs, foreign, final, may_repeat)
-        regions = [
-            region._replace(repeated=region.repeated | whole.repeated.intersection(region.steps))
-            for region in found
-            if region.steps
-        ]
+        regions = [region.within(whole) for region in found if region.steps]
         insists = self.insists
         # The regions with the most work are first to draw on the allowance.
         chains = [(i, region) for i, region in enumerate(regions) if region.is_chain]

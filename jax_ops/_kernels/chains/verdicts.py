@@ -1,22 +1,24 @@
 """Whether a region gets a kernel: whether it can be read as one, and what that would save."""
 
 import math
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from jax_ops._kernels.chains import kernel
+from jax_ops._kernels.chains import kernel, xla_time
 from jax_ops._kernels.chains.allowance import Allowance, TooLong
+from jax_ops._kernels.chains.buffers import Boundary
 from jax_ops._kernels.chains.fusions import Fusions, bytes_of, is_view
 from jax_ops._kernels.chains.kernel import Kernel
 from jax_ops._kernels.chains.partition import Region
 from jax_ops._kernels.chains.site import Site
 from jax_ops._kernels.cpu.rows.memory import CACHED_BYTES
 from jax_ops._kernels.dispatch.job import PLATFORMS, Backend
-from jax_ops._kernels.frontend.frame import Inexpressible, Obstacle
+from jax_ops._kernels.frontend.frame import Inexpressible, Obstacle, Unrelated
 from jax_ops._kernels.ir.facts import Kind
+from jax_ops._kernels.ir.rewrite import Code
 from jax_ops._kernels.ir.steps import JobStep, Step, Value
 from jax_ops._kernels.jobs.fusion import Role
-from jax_ops._kernels.passes import costs
+from jax_ops._kernels.passes import costs, inexact
 
 # XLA must be estimated to take this many times as long as the kernel.
 MARGIN, _TIE = 1.15, 0.88
@@ -28,13 +30,14 @@ _AS_PROGRAM = 500.0, 700.0
 _AS_PART = 0.0, 4000.0
 # A step that takes a kernel so many times as long is better left to XLA.
 _SLOW = 3.0
+_LENDERS_SHARE = 0.75
 
 
 class Refusal(NamedTuple):
     """Why steps cannot be one kernel, with the position of the step that shows it, or None."""
 
     reasons: list[tuple[str, int | None]]
-    is_too_long: bool = False
+    error: type[Inexpressible]
 
 
 # What is known of each form of region, for all the lowerings of one fused function.
@@ -55,22 +58,19 @@ class Verdict(NamedTuple):
 
 
 class Judge:
-    """For the regions of one function, which XLA would run as `fusions`.
-
-    Some outputs must end up in their `homes`, which are inputs.
-    """
+    """For the regions of some code, which XLA would run as `fusions`."""
 
     def __init__(
         self,
-        fusions: Fusions,
-        homes: Mapping[Value, Value],
+        code: Code,
+        boundary: Boundary,
         site: Site,
         implementation: Backend | None,
         readings: Readings,
-        allowance: Allowance,
     ) -> None:
-        self.fusions, self.site, self.implementation = fusions, site, implementation
-        self.homes, self.readings, self.allowance = homes, readings, allowance
+        self.boundary, self.site, self.implementation = boundary, site, implementation
+        self.fusions, self.readings = Fusions(*code, boundary.invariant), readings
+        self.allowance = Allowance(implementation, len(code.steps), self.fusions.distinct)
 
     def _launches(self, region: Region) -> tuple[float, float]:
         is_all = self.site.scope == "program" and 2 * len(region.steps) > len(self.fusions.of)
@@ -80,11 +80,11 @@ class Judge:
         """A map that is a whole program has no neighbours to lose, and a kernel starts sooner."""
         is_all = self.site.scope == "program" and self.fusions.of.keys() <= set(region.steps)
         is_map = not any(step.reduces or step.kind not in _MAPS for step in region.steps)
-        return _TIE if is_all and is_map and not self.homes else MARGIN
+        return _TIE if is_all and is_map and not self.boundary.homes else MARGIN
 
     def in_xla(self, region: Region) -> float:
         own = [step for step in region.steps if step not in region.repeated]
-        return self.fusions.time(own, self._launches(region)[0])
+        return xla_time.of(self.fusions, own, self._launches(region)[0])
 
     def verdict(self, region: Region, role: Role | None, insists: bool) -> Verdict:
         """With `insists`, any kernel will do."""
@@ -113,10 +113,12 @@ class Judge:
         fusions = self.fusions
         inputs, outputs = (set(map(fusions.owner, xs)) for xs in (region.inputs, region.outputs))
         time = self._launches(region)[1]
+        # A kernel that saves a store leaves work to a later one, and so pays a share of it.
+        time += _LENDERS_SHARE * (_to_repeat(region.lent) - _to_repeat(region.repeated))
         time += sum(costs.to_write(bytes_of(x)) for x in inputs if not fusions.is_stored(x))
         time += sum(costs.to_read(bytes_of(x)) for x in outputs if not fusions.is_stored(x))
         # A result that could take an operand's place is not streamed, nor a fresh store for XLA.
-        fresh = fusions.outputs - set(map(fusions.owner, self.homes))
+        fresh = fusions.outputs - set(map(fusions.owner, self.boundary.homes))
         sizes = (size for x in outputs - fresh if (size := bytes_of(x)) >= CACHED_BYTES)
         time += sum(costs.to_write(size) - costs.to_write(size, False) for size in sizes)
         if self.site.scope == "part" and not any(step.reduces for step in region.steps):
@@ -137,15 +139,17 @@ class Judge:
             except Inexpressible as error:
                 positions = {step: i for i, step in enumerate(region.steps)}
                 reasons = [(text, positions.get(step)) for text, step in error.args]
-                self.readings[key] = Refusal(reasons, isinstance(error, TooLong))
+                self.readings[key] = Refusal(reasons, type(error))
         return self.readings[key]
 
     def _refused(self, region: Region, refusal: Refusal) -> Verdict:
         steps = region.steps
         obstacles = [Obstacle(text, steps[-1 if i is None else i]) for text, i in refusal.reasons]
-        if not refusal.is_too_long:
+        if refusal.error is not TooLong:
             culprits = [steps[i] for _, i in refusal.reasons if i is not None]
-            return Verdict(None, 0, obstacles, culprits, [s for s in culprits if s.reduces])
+            ends = [step for step in culprits if step.reduces]
+            ends += _totals(region) if refusal.error is Unrelated else ()
+            return Verdict(None, 0, obstacles, culprits, ends)
         cuts = [] if self.allowance.is_spent else [s for s in _inner(region) if s.reduces]
         return Verdict(None, 0, obstacles, (), cuts)
 
@@ -153,6 +157,24 @@ class Judge:
 def _least(region: Region) -> float:
     """No kernel of a region takes less than it does to write its outputs."""
     return sum(costs.to_read(bytes_of(x)) for x in region.outputs)
+
+
+def _to_repeat(steps: Iterable[Step]) -> float:
+    inexact_maps = (s for s in steps if s.kind is Kind.ELEMENTWISE and not inexact.is_exact(s))
+    return sum(step.result.size * costs.for_each_element(step).kernel for step in inexact_maps)
+
+
+def _totals(region: Region) -> Iterator[Step]:
+    """The reductions that lead only to smaller arrays, as those of a loss do. They may be all that
+    joins arrays of unrelated shapes, and a cut there costs nothing.
+    """
+    largest: dict[Value, int] = {}
+    for step in reversed(region.steps):
+        later = max(largest.get(x, 0) for x in step.results)
+        if step.reduces and 0 < later < step.operands[0].size:
+            yield step
+        size = max(later, *(x.size for x in step.results))
+        largest.update((x, max(size, largest.get(x, 0))) for x in step.operands)
 
 
 def _is_own_kernel(work: Sequence[Step]) -> bool:

@@ -58,6 +58,7 @@ class Builder:
         self.steps: list[Step] = []
         self.parts: dict[tuple[Any, ...], Value] = {}
         self.inputs: dict[Value, _Input] = {}
+        self._taken: dict[tuple[Any, ...], Value] = {}
         self.counters: dict[Axis, Value] = {}
         for array in arrays:
             self._take(array)
@@ -76,6 +77,11 @@ class Builder:
     def _take(self, value: Value) -> None:
         """Make an input of each part of an array."""
         stored, (array, window) = self.storage.of(value), self.windows.get(value, (value, {}))
+        same = array, *window.items(), *stored.own
+        if (first := self._taken.setdefault(same, value)) is not value:
+            for at in _each(stored.parts):
+                self.parts[self._key(value, at)] = self._part(first, at)
+            return
         # A window is read where it lies, unless its axis is split or is too short to be one.
         alone = [axes for axes in stored.held if len(axes) == 1 and axes[0] not in stored.parts]
         direct = {i: own[0] for i in window if (own := self.frame.axes.of(value, [i])) in alone}

@@ -5,9 +5,10 @@ functions that vmap produces are read right. An axis that a reshape splits, as f
 many axes of the frame as it has parts. An axis whose parts a move takes one by one is not in it.
 """
 
+import itertools
 import math
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from jax_ops._kernels.frontend.axes import Axes, Axis, classes, join, lengths, merge_reduced
@@ -155,7 +156,7 @@ def find_frame(
     """The frame of decomposed steps, or raise `Inexpressible`. The `odd` ones are obstacles.
 
     Its row is the last axis of some value, or else the `strided` one, by its number among the
-    other axes that are reduced.
+    other axes that would do.
     """
     axes = Axes([step for step in steps if step not in odd])
     found = (odd.get(step) or Obstacle(axes.link(step) or "", step) for step in steps)
@@ -194,8 +195,12 @@ def find_frame(
         counts[tuple(whole(x))] += x not in used or x not in made
     orders = [order for order, _ in counts.most_common()]
     if strided is not None:
+        refuse([NO_SUCH_ROW] if axes.moves else [])
         order = merge_reduced(axes, steps, values, list(orders[0]))
-        return _strided_frame(steps, axes, order, strided, separable, given)
+        others = _strided_frames(steps, axes, order, separable, given)
+        if chosen := next(itertools.islice(others, strided, None), None):
+            return chosen
+        raise Inexpressible(NO_SUCH_ROW)
     frames = [
         Frame(steps, axes, parts, list(order) or [Axis(1)], separable, given) for order in orders
     ]
@@ -204,27 +209,22 @@ def find_frame(
     return best
 
 
-def _strided_frame(
+def _strided_frames(
     steps: Sequence[Step],
     axes: Axes,
     order: list[Axis],
-    number: int,
     separable: Collection[Value],
     given: Collection[Value],
-) -> Frame:
+) -> Iterator[Frame]:
+    """The frames whose row is another reduced axis than the last, the most reduced one first."""
     reductions = (step for step in steps if step.reduces)
     counts = Counter(a for s in reductions for a in axes.of(s.operands[0], s.reduced_axes))
-    rows = sorted((axis for axis in order[:-1] if axis in counts), key=lambda axis: -counts[axis])
-    refuse([NO_SUCH_ROW] if axes.moves or number >= len(rows) else [])
-    row, inner = rows[number], set(order[order.index(rows[number]) + 1 :])
-    moved = list(row_last(order, len(inner)))
-    frame = Frame(steps, axes, set(), moved, separable, given, len(inner))
-    refuse(frame.obstacles)
-    stored = (*inputs_of(steps), *frame.early, *frame.late)
-    some = (inner & frame.of(x) for x in stored if row in frame.of(x))
-    refuse(
-        [Obstacle("an array with only some of the axes after the row")]
-        if any(own and own != inner for own in some)
-        else []
-    )
-    return frame
+    for row in sorted((axis for axis in order[:-1] if axis in counts), key=lambda a: -counts[a]):
+        inner = set(order[order.index(row) + 1 :])
+        moved = list(row_last(order, len(inner)))
+        frame = Frame(steps, axes, set(), moved, separable, given, len(inner))
+        stored = map(frame.of, (*inputs_of(steps), *frame.early, *frame.late))
+        if not frame.obstacles and all(
+            inner & own in (set(), inner) for own in stored if row in own
+        ):
+            yield frame

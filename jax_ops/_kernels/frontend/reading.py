@@ -134,7 +134,7 @@ def _frame_of(
         typed = ((s, x.dtype) for s in steps for x in s.results if "complex" in str(x.dtype))
         hints = (Obstacle(step.at_source(f"{step.name} of {dtype}")) for step, dtype in typed)
         traced_as = (o._replace(step=decomposed.origins.get(o.step)) for o in error.args)
-        raise Inexpressible(*traced_as, *hints) from None
+        raise type(error)(*traced_as, *hints) from None
     return decomposed, frame
 
 

@@ -3,7 +3,7 @@
 Axes are matched through the values that have them, so there the two would count as one.
 """
 
-from collections.abc import Container, Hashable, Sequence
+from collections.abc import Container, Sequence
 from dataclasses import replace
 
 from jax_ops._kernels.frontend.windows import Slicer, Window
@@ -14,7 +14,7 @@ from jax_ops._kernels.ir.steps import Step, Value, making
 def unshared(steps: Sequence[Step], traced: Container[Value], slicer: Slicer) -> dict[Step, Step]:
     """The new steps, each with the old one that it stands for.
 
-    Each small value that is broadcast gets a copy of its own of all that it comes from. Positions
+    Each use that broadcasts a small value gets its own copy of all that it comes from. Positions
     and reshapes are repeated. Any other value that was `traced` comes from XLA, and its copy is a
     new window of the whole of it.
     """
@@ -37,14 +37,10 @@ def unshared(steps: Sequence[Step], traced: Container[Value], slicer: Slicer) ->
             found[replace(step, operands=operands, results=results)] = step
         return renamed(value)
 
-    copies: dict[Hashable, Value] = {}
     for step in steps:
-        small = [x for x in step.operands if x not in spread and x.size > 1]
-        keys = {x: step if step.kind is Kind.RESHAPE else x for x in small}
-        if spread.isdisjoint(step.results):
-            keys.clear()
-        copies.update((key, copy_of(x)) for x, key in keys.items() if key not in copies)
-        found[step.substitute({x: copies[key] for x, key in keys.items()})] = step
+        is_spread = not spread.isdisjoint(step.results)
+        small = (x for x in step.operands if is_spread and x not in spread and x.size > 1)
+        found[step.substitute({x: copy_of(x) for x in small})] = step
     return found
 
 

@@ -23,6 +23,7 @@ from jax_ops._kernels.passes.shapes import Geometry
 from tests.support import guarded, random_rows
 from tests.support.random_chains import documented_sum, random_chain
 from tests.support.rows import awkward_rows, slow_unless
+from tests.support.strided import STRIDED
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs the GNU linker's --wrap")
 f32 = np.float32
@@ -62,6 +63,23 @@ def test_gradients(rng, target, name):
     arrays = piece.sample(rng, 70, 200)
     gradients = guarded.run(lambda *xs: piece.both_ways()(*xs)[1:], arrays, target)
     assert_near(gradients, piece.reference(*arrays)[1:])
+
+
+@pytest.mark.sampled
+@pytest.mark.parametrize("shape", [(2, 37, 3, 45), (1, 2500, 2, 31), (3, 9, 130, 5)], ids=str)
+@pytest.mark.parametrize("name", STRIDED)
+def test_strided_rows(rng, target, name, shape):
+    x = rng.integers(-9, 10, shape).astype(f32)
+    results = guarded.run(functools.partial(STRIDED[name], jnp), [x], target, strided=0)
+    assert_same(results, STRIDED[name](np, x))
+
+
+def test_strided_rows_are_summed_in_one_order_on_every_target(rng, target):
+    x = sample(rng, (2100, 70), f32)
+    tiles = [functools.reduce(np.add, x[i : i + 32]).astype(float) for i in range(0, len(x), 32)]
+    segments = (functools.reduce(np.add, tiles[i : i + 32]) for i in range(0, len(tiles), 32))
+    total = functools.reduce(np.add, segments).astype(f32)
+    assert_same(guarded.run(lambda x: x.sum(0), [x], target, strided=0), total)
 
 
 @pytest.mark.parametrize("shape", [(100, 70), (9000, 8), (70, 2**15 + 1)], ids=str)
