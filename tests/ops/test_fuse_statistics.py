@@ -118,10 +118,10 @@ DENSITIES = {
 
 @pytest.mark.sampled
 @pytest.mark.parametrize("name", DENSITIES)
-def test_a_likelihood_and_its_gradient_are_one_kernel(rng, native, name):
+def test_a_likelihood_and_its_gradient_store_no_array(rng, native, name):
     x, a = rng.uniform(0.2, 7, (512, 96)).astype(f32), rng.uniform(0.5, 4, 96).astype(f32)
     function = jax.value_and_grad(lambda a, x: DENSITIES[name](x, a).sum())
     plan = ops.plan(ops.fuse(function), a, x)
-    assert "one generated kernel" in str(plan) and "obstacle" not in str(plan)
+    assert "one generated kernel" in str(plan) and plan.workspace_size < x.nbytes / 4
     for actual, exact in zip(plan(a, x), in_float64(function, a, x), strict=True):
         np.testing.assert_allclose(actual, exact, 0, 1e-5 * abs(exact).max())

@@ -33,7 +33,7 @@ from jax_ops._kernels.passes import inexact
 _SHARDED_APART = Obstacle("arrays that are sharded in different ways")
 # Estimates are for one processor, so that a function gets the same kernels on all.
 _TARGET = targets.TARGETS["x86_64", "avx2"]
-_MOST_STRIDED_READINGS = 2
+_MOST_STRIDED_READINGS, _LONGEST_READ_AGAIN = 2, 300
 # When a chain gets strided rows. A mesh may split them, so where it cannot be ruled out they come
 # last, and "within shards" they never lie along the first axis.
 Strides = Literal["by cost", "if needed", "within shards", "never"]
@@ -118,7 +118,7 @@ def build(
     kernels, errors = list[Kernel](), list[Inexpressible]()
     may_stride = strides != "never" and any(map(_is_strided, steps))
     for strided in (None, *range(_MOST_STRIDED_READINGS if may_stride else 0)):
-        if kernels and strides != "by cost":
+        if kernels and (strides != "by cost" or len(steps) > _LONGEST_READ_AGAIN):
             break
         try:
             kernels.append(_read(steps, inputs, outputs, implementation, role, allowance, strided))
