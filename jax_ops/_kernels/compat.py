@@ -30,6 +30,8 @@ from jaxlib.mlir import ir
 HAS_MOSAIC_GPU = jax.__version_info__ >= (0, 11, 2)
 # XLA segfaults on `(w[..., None, None, None, None] * t).sum(2)` with this many axes or more.
 RANK_OF_CRASHING_SUMS = 7 if jax.__version_info__ < (0, 11) else math.inf
+# The `inline` with which a jitted function leaves its equations in its caller's jaxpr.
+INLINE_WHEN_TRACED = getattr(getattr(jax, "Inline", None), "JAX_EARLY", True)
 # The parameter that holds the body of the primitive `eval_jaxpr`.
 EVALUATED = "call_jaxpr" if jax.__version_info__ >= (0, 11) else "jaxpr"
 

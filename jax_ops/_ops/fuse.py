@@ -61,7 +61,8 @@ def fuse(
         in_shardings: As in `jax.jit`. A module's weights keep their own.
         out_shardings: As in `jax.jit`.
         keep_unused: As in `jax.jit`.
-        inline: As in `jax.jit`, but on by default, so that kernels see their caller's buffers.
+        inline: As in `jax.jit`, but True by default, which inlines while tracing. Then the kernels
+            see what the caller donates.
         compiler_options: As in `jax.jit`.
 
     Returns:
@@ -80,7 +81,7 @@ def fuse(
         in_shardings=in_shardings,
         out_shardings=out_shardings,
         keep_unused=keep_unused,
-        inline=inline,
+        inline=compat.INLINE_WHEN_TRACED if inline is True else inline,
         compiler_options=compiler_options,
     )
     if fn is None:

@@ -155,7 +155,7 @@ def test_what_xla_does_on_either_side_of_a_kernel_has_its_line():
 @pytest.mark.parametrize(
     ("function", "words"),
     [
-        (lambda x: jax.nn.softmax(x.T), "xla, after it: transpose of float32"),
+        (lambda x: jax.nn.softmax(x.T), "xla, before it: transpose of float32"),
         (lambda x: (x * 2, jnp.ones(x.shape)), "obstacle: results that only copy or repeat"),
         (lambda x: (x * 2).astype(jnp.int2), "xla, after it: a conversion of int8"),
         (lambda x: x * x[0] + 1, "xla, before it: slice of float32[1,1024]"),

@@ -24,7 +24,7 @@ ALONG_ONE_AXIS = {
     "flip": lambda x, labels: jnp.flip(x) * 2 + 1,
     "roll": lambda x, labels: jnp.roll(x, 3, 0) * 2 + 1,
     "stride": lambda x, labels: x[1::3] * 2 + 1,
-    "pad": lambda x, labels: jnp.pad(x * 2, len(x)) + 1,
+    "pad": lambda x, labels: jnp.pad(x * 2, [(len(x), 3), (0, 0)]) + 1,
     "repeat": lambda x, labels: jnp.repeat(x, 2, 0) * 2 + 1,
     "pick": lambda x, labels: (x * 2)[jnp.arange(len(x)), labels] + 1,
     "assign": lambda x, labels: (x * 2).at[jnp.arange(len(x)), labels].set(0) + 1,

@@ -46,9 +46,9 @@ def centred_columns(x, gain, labels):
 @pytest.mark.thorough
 @pytest.mark.parametrize(
     ("function", "kernels"),
-    [(dropout_then_norm, 1), (mean_loss, 1), (around_a_product, 2), (centred_columns, 2)],
+    [(dropout_then_norm, 1), (mean_loss, 1), (around_a_product, 2), (centred_columns, 1)],
 )
-def test_kernels_serve_the_chains_in_both_directions(rng, function, kernels):
+def test_kernels_serve_the_chains_in_both_directions(rng, function, kernels, kernels_at_any_cost):
     arrays = [rng.standard_normal(shape, f32) for shape in [(80, 96), 96]]
     arrays.append(rng.integers(96, size=80, dtype=np.int32))
     forward = jax.jit(ops.fuse(function)).lower(*arrays).compile()

@@ -17,6 +17,7 @@ from jax.sharding import PartitionSpec as P
 
 import jax_ops as ops
 from benchmarks.reference.arrays import assert_same
+from jax_ops._kernels import compat
 from tests.support.fusing import every_implementation
 
 f32 = np.float32
@@ -154,7 +155,7 @@ def test_the_other_options():
 
     for keep in (False, True):
         assert ("%arg1" in ops.fuse(first, keep_unused=keep).lower(SHAPE, SHAPE).as_text()) == keep
-    for ours, theirs in (({}, True), ({"inline": False}, False)):
+    for ours, theirs in (({}, compat.INLINE_WHEN_TRACED), ({"inline": False}, False)):
         pair = ops.fuse(first, implementation="xla", **ours), jax.jit(first, inline=theirs)
         assert len({str(jax.make_jaxpr(f)(SHAPE, SHAPE)) for f in pair}) == 1
     with pytest.raises(Exception, match="no_such_flag"):

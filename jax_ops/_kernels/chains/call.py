@@ -4,7 +4,6 @@ So each transformation does here what it does under `jax.jit`, and the kernels a
 finally runs: on its platform, with its batch, and without the results that nothing uses.
 """
 
-import functools
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -17,7 +16,7 @@ from jax.interpreters import ad, batching, mlir
 from jax_ops._kernels import compat
 from jax_ops._kernels.chains import derivative, site
 from jax_ops._kernels.chains.compiler import Compiler, compiled
-from jax_ops._kernels.dispatch import bodies
+from jax_ops._kernels.dispatch import bodies, devices
 from jax_ops._kernels.ir import jaxprs
 
 fused_call_p = Primitive(jaxprs.FUSED_CALL)
@@ -144,12 +143,17 @@ def _lower_loop(usual: Any, ctx: Any, *operands: Any, body_jaxpr: Any, **params:
     return usual(ctx, *operands, body_jaxpr=body_jaxpr, **params)
 
 
+_jitted_bind = jax.jit(bind, static_argnums=(0, 1))
+
+
 @fused_call_p.def_impl
 def _run_eagerly(*operands: Array, call_jaxpr: Any, compiler: Compiler) -> list[Array]:
     if compat.seeks_culprit():
         return jaxpr_as_fun(call_jaxpr)(*operands)
-    with jax.disable_jit(False):
-        return jax.jit(functools.partial(bind, call_jaxpr, compiler))(*operands)
+    if not jax.config.jax_disable_jit:
+        return _jitted_bind(call_jaxpr, compiler, *operands)
+    own = site.Site(devices.default_platform(), is_exported=False, is_sharded=True, tuned=False)
+    return jaxpr_as_fun(compiled(call_jaxpr, compiler, own, _as_one_call) or call_jaxpr)(*operands)
 
 
 fused_call_p.is_high = lambda *_, call_jaxpr, **__: call_jaxpr.is_high  # type: ignore

@@ -20,7 +20,7 @@ _MERGED = ("dynamic_slice", "dynamic_update_slice", "reduce_precision", "reduce_
 # From so many elements on, a reduction of floats runs in the vector library.
 _TILED_ELEMENTS = 4096
 # A step that takes longer is not repeated in several loops. Nor is any in more than so many.
-_CHEAP, _MOST_REPEATS = 0.05, 4
+_CHEAP, _MOST_REPEATS = 0.07, 4
 
 
 @dataclass(eq=False)

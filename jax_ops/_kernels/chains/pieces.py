@@ -3,15 +3,13 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from jax_ops._kernels.chains import assembly, partition
+from jax_ops._kernels.chains import assembly, cuts, partition
 from jax_ops._kernels.chains.allowance import TooLong
 from jax_ops._kernels.chains.assembly import Piece
 from jax_ops._kernels.chains.outline import Outline
 from jax_ops._kernels.chains.partition import Region
 from jax_ops._kernels.chains.verdicts import Judge, Verdict
-from jax_ops._kernels.frontend import moves
 from jax_ops._kernels.frontend.frame import Obstacle
-from jax_ops._kernels.ir.facts import Kind
 from jax_ops._kernels.ir.rewrite import Code
 from jax_ops._kernels.ir.steps import Step, Value
 from jax_ops._kernels.jobs.fusion import Role
@@ -39,7 +37,7 @@ class Cutter:
         numbers = outline.numbered(steps)
         foreign = {s for s in steps if s not in self.roles or not outline.fits_chain(s)}
         foreign |= self.judge.fusions.folded
-        final, apart = {*self._hoisted(), *_between_stencils(steps)}, list[Obstacle]()
+        final, apart = {*self._hoisted(), *cuts.between_stencils(steps)}, list[Obstacle]()
         while True:
             pieces = self._pieces(Region(list(steps), list(outputs), False), foreign, final)
             if twice := self._in_two_places(pieces, numbers):
@@ -128,7 +126,7 @@ class Cutter:
             return [Piece(region, obstacles=[Obstacle(why, region.steps[-1])])]
         verdict: Verdict = self.judge.verdict(region, self.roles[region.steps[-1]], insists)
         whole = Piece(region, verdict.kernel, verdict.gain, verdict.obstacles)
-        ending = set(verdict.ends) - final
+        ending = next(filter(None, (set(ends) - final for ends in verdict.ends)), set[Step]())
         barred = set() if ending else set(verdict.culprits)
         if not (ending or barred):
             return [whole]
@@ -138,31 +136,3 @@ class Cutter:
         if whole.kernel:
             return [whole] if whole.gain >= sum(part.gain for part in parts) else parts
         return [*parts, Piece(Region([], [], False), obstacles=verdict.obstacles)]
-
-
-def _between_stencils(steps: Sequence[Step]) -> Iterator[Step]:
-    """The steps that come from uneven slices and are sliced so again. A kernel across one would
-    repeat each earlier slice for each later one.
-    """
-    shifted: set[Value] = set()
-    makers: dict[Value, Step] = {}
-    for step in steps:
-        if step.name == "slice" and _is_uneven(step):
-            maker = makers.get(step.operands[0])
-            yield from [maker] if maker and step.operands[0] in shifted else []
-            shifted.update(step.results)
-        elif step.kind is not Kind.FOREIGN and not shifted.isdisjoint(step.operands):
-            shifted.update(step.results)
-            if step.kind is Kind.ELEMENTWISE:
-                makers[step.result] = step
-            elif step.name == "pad" or step.rearranges:
-                makers.update(
-                    (x, makers[y]) for x in step.results for y in step.operands[:1] if y in makers
-                )
-
-
-def _is_uneven(step: Step) -> bool:
-    if not all(isinstance(n, int) and n for x in step.values for n in x.shape):
-        return False
-    found = (part for part in moves.as_moves(step).steps if isinstance(part, moves.Move))
-    return not all(move.fits(move.unit) for move in found)

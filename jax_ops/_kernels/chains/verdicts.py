@@ -1,13 +1,13 @@
 """Whether a region gets a kernel: whether it can be read as one, and what that would save."""
 
 import math
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from typing import NamedTuple
 
-from jax_ops._kernels.chains import kernel, xla_time
+from jax_ops._kernels.chains import cuts, kernel, xla_time
 from jax_ops._kernels.chains.allowance import Allowance, TooLong
 from jax_ops._kernels.chains.buffers import Boundary
-from jax_ops._kernels.chains.fusions import Fusions, bytes_of, is_view
+from jax_ops._kernels.chains.fusions import Fusions, bytes_of
 from jax_ops._kernels.chains.kernel import Kernel
 from jax_ops._kernels.chains.partition import Region
 from jax_ops._kernels.chains.site import Site
@@ -47,14 +47,15 @@ Readings = dict[Hashable, Kernel | Refusal]
 class Verdict(NamedTuple):
     """A region's `kernel` and the time that it saves, or else the `obstacles`.
 
-    It might do better if XLA ran the `culprits`, or if kernels ended at its `ends`.
+    It might do better if XLA ran the `culprits`, or if kernels ended at some `ends`. The first
+    of those that are new are tried.
     """
 
     kernel: Kernel | None = None
     gain: float = 0.0
     obstacles: Sequence[Obstacle] = ()
     culprits: Sequence[Step] = ()
-    ends: Sequence[Step] = ()
+    ends: Sequence[Sequence[Step]] = ()
 
 
 class Judge:
@@ -105,7 +106,7 @@ class Judge:
         slow = [] if insists else list(filter(_is_slow, work))
         if not insists and found.time > limit:
             obstacle = _no_gain(work, xla, found.time + around)
-            return Verdict(None, 0, [obstacle], slow, () if slow else _inner(region))
+            return Verdict(None, 0, [obstacle], slow, () if slow else [cuts.inner(region.steps)])
         return Verdict(found, xla - around - (0 if insists else found.time), (), slow)
 
     def _around(self, region: Region) -> float:
@@ -145,13 +146,15 @@ class Judge:
     def _refused(self, region: Region, refusal: Refusal) -> Verdict:
         steps = region.steps
         obstacles = [Obstacle(text, steps[-1 if i is None else i]) for text, i in refusal.reasons]
-        if refusal.error is not TooLong:
-            culprits = [steps[i] for _, i in refusal.reasons if i is not None]
-            ends = [step for step in culprits if step.reduces]
-            ends += _totals(region) if refusal.error is Unrelated else ()
-            return Verdict(None, 0, obstacles, culprits, ends)
-        cuts = [] if self.allowance.is_spent else [s for s in _inner(region) if s.reduces]
-        return Verdict(None, 0, obstacles, (), cuts)
+        if refusal.error is TooLong:
+            ends = [step for step in cuts.inner(steps) if step.reduces]
+            return Verdict(None, 0, obstacles, (), () if self.allowance.is_spent else [ends])
+        culprits = [steps[i] for _, i in refusal.reasons if i is not None]
+        reductions = [step for step in culprits if step.reduces]
+        if refusal.error is Unrelated:
+            return Verdict(None, 0, obstacles, culprits, [[*cuts.totals(steps), *reductions]])
+        turns = list(cuts.turns(steps)) if reductions else []
+        return Verdict(None, 0, obstacles, culprits, [turns, reductions])
 
 
 def _least(region: Region) -> float:
@@ -164,19 +167,6 @@ def _to_repeat(steps: Iterable[Step]) -> float:
     return sum(step.result.size * costs.for_each_element(step).kernel for step in inexact_maps)
 
 
-def _totals(region: Region) -> Iterator[Step]:
-    """The reductions that lead only to smaller arrays, as those of a loss do. They may be all that
-    joins arrays of unrelated shapes, and a cut there costs nothing.
-    """
-    largest: dict[Value, int] = {}
-    for step in reversed(region.steps):
-        later = max(largest.get(x, 0) for x in step.results)
-        if step.reduces and 0 < later < step.operands[0].size:
-            yield step
-        size = max(later, *(x.size for x in step.results))
-        largest.update((x, max(size, largest.get(x, 0))) for x in step.operands)
-
-
 def _is_own_kernel(work: Sequence[Step]) -> bool:
     return len(work) == 1 and isinstance(work[0], JobStep)
 
@@ -184,23 +174,6 @@ def _is_own_kernel(work: Sequence[Step]) -> bool:
 def _is_slow(step: Step) -> bool:
     time = costs.for_each_element(step) if step.kind is Kind.ELEMENTWISE else None
     return bool(time and time.kernel > max(_SLOW * time.xla, 1))
-
-
-def _inner(region: Region) -> list[Step]:
-    """The steps whose results others use, and that make a good end for a kernel: a reduction, or
-    one that would be repeated for each of several slices.
-    """
-    users: dict[Value, list[Step]] = {}
-    for step in region.steps:
-        for value in set(step.operands):
-            users.setdefault(value, []).append(step)
-
-    def is_end(step: Step) -> bool:
-        own = [user for x in step.results for user in users.get(x, ())]
-        is_reread = own[1:] and any(user.kind is Kind.MOVE for user in own)
-        return bool(own and (step.reduces or (is_reread and step.kind is Kind.ELEMENTWISE)))
-
-    return [step for step in region.steps if not is_view(step) and is_end(step)]
 
 
 def _no_gain(work: Sequence[Step], xla: float, own: float | None = None) -> Obstacle:

@@ -120,7 +120,7 @@ PRIMITIVES: dict[str, Facts] = {
     **dict.fromkeys(("broadcast_in_dim", "reshape", "squeeze", "transpose", "copy"), _RESHAPE),
     **dict.fromkeys(("stop_gradient", "name", "pvary", "reshard"), _RESHAPE),
     "iota": Facts(Kind.IOTA, Trait.EXACT),
-    "slice": replace(_MOVE, cost=BUFFER_COST),
+    "slice": replace(_MOVE, cost=BUFFER_COST, time=Time(0.015, 0.06)),
     **dict.fromkeys(
         ("pad", "concatenate"), replace(_MOVE, cost=3 * BUFFER_COST, time=Time(0.04, 0.4))
     ),
