@@ -177,7 +177,11 @@ def register_on_cpu(handlers: dict[str, Any], types: dict[str, Any]) -> None:
 
 def runs_at_once() -> bool:
     """Whether a jitted function that is called now is compiled and run, under no transformation."""
-    return trace_state_clean() and not (config.disable_jit.value or _debugs())
+    return trace_state_clean() and not (jit_is_off() or _debugs())
+
+
+def jit_is_off() -> bool:
+    return config.disable_jit.value
 
 
 def seeks_culprit() -> bool:

@@ -1,4 +1,4 @@
-"""`fuse`: a row-wise chain of operators as one job."""
+"""`fuse`: `jax.jit`, with kernels for the row-wise chains in a function."""
 
 import functools
 import inspect
@@ -45,15 +45,15 @@ def fuse(
     inline: Any = True,
     compiler_options: Mapping[str, Any] | None = None,
 ) -> Any:
-    """Compile a row-wise function to one kernel, and its gradient to another. Also a decorator.
+    """Compile a function as `jax.jit` does, with kernels for its row-wise chains. Also a decorator.
 
     Args:
-        fn: It may use element-wise operators (ours or `jnp`'s), reductions, `arange`, slices,
-            joins, one picked element of each row, and the quantisation operators, and give any
-            pytree. For a module with weights, the result is a pytree that holds it.
-        implementation: With None any function works: its chains get kernels, and printing a `plan`
-            shows what ran. "native" or "pallas" raises and names what it cannot express, and
-            "xla" is `jax.jit`.
+        fn: A chain may use element-wise operators (ours or `jnp`'s), reductions, `arange`, slices,
+            joins, one picked element of each row, and the quantisation operators.
+            For a module with weights, the result is a pytree that holds it.
+        implementation: With None any function works: the chains that would gain get kernels, and
+            printing a `plan` shows what ran. "native" or "pallas" makes one kernel, or raises and
+            names what it cannot express. "xla" is `jax.jit`.
         static_argnums: As in `jax.jit`.
         static_argnames: As in `jax.jit`.
         donate_argnums: As in `jax.jit`. A module's weights are not counted, and never donated.

@@ -150,7 +150,7 @@ _jitted_bind = jax.jit(bind, static_argnums=(0, 1))
 def _run_eagerly(*operands: Array, call_jaxpr: Any, compiler: Compiler) -> list[Array]:
     if compat.seeks_culprit():
         return jaxpr_as_fun(call_jaxpr)(*operands)
-    if not jax.config.jax_disable_jit:
+    if not compat.jit_is_off():
         return _jitted_bind(call_jaxpr, compiler, *operands)
     own = site.Site(devices.default_platform(), is_exported=False, is_sharded=True, tuned=False)
     return jaxpr_as_fun(compiled(call_jaxpr, compiler, own, _as_one_call) or call_jaxpr)(*operands)
