@@ -68,13 +68,13 @@ def as_a_call(
 ) -> None:
     """Give the primitive JAX's own rules for a call of the closed jaxpr in its `call_jaxpr`.
 
-    `split` is its rule of partial evaluation. `under_remat` takes the parameters of the part that a
-    checkpoint runs at once and of the part that it repeats, and gives both.
+    `split` is its rule of partial evaluation. `under_remat` takes how many values a checkpoint
+    saves, and the parameters of the part that runs at once and of the repeated one. It gives both.
     """
     pe.dce_rules[primitive] = pe.dce_jaxpr_closed_call_rule
     pe.custom_partial_eval_rules[primitive] = split
     pe.partial_eval_jaxpr_custom_rules[primitive] = functools.partial(
-        pe.closed_call_partial_eval_custom_rule, "call_jaxpr", lambda *xs: under_remat(*xs[-2:])
+        pe.closed_call_partial_eval_custom_rule, "call_jaxpr", lambda *xs: under_remat(*xs[-3:])
     )
 
 
@@ -156,6 +156,11 @@ def with_lowering(ctx: Any, primitive: Primitive, rule: Callable[..., Any]) -> A
     parameters = replace(module.lowering_parameters, override_lowering_rules=rules)
     caches: dict[str, Any] = {"lowering_cache": {}, "cached_primitive_lowerings": {}}
     return ctx.replace(module_context=module.replace(lowering_parameters=parameters, **caches))
+
+
+def has_other_lowering(ctx: Any, primitive: Primitive) -> bool:
+    """Whether a context comes from `with_lowering` for this primitive."""
+    return primitive in dict(ctx.module_context.lowering_parameters.override_lowering_rules or ())
 
 
 def expanded(equation: Any) -> Any:

@@ -49,7 +49,7 @@ def _check_dtype(operator: str, name: str, dtype: np.dtype, allowed: Collection[
 def is_foreign(x: Any) -> bool:
     """Whether `x` is an array, with a dtype of its own, of any library but JAX."""
     is_buffer = isinstance(x, array.array | bytearray | memoryview)
-    return not isinstance(x, jax.Array) and (is_buffer or hasattr(x, "__array__"))
+    return not isinstance(x, jax.Array | jax.core.Tracer) and (is_buffer or hasattr(x, "__array__"))
 
 
 def from_foreign(subject: str, x: Any) -> Any:

@@ -117,7 +117,8 @@ def _fused(
             return modules.call_keeping_state(fn, *own, **named)
 
         with chain(f"fuse({describe(arrays)}) of {name}") as record:
-            if backend != "xla" and not (record.for_report or compat.seeks_culprit()):
+            is_python = compat.seeks_culprit() or (compat.jit_is_off() and not backend)
+            if backend != "xla" and not (record.for_report or is_python):
                 return stage(run, backend, record.log)
             record.log.leave_to_xla("implementation is 'xla'")
             # Inlined steps would lose their source lines, which a report gives.

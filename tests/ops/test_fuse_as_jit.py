@@ -234,3 +234,21 @@ def test_the_work_of_reading_a_chain_grows_linearly(monkeypatch):
         marks.append(next(lookups))
     short, long = np.diff(marks)
     assert 0 < long < 12 * short
+
+
+@pytest.mark.parametrize("implementation", [None, "native"], indirect=True)
+def test_no_cotangent_is_not_a_cotangent_of_zeros(implementation):
+    stop = jax.custom_vjp(lambda x: x * 2)
+    stop.defvjp(lambda x: (x * 2, None), lambda *_: (None,))
+    fused = ops.fuse(stop, implementation=implementation)
+    assert_same(jax.grad(lambda x: fused(jnp.sqrt(x)).sum())(X * 0), X * 0)
+
+
+def test_with_jit_off_python_sees_the_values():
+    with jax.disable_jit():
+        assert_same(ops.fuse(lambda x: x if x.sum() < 0 else -x)(X), -X)
+
+
+def test_a_token_passes_through():
+    fused = ops.fuse(lambda x, token: (x + 1, lax.after_all(token)))
+    assert_same(jax.jit(lambda x: fused(x, lax.create_token())[0])(X), X + 1)

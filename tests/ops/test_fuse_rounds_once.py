@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
+from jax.ad_checkpoint import checkpoint_name
 
 import jax_ops as ops
 from benchmarks.reference.arrays import assert_same
@@ -240,3 +241,34 @@ def test_a_custom_rule_compares_the_values_that_it_saved(rng, in_xla):
     keep_peak.defvjp(forward, lambda saved, g: (g * (saved[0] == saved[1]),))
     x = rng.standard_normal((64, 128), f32) / 3
     assert_near(*both_ways(lambda x: keep_peak(jnp.tanh(x)), x, in_xla))
+
+
+def squashed(x):
+    return jnp.tanh(x * 0.3)
+
+
+@jax.custom_vjp
+def top_with_a_rule(x):
+    return squashed(x).max(-1, keepdims=True)
+
+
+top_with_a_rule.defvjp(
+    lambda x: (top := top_with_a_rule(x), (x, top)),
+    lambda saved, cotangent: ((squashed(saved[0]) == saved[1]) * cotangent,),
+)
+
+
+def top_by_name(x):
+    s = squashed(x)
+    top = checkpoint_name(lax.stop_gradient(s.max(-1, keepdims=True)), "top")
+    return jnp.where(s == top, x, 0)
+
+
+@pytest.mark.parametrize("how", ["a custom rule", "a checkpoint"])
+def test_a_saved_maximum_meets_a_value_that_the_backward_pass_computes_again(rng, how):
+    """Without the rule for thresholds, only one of the two passes would gain from a kernel."""
+    policy = jax.checkpoint_policies.save_only_these_names("top")
+    with_checkpoint = jax.checkpoint(ops.fuse(top_by_name), policy=policy)
+    function = ops.fuse(top_with_a_rule) if how == "a custom rule" else with_checkpoint
+    gradient = jax.jit(jax.grad(lambda x: function(x).sum()))(rng.standard_normal((512, 1024), f32))
+    assert gradient.sum(-1).min() >= 1

@@ -14,7 +14,7 @@ from jax.extend.core import Primitive, jaxpr_as_fun
 from jax.interpreters import ad, batching, mlir
 
 from jax_ops._kernels import compat
-from jax_ops._kernels.chains import derivative, site
+from jax_ops._kernels.chains import derivative, site, thresholds
 from jax_ops._kernels.chains.compiler import Compiler, compiled
 from jax_ops._kernels.dispatch import bodies, devices
 from jax_ops._kernels.ir import jaxprs
@@ -73,6 +73,7 @@ def _forward(compiler: Compiler, jaxpr: Any) -> Compiler:
 def _partial_eval(trace: Any, *tracers: Any, call_jaxpr: Any, compiler: Compiler) -> list[Any]:
     unknowns = tuple(not tracer.is_known() for tracer in tracers)
     split = derivative.split(call_jaxpr, unknowns, compiler.implementation, bool(compiler.before))
+    compiler = replace(compiler, thresholds=compiler.thresholds or split.thresholds)
     known = [tracer.pval.get_known() for tracer in tracers if tracer.is_known()]
     results = bind(split.known, _forward(compiler, split.known), *known)
     available, later = [*known, *results], []
@@ -84,8 +85,11 @@ def _partial_eval(trace: Any, *tracers: Any, call_jaxpr: Any, compiler: Compiler
     return [next(sources[is_later]) for is_later in split.is_later]
 
 
-def _under_remat(known: dict[str, Any], staged: dict[str, Any]) -> tuple[dict[str, Any], ...]:
-    return known | {"compiler": _forward(known["compiler"], known["call_jaxpr"])}, staged
+def _under_remat(residuals: int, known: Any, staged: Any) -> tuple[dict[str, Any], ...]:
+    compiler, forward = staged["compiler"], known["call_jaxpr"]
+    if residuals and thresholds.are_saved(forward):
+        compiler = replace(compiler, thresholds=True)
+    return known | {"compiler": _forward(compiler, forward)}, staged | {"compiler": compiler}
 
 
 def _transpose(
@@ -96,10 +100,11 @@ def _transpose(
     if not live:
         return [None] * len(operands)
     types = tuple((i, jax.typeof(x)) for i, x in live.items())
-    jaxpr = derivative.transposed(call_jaxpr, is_linear, types)
+    jaxpr, is_zero = derivative.transposed(call_jaxpr, is_linear, types)
     known = (x for x in operands if not ad.is_undefined_primal(x))
     backward = replace(compiler, role="backward", before=None)
-    results = iter(bind(jaxpr, backward, *known, *live.values()))
+    found = zip(bind(jaxpr, backward, *known, *live.values()), is_zero, strict=True)
+    results = (None if zero else x for x, zero in found)
     return [next(results) if own else None for own in is_linear]
 
 
@@ -133,7 +138,8 @@ def _lower_loop(usual: Any, ctx: Any, *operands: Any, body_jaxpr: Any, **params:
     A call alone cannot tell what the loop carries, what is invariant, or who its neighbours are.
     """
     calls = (e for e in jaxprs.equations_in(body_jaxpr) if e.primitive is fused_call_p)
-    if any(call.params["compiler"].implementation is None for call in calls):
+    is_fused = any(call.params["compiler"].implementation is None for call in calls)
+    if is_fused and not compat.has_other_lowering(ctx, fused_call_p):
         constants, count = params["body_nconsts"], len(body_jaxpr.out_avals)
         # With a batch of conditions, the old values are needed after the body.
         is_batched = params["cond_jaxpr"].out_avals[0].shape

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from jax_ops._kernels import compat
-from jax_ops._kernels.chains import assembly, kernel, verdicts
+from jax_ops._kernels.chains import assembly, kernel, thresholds, verdicts
 from jax_ops._kernels.chains.allowance import Allowance
 from jax_ops._kernels.chains.assembly import Piece
 from jax_ops._kernels.chains.buffers import Boundary
@@ -22,7 +22,7 @@ from jax_ops._kernels.frontend import reading
 from jax_ops._kernels.frontend.frame import Inexpressible, Obstacle, refuse
 from jax_ops._kernels.ir import jaxprs, source
 from jax_ops._kernels.ir.rewrite import Code
-from jax_ops._kernels.ir.steps import Step, Value, live_steps, value_of
+from jax_ops._kernels.ir.steps import Step, Value, live_steps
 from jax_ops._kernels.jobs.fusion import Role
 from jax_ops._kernels.passes.cse import cse
 
@@ -35,7 +35,8 @@ class Compiler:
     """For one fused function, or for what a transformation made of it, which has a `role`.
 
     A derivative that is not yet split remembers the role and the arithmetic from `before`. One that
-    `is_body` is all of a branch or the like, and XLA runs the `pinned` equations in it.
+    `is_body` is all of a branch or the like, and XLA runs the `pinned` equations in it. With
+    `thresholds`, it is one of two passes that may compare values which both compute.
     """
 
     implementation: Backend | None
@@ -44,6 +45,7 @@ class Compiler:
     before: tuple[Role, frozenset[str]] | None = None
     is_body: bool = False
     pinned: frozenset[Any] = frozenset()
+    thresholds: bool = False
     readings: verdicts.Readings = field(default_factory=dict, compare=False)
 
     def __repr__(self) -> str:
@@ -77,7 +79,7 @@ class Compiler:
 
     def check(self, jaxpr: Any) -> None:
         """Raise `Inexpressible` unless a closed jaxpr is one kernel."""
-        inputs = list(map(value_of, jaxpr.in_avals))
+        inputs = jaxprs.inputs_for(jaxpr)
         code, _ = _read(jaxpr, inputs, self, Outline(self.implementation, lowered=True))
         self.whole(code)
 
@@ -121,7 +123,7 @@ def compiled(jaxpr: Any, own: Compiler | None, site: Site, wrap: Wrap) -> Any:
     in it get kernels, and the other steps show what XLA would do beside them.
     """
     implementation = own.implementation if own else None
-    inputs, outline = list(map(value_of, jaxpr.in_avals)), Outline(implementation, lowered=True)
+    inputs, outline = jaxprs.inputs_for(jaxpr), Outline(implementation, lowered=True)
     code, owners = _read(jaxpr, inputs, own, outline)
     compilers = dict.fromkeys([own] if own else owners.values())
     why = None if implementation else _no_kernels(site)
@@ -140,7 +142,9 @@ def compiled(jaxpr: Any, own: Compiler | None, site: Site, wrap: Wrap) -> Any:
     if not pieces:
         judge = verdicts.Judge(code, boundary, site, implementation, next(iter(compilers)).readings)
         roles = {step: c.role for step, c in owners.items() if step.equation not in c.pinned}
-        pieces = Cutter(code, outline, judge, roles).cut()
+        compares = any(compiler.thresholds for compiler in compilers)
+        required = set(thresholds.sources(code.steps) if compares else ())
+        pieces = Cutter(code, outline, judge, roles, required).cut()
     entered = dict(_entered(code.steps, owners, outline, wrap))
     for compiler in compilers:
         _record(compiler, code, pieces, obstacles, owners, entered)

@@ -8,7 +8,7 @@ from jax import Array
 from jax.extend.core import jaxpr_as_fun
 
 from jax_ops._kernels import compat
-from jax_ops._kernels.chains import partition
+from jax_ops._kernels.chains import partition, thresholds
 from jax_ops._kernels.chains import residuals as saving
 from jax_ops._kernels.chains.outline import Outline
 from jax_ops._kernels.dispatch.job import Backend
@@ -22,13 +22,14 @@ class Split(NamedTuple):
     """`known` takes the known operands, and `later` those that are `saved` and then the others.
 
     `saved` numbers the known operands followed by the results of `known`. Each result of the call
-    is the next of one of the two, as `is_later` says.
+    is the next of one of the two, as `is_later` says. `later` may compare with saved `thresholds`.
     """
 
     known: Any
     later: Any
     saved: list[int]
     is_later: list[bool]
+    thresholds: bool
 
 
 @compat.weakref_lru_cache
@@ -37,7 +38,7 @@ def split(
 ) -> Split:
     """JAX's own split. A derivative computes its residuals again where that is cheap."""
     known, unknown, is_later, _ = compat.partial_eval_jaxpr_nounits(jaxpr, unknowns, False)
-    operands, outline = list(map(value_of, known.in_avals)), Outline(implementation)
+    operands, outline = jaxprs.inputs_for(known), Outline(implementation)
     steps, (*outputs, token) = cse(outline.of(known, operands))
     count = len(is_later) - sum(is_later)
     results, residuals = outputs[:count], outputs[count:]
@@ -59,6 +60,7 @@ def split(
         jaxprs.as_jaxpr(backward, [*saved, *others], linear),
         list(saved.values()),
         list(is_later),
+        is_derivative and thresholds.are_saved(known, len(residuals)),
     )
 
 
@@ -74,8 +76,13 @@ def _between_chains(outline: Outline, steps: Sequence[Step], outputs: list[Value
 
 
 @compat.weakref_lru_cache
-def transposed(jaxpr: Any, is_linear: tuple[bool, ...], live: tuple[tuple[int, Any], ...]) -> Any:
-    """From the other operands, and cotangents of the `live` types, to those of the linear ones."""
+def transposed(
+    jaxpr: Any, is_linear: tuple[bool, ...], live: tuple[tuple[int, Any], ...]
+) -> tuple[Any, list[bool]]:
+    """From the other operands, and cotangents of the `live` types, to those of the linear ones.
+
+    Also says which of those are nothing but zeros. JAX must leave them out, as 0 * inf is NaN.
+    """
     avals = dict(enumerate(jaxpr.in_avals))
     linear = {i: aval for i, aval in avals.items() if is_linear[i]}
 
@@ -87,11 +94,20 @@ def transposed(jaxpr: Any, is_linear: tuple[bool, ...], live: tuple[tuple[int, A
         return jax.linear_transpose(of_linear, linear)(cotangents)[0]
 
     known = {i: aval for i, aval in avals.items() if i not in linear}
-    return jax.make_jaxpr(function)(known, dict(live))
+    backward = jax.make_jaxpr(function)(known, dict(live))
+    steps, outputs = jaxprs.flatten(backward, jaxprs.inputs_for(backward))
+    zeros = {x for step in steps for x in step.operands if _is_zero(x)}
+    for step in steps:
+        zeros.update(step.results if step.rearranges and step.operands[0] in zeros else ())
+    return backward, [x in zeros or _is_zero(x) for x in outputs]
+
+
+def _is_zero(x: Value) -> bool:
+    return x.is_number and x.dtype != jax.dtypes.float0 and bool(x.number == 0)
 
 
 @compat.weakref_lru_cache
 def arithmetic(jaxpr: Any) -> frozenset[str]:
     """The kinds of step in a jaxpr, but for those with which a derivative counts ties."""
-    steps, _ = jaxprs.flatten(jaxpr, list(map(value_of, jaxpr.in_avals)))
+    steps, _ = jaxprs.flatten(jaxpr, jaxprs.inputs_for(jaxpr))
     return frozenset(step.name for step in steps if not (step.reduces or inexact.is_exact(step)))

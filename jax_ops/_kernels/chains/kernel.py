@@ -26,7 +26,7 @@ from jax_ops._kernels.frontend import reading
 from jax_ops._kernels.frontend.frame import NO_SUCH_ROW, Inexpressible, Obstacle, refuse
 from jax_ops._kernels.ir import jaxprs
 from jax_ops._kernels.ir.rewrite import Code
-from jax_ops._kernels.ir.steps import Step, Value, live_steps, value_of
+from jax_ops._kernels.ir.steps import Step, Value, live_steps
 from jax_ops._kernels.jobs.fusion import Fusion, Role
 from jax_ops._kernels.passes import inexact
 
@@ -56,7 +56,7 @@ class Kernel:
 
     @functools.cached_property
     def alone(self) -> tuple[Code, Step]:
-        return self.applied(list(map(value_of, self.fast.in_avals)))
+        return self.applied(jaxprs.inputs_for(self.fast))
 
     @functools.cached_property
     def refusal(self) -> str | None:

@@ -21,12 +21,15 @@ _TOO_LARGE = "a kernel that would store more than XLA does"
 
 @dataclass
 class Cutter:
-    """Cuts live `code`. Only the steps that have `roles` may be in a kernel."""
+    """Cuts live `code`. Only the steps that have `roles` may be in a kernel, and those that
+    are `required` are in one at any cost.
+    """
 
     code: Code
     outline: Outline
     judge: Judge
     roles: Mapping[Step, Role | None]
+    required: set[Step]
     # What the rounds of cutting have ruled out: steps to repeat, and outputs of kernels.
     _once: set[Step] = field(default_factory=set)
     _declined: dict[Value, str] = field(default_factory=dict)
@@ -92,14 +95,17 @@ class Cutter:
         if self.judge.implementation or not kernels:
             return False
         large = [] if self.insists else assembly.too_large(self.code, pieces, self.judge.boundary)
-        found = [(piece, _TOO_LARGE) for piece in large]
-        for piece in () if large else kernels:
+        found = [(piece, _TOO_LARGE) for piece in large if self._is_optional(piece.region)]
+        for piece in () if found else kernels:
             try:
                 self.judge.allowance.compile(piece.kernel.job.program)  # type: ignore[union-attr]
             except TooLong as error:
                 found.append((piece, error.args[0].text))
         self._declined.update((x, why) for piece, why in found for x in piece.region.outputs)
         return bool(found)
+
+    def _is_optional(self, region: Region) -> bool:
+        return self.required.isdisjoint(region.steps)
 
     @property
     def insists(self) -> bool:
@@ -117,7 +123,10 @@ class Cutter:
         # The regions with the most work are first to draw on the allowance.
         chains = [(i, region) for i, region in enumerate(regions) if region.is_chain]
         chains.sort(key=lambda pair: -self.judge.in_xla(pair[1]))
-        best = {i: self._best(region, final, insists) for i, region in chains}
+        best = {
+            i: self._best(region, final, insists or not self._is_optional(region))
+            for i, region in chains
+        }
         return [piece for i, own in enumerate(regions) for piece in best.get(i, [Piece(own)])]
 
     def _best(self, region: Region, final: set[Step], insists: bool) -> list[Piece]:

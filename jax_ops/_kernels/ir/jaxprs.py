@@ -50,6 +50,11 @@ def bodies_of(name: str, params: Mapping[str, Any]) -> list[Any]:
     return [body for own in held for body in (own if isinstance(own, tuple) else [own])]
 
 
+def inputs_for(jaxpr: Any) -> list[Value]:
+    """A new value for each argument of a jaxpr."""
+    return [value_of(var.aval) for var in compat.open_jaxpr(jaxpr)[0].invars]
+
+
 def equations_in(jaxpr: Any) -> Iterator[Any]:
     """The equations of a jaxpr and of the calls in it."""
     for equation in compat.open_jaxpr(jaxpr)[0].eqns:

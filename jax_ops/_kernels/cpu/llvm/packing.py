@@ -95,13 +95,13 @@ def interleave(vectors: Sequence[Vector]) -> Vector:
 def interleave_first(vectors: Sequence[Vector], count: int) -> Vector:
     """`interleave` of the first `count` lanes.
 
-    For aarch64, LLVM aborts on some odd shuffles of narrowed bytes, as of 5 lanes of 2 vectors. So
-    whole vectors are shuffled, and a load that it cannot see through takes the first lanes.
+    LLVM fails on some odd shuffles of bytes: for aarch64 it aborts on 5 lanes of 2 vectors, and for
+    AVX-512 it never ends on 17. So whole vectors are shuffled, and a load that it cannot see through
+    takes the first lanes.
     """
     code, dtype = vectors[0].code, vectors[0].dtype
     lanes = max(8, 1 << (count - 1).bit_length())
-    at_risk = code.target.architecture == "aarch64" and dtype.itemsize == 1
-    if not at_risk or len(vectors) == 1 or count == lanes:
+    if dtype.itemsize > 1 or len(vectors) == 1 or count == lanes:
         return interleave([x.resized(count) for x in vectors])
     slot = code.reserve(lanes * len(vectors))
     code.store(slot, interleave([x.resized(lanes) for x in vectors]))
