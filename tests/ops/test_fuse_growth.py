@@ -10,6 +10,7 @@ import optax
 import pytest
 
 import jax_ops as ops
+from benchmarks.reference.arrays import assert_same
 from benchmarks.reference.long_chains import shifted_slices, tanh_steps
 from benchmarks.reference.pieces import assert_near, in_float64
 from jax_ops._kernels.cpu.rows import call
@@ -111,3 +112,16 @@ def test_every_layer_of_a_model_gets_a_kernel(growth):
         text = jax.jit(ops.fuse(model)).lower(x, weights).as_text()
     assert len({route.work for route in routes}) == (20 if growth else 1)
     assert "stablehlo.rsqrt" not in text
+
+
+def test_llvm_ends_on_odd_rows_of_interleaved_bytes(rng, kernels_at_any_cost):
+    def function(xp, a, b, c):
+        halves = xp.concatenate([a[:, :17] + 1, a[:, 17:] - b.max(1, keepdims=True)], 1)
+        columns = xp.stack([b[:, 1::2] + 1, c[:, ::2] - b[:, 1::2]], 2).reshape(a.shape)
+        ranked = b + ((first := b[0] + 1)[:, None] > first)
+        rows = xp.stack([ranked[1::2] + 1, b[::2] - ranked[1::2]], 1).reshape(a.shape)
+        total = xp.roll(halves, 17, 1) + columns
+        return rows, total, halves, total.min(1)
+
+    arrays = list(rng.integers(-9, 10, (3, 34, 34), np.int8))
+    assert_same(ops.fuse(lambda *xs: function(jnp, *xs))(*arrays), function(np, *arrays))

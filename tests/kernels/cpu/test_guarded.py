@@ -74,18 +74,6 @@ def test_strided_rows(rng, target, name, shape):
     assert_same(results, STRIDED[name](np, x))
 
 
-def test_bytes_that_take_turns_in_a_short_odd_row(rng, target):
-    def function(xp, a, b):
-        halves = xp.concatenate([a[:, :17] + 1, a[:, 17:] - b.max(1, keepdims=True)], 1)
-        turns = xp.stack([b[:, 1::2] + 1, a[:, ::2] - b[:, 1::2]], 2).reshape(a.shape)
-        return turns, xp.roll(halves, 17, 1) + turns, halves
-
-    arrays = list(rng.integers(-9, 10, (2, 34, 34), np.int8))
-    assert_same(
-        guarded.run(functools.partial(function, jnp), arrays, target), function(np, *arrays)
-    )
-
-
 def test_strided_rows_are_summed_in_one_order_on_every_target(rng, target):
     x = sample(rng, (2100, 70), f32)
     tiles = [functools.reduce(np.add, x[i : i + 32]).astype(float) for i in range(0, len(x), 32)]

@@ -96,8 +96,8 @@ def interleave_first(vectors: Sequence[Vector], count: int) -> Vector:
     """`interleave` of the first `count` lanes.
 
     LLVM fails on some odd shuffles of bytes: for aarch64 it aborts on 5 lanes of 2 vectors, and for
-    AVX-512 it never ends on 17. So whole vectors are shuffled, and a load that it cannot see through
-    takes the first lanes.
+    AVX-512 it never ends on 17. So whole vectors are shuffled, and a load that it cannot see
+    through takes the first lanes.
     """
     code, dtype = vectors[0].code, vectors[0].dtype
     lanes = max(8, 1 << (count - 1).bit_length())
