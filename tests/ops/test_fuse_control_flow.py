@@ -177,7 +177,9 @@ def test_a_callback_that_a_kernel_needs_still_waits_for_an_earlier_one(rng):
 
 def test_a_loop_in_the_body_of_a_scatter_holds_no_kernel(kernels_at_any_cost):
     def twice(x):
-        return lax.fori_loop(0, 2, lambda _, x: ops.fuse(jax.nn.silu)(x), x)
+        return lax.fori_loop(
+            0, 2, lambda _, x: ops.fuse(lambda x: jnp.exp(x * jnp.arange(8)).sum())(x), x
+        )
 
     lowered = jax.jit(lambda x: x.at[1].apply(twice)).lower(np.ones(4, f32))
     assert "stablehlo.while" in lowered.as_text() and "jax_ops_rows" not in lowered.as_text()

@@ -97,3 +97,20 @@ def test_a_donated_argument_that_is_used_afterwards_is_whole(rng):
     x, fused = whole_numbers(rng, *SHAPE), ops.fuse(lambda x: x - x.max(-1, keepdims=True))
     result = jax.jit(lambda x: fused(x) + x[::-1], donate_argnums=0)(jnp.array(x))
     assert_same(result, x - x.max(-1, keepdims=True) + x[::-1])
+
+
+@pytest.mark.parametrize(
+    ("formula", "shapes"),
+    [
+        ("btd,de->bte", [(4, 128, 16), (16, 512)]),
+        ("btd,dhe->bthe", [(1, 512, 16), (16, 4, 128)]),
+        ("bhqd,bhkd->bhqk", [(1, 4, 256, 16), (1, 4, 256, 16)]),
+    ],
+)
+def test_xla_copies_no_matmuls_result_for_a_kernel_to_overwrite(formula, shapes):
+    def function(x, y):
+        z = jnp.einsum(formula, x, y)
+        return jnp.sort(jax.nn.softmax(jnp.where(z > 0, z, -9)))
+
+    text = ops.fuse(function).lower(*(np.ones(shape, f32) for shape in shapes)).compile().as_text()
+    assert "output_to_operand_aliasing" in text and " copy(" not in text

@@ -1,6 +1,7 @@
 """Which buffers a function's kernels overwrite, and how much memory it then needs."""
 
 import itertools
+import math
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -48,7 +49,10 @@ class Buffers:
                 self._readers[value].add(root)
         # Each call has one more value, which lives only while it runs.
         self._workspaces = {c: Value(np.dtype(np.uint8), (k.workspace,)) for c, k in calls.items()}
-        self.reuse = {call: tuple(self._pairs(call, kernel)) for call, kernel in calls.items()}
+        self._swapped = {step.operands[0] for step in fusions.folded}
+        self.reuse: dict[Step, tuple[Reuse, ...]] = {}
+        for call, kernel in calls.items():
+            self.reuse[call] = tuple(self._pairs(call, kernel))
 
     def _pairs(self, call: Step, kernel: Kernel) -> Iterator[Reuse]:
         operands, taken = list(map(self.fusions.owner, call.operands)), set[Value]()
@@ -60,7 +64,22 @@ class Buffers:
             is_free = taken.isdisjoint((x, result)) and x not in self.fusions.outputs
             if fits and is_free and operands.count(x) == 1 and self._comes_last(call, x):
                 taken.update((x, result))
-                yield Reuse(operand, number, x.shape)
+                yield Reuse(operand, number, self._shape_in_xla(x))
+
+    def _shape_in_xla(self, value: Value) -> tuple[int, ...]:
+        """XLA flattens a matmul's free axes, and a kernel's result has no axes of length 1."""
+        maker = self._makers.get(value)
+        if maker in self.reuse:
+            number = maker.results.index(value)
+            own = [shape for _, result, shape in self.reuse[maker] if result == number]
+            return own[0] if own else tuple(n for n in value.shape if n != 1)
+        if not maker or maker.name != "dot_general":
+            return value.shape
+        (contracted, _), (batch, _) = maker.params["dimension_numbers"]
+        split = len(maker.operands[0].shape) - len(contracted)
+        free = [math.prod(value.shape[len(batch) : split]), math.prod(value.shape[split:])]
+        free = free[::-1] if value in self._swapped else free
+        return tuple(n for n in (*value.shape[: len(batch)], *free) if n != 1)
 
     def _comes_last(self, call: Step, value: Value) -> bool:
         """Whether a call depends on every other reader of a value."""
