@@ -10,7 +10,7 @@ from jax import lax
 
 import jax_ops as ops
 from benchmarks.programs import PROGRAMS, measure, report
-from benchmarks.reference.pieces import assert_near, in_float64
+from benchmarks.reference.pieces import PIECES, assert_near, in_float64
 from tests.support.programs import generated_kernels, temporaries
 
 pytestmark = pytest.mark.usefixtures("native")
@@ -118,6 +118,13 @@ def test_stencils_in_a_row_are_a_kernel_each():
         generated_kernels(compiled(ops.fuse, lambda u: step(step(step(u))), *specs((512, 512))))
         == 3
     )
+
+
+@pytest.mark.parametrize("shape", [(256, 4096), (1024, 768)], ids=str)
+def test_a_float32_norm_keeps_a_kernel_each_way(shape):
+    """XLA needs next to no temporaries for it, and the kernel a few partial sums."""
+    both = PIECES["rms_norm"].both_ways(ops.fuse)
+    assert generated_kernels(compiled(jax.jit, both, *specs(shape, shape[1:], shape))) == 2
 
 
 def block(w, x):

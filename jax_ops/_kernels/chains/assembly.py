@@ -14,7 +14,7 @@ from jax_ops._kernels.ir.rewrite import Code
 from jax_ops._kernels.ir.steps import Step, Value, live_steps
 
 # Kernels may raise the estimate of the temporaries by this factor, and by so much of the largest
-# array, which leaves room for the chunks of a long column reduction.
+# array, which leaves room for a number for each long row.
 _GROWTH, _SLACK = 1.05, 1 / 200
 _NEGLIGIBLE_BYTES = 32 * 1024
 

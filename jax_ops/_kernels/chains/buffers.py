@@ -20,6 +20,14 @@ from jax_ops._kernels.ir.steps import Step, Value
 _FRESH = ("dot_general", "conv_general_dilated", "dynamic_slice", "fuse", "quantized_matmul")
 # These write to the buffer of an operand that they are the last to use.
 _UPDATING = ("scan", "while", "scatter", "scatter-add", "optimization_barrier")
+# Partial sums of this share of an operand are not held against a kernel. XLA's library has its own,
+# which it does not count, and a norm's gradient would otherwise lose its kernel to a few kilobytes.
+_FREE_SHARE = 1 / 25
+
+
+def _workspace(call: Step, kernel: Kernel) -> Value:
+    free = int(_FREE_SHARE * max(map(bytes_of, call.operands)))
+    return Value(np.dtype(np.uint8), (max(kernel.workspace - free, 0),))
 
 
 class Boundary(NamedTuple):
@@ -28,7 +36,7 @@ class Boundary(NamedTuple):
     """
 
     homes: Mapping[Value, Value]
-    invariant: Collection[Value]
+    invariant: Collection[Value] | None
 
 
 class Buffers:
@@ -48,7 +56,7 @@ class Buffers:
             for value in fusion.reads:
                 self._readers[value].add(root)
         # Each call has one more value, which lives only while it runs.
-        self._workspaces = {c: Value(np.dtype(np.uint8), (k.workspace,)) for c, k in calls.items()}
+        self._workspaces = {call: _workspace(call, kernel) for call, kernel in calls.items()}
         self._swapped = {step.operands[0] for step in fusions.folded}
         self.reuse: dict[Step, tuple[Reuse, ...]] = {}
         for call, kernel in calls.items():

@@ -133,7 +133,7 @@ def compiled(jaxpr: Any, own: Compiler | None, site: Site, wrap: Wrap) -> Any:
     if why:
         return None
     homes = {code.outputs[output]: inputs[home] for output, home in site.homes}
-    boundary = Boundary(homes, inputs[: site.invariant])
+    boundary = Boundary(homes, inputs[: site.invariant] if site.scope == "loop" else None)
     obstacles: list[Obstacle] = []
     try:
         pieces = [own.whole(code)] if own and implementation else []

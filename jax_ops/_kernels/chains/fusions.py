@@ -87,8 +87,12 @@ class Fusions:
     """
 
     def __init__(
-        self, steps: Sequence[Step], outputs: Sequence[Value], invariant: Collection[Value] = ()
+        self,
+        steps: Sequence[Step],
+        outputs: Sequence[Value],
+        invariant: Collection[Value] | None = None,
     ) -> None:
+        self.in_loop = invariant is not None
         self._owners: dict[Value, Value] = {}
         self.folded = set(_folded(steps))
         for step in steps:
@@ -101,7 +105,7 @@ class Fusions:
         for step in work:
             for value in self.operands(step):
                 self.users[value][step] = None
-        self.once = set(self._invariant(work, invariant))
+        self.once = set(self._invariant(work, invariant or ()))
         handed = (x for step in work if step not in self.once for x in self.operands(step))
         self.hoisted = {x for x in map(self.source, handed) if self.makers.get(x) in self.once}
         self.outputs |= self.hoisted

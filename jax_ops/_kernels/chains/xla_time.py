@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Collection
 
 from jax_ops._kernels.chains.fusions import Fusion, Fusions, bytes_of
-from jax_ops._kernels.ir.facts import Kind
+from jax_ops._kernels.ir.facts import Kind, Time
 from jax_ops._kernels.ir.steps import JobStep, Step, Value
 from jax_ops._kernels.passes import costs
 
@@ -54,12 +54,19 @@ def _arithmetic(fusions: Fusions, step: Step, fusion: Fusion) -> float:
         return x.size * (costs.for_each_element(step).xla + _REDUCING * (step.reduces or searches))
     run = next((length for length in reversed(x.shape) if length > 1), 1)
     each = step.facts.time.xla * max(x.dtype.itemsize / 4, 1) + _FOR_RUN / run
+    # XLA multiplies by the reciprocal. Outside a loop the cost of its fresh results hides that.
+    if step.name == "div" and fusions.in_loop and _is_shared(fusions, step.operands[1], x.size):
+        each = Time().xla + _FOR_RUN / run
     if not (product := _dot_product(fusions, step)):
         return x.size * (each + _IN_TILE + _TILED_REDUCING * step.reduces)
     # With `(a[:, :, None] * b).sum(1)` it runs a matmul.
     factors = [fusions.source(y).size for y in fusions.operands(product)]
     is_matmul = len(set(fusions.operands(product))) == 2 and max(factors) * _MATMUL_REUSE < x.size
     return 0 if is_matmul else x.size * each
+
+
+def _is_shared(fusions: Fusions, value: Value, size: int) -> bool:
+    return fusions.source(fusions.owner(value)).size < size
 
 
 def _dot_product(fusions: Fusions, step: Step) -> Step | None:

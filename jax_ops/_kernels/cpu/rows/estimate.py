@@ -21,7 +21,7 @@ _SWEEP, _TOTAL, _COLUMNS = 0.7, 0.4, 3.0
 _BLOCK, _ABREAST, _NUMBER = 10.0, 0.2, 1.5
 _PIECE = 0.3  # for each load or store of a part of a vector
 _FACTOR = 0.25  # for each element of a product
-_SLOT = 0.01  # for each byte that waits between sweeps
+_SLOT = 0.003  # for each byte that waits between sweeps
 
 
 def _arithmetic(steps: Sequence[Step]) -> float:
