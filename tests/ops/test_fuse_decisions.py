@@ -58,7 +58,7 @@ def test_a_whole_program_needs_no_more_memory_than_under_jit(name):
         (lambda u: lax.fori_loop(0, 99, lambda _, u: u + 0.01 * u * (1 - u), u), [(4096,)]),
         (lambda q, k, v: jax.nn.softmax(q @ k.mT) @ v, [(4, 512, 32)] * 3),
         (lambda a, b: (a[:, :, None] * b).sum(1), [(256, 256)] * 2),
-        (lambda x, y: x[:, :3] * y[:3] + x[:, :3] * y[:3], [(9999, 4), (4,)]),
+        (lambda x, y: x * y + x * y, [(9999, 2), (2,)]),
         (lambda x: lax.erf_inv(x) * 2, [(512, 512)]),
     ],
     ids=["small loop", "attention", "product", "narrow rows", "slow step"],

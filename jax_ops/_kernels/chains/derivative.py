@@ -60,7 +60,7 @@ def split(
         jaxprs.as_jaxpr(backward, [*saved, *others], linear),
         list(saved.values()),
         list(is_later),
-        is_derivative and thresholds.are_saved(known, len(residuals)),
+        thresholds.may_recompute(unknown) and thresholds.are_saved(known, len(residuals)),
     )
 
 

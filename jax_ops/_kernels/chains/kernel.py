@@ -31,7 +31,7 @@ from jax_ops._kernels.jobs.fusion import Fusion, Role
 from jax_ops._kernels.passes import inexact
 
 _SHARDED_APART = Obstacle("arrays that are sharded in different ways")
-# Estimates are for one processor, so that a function gets the same kernels on all.
+# Estimates are for one instruction set, so that it has no bearing on which chains get kernels.
 _TARGET = targets.TARGETS["x86_64", "avx2"]
 _MOST_STRIDED_READINGS, _LONGEST_READ_AGAIN = 2, 300
 # When a chain gets strided rows. A mesh may split them, so where it cannot be ruled out they come

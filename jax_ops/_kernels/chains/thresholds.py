@@ -9,12 +9,16 @@ import enum
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from jax.extend.core import jaxprs_in_params
+
+from jax_ops._kernels import compat
 from jax_ops._kernels.ir import jaxprs
 from jax_ops._kernels.ir.facts import Kind, Trait
 from jax_ops._kernels.ir.steps import Step, Value
 from jax_ops._kernels.passes import inexact
 
 _PICKING = ("reduce_max", "reduce_min", "reduce_absmax", "top_k", "sort", "cummax", "cummin")
+_OPAQUE = ("custom_lin", "remat", "checkpoint", jaxprs.HI_CALL)
 
 
 class _State(enum.IntEnum):
@@ -57,18 +61,23 @@ def are_saved(forward: Any, residuals: int | None = None) -> bool:
     return _picks_inside(forward, last=residuals)
 
 
+def may_recompute(linear: Any) -> bool:
+    """Whether the linear part of a derivative holds a custom rule or a checkpoint."""
+    return any(
+        equation.primitive.name.startswith(_OPAQUE)
+        or any(map(may_recompute, jaxprs_in_params(equation.params)))
+        for equation in compat.open_jaxpr(linear)[0].eqns
+    )
+
+
 def sources(steps: Sequence[Step]) -> Iterator[Step]:
     """The inexact steps that lead to a pick, or to a comparison of two arrays."""
     wanted: set[Value] = set()
     for step in reversed(steps):
         compares = step.has(Trait.COMPARES) and not any(x.is_number for x in step.operands)
         leads = not wanted.isdisjoint(step.results) and not step.has(Trait.BLENDS)
-        if (
-            leads
-            and step.kind is not Kind.FOREIGN
-            and inexact.may_differ(step)
-            and not step.reduces
-        ):
+        is_map = step.kind is not Kind.FOREIGN and not step.reduces
+        if leads and is_map and inexact.may_differ(step):
             yield step
         if leads or compares or _picks(step):
             wanted.update(step.operands)

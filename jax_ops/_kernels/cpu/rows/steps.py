@@ -126,11 +126,6 @@ def _rule(step: Step) -> Rule | None:
     return rule_for(step.facts.cpu, step.operands[0].dtype)
 
 
-def calls_library(step: Step) -> bool:
-    """Whether the step is computed one element at a time."""
-    return _rule(step) is Source.LIBRARY
-
-
 def obstacle(step: Step) -> str | None:
     """What keeps a step out of the kernel, or None."""
     for value in step.values:
