@@ -19,7 +19,7 @@ NO_ROWS = "on unrelated axes|whose result the rows then use"
 
 @pytest.mark.parametrize(
     ("seeds", "without_rows"),
-    [(range(60), 3), pytest.param(range(60, 260), 20, marks=pytest.mark.slow)],
+    [(range(60), 3), pytest.param(range(60, 260), 14, marks=pytest.mark.slow)],
     ids=str,
 )
 def test_random_functions_match_numpy(seeds, without_rows):
