@@ -24,11 +24,11 @@ pytest.register_assert_rewrite("benchmarks.reference.arrays")
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Of a `sampled` test, a fixed fifth of the cases is quick, and always at least one."""
+    """Of a `sampled` test, a fixed eighth of the cases is quick, and always at least one."""
     seen = collections.Counter()
     for item in sorted(items, key=lambda item: zlib.crc32(item.name.encode())):
         if item.get_closest_marker("sampled"):
-            if seen[item.function] % 5:
+            if seen[item.function] % 8:
                 item.add_marker("thorough")
             seen[item.function] += 1
 

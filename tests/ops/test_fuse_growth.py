@@ -70,6 +70,7 @@ def test_a_named_implementation_takes_any_length():
     assert kernel_steps(ops.fuse(tanh_steps(125), implementation="native"), *specs)[0] >= 250
 
 
+@pytest.mark.thorough
 def test_a_long_chain_is_cut_at_its_reductions_into_kernels_that_it_reuses(rng):
     def layers(x):
         for _ in range(50):

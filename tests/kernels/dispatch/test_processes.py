@@ -136,6 +136,7 @@ def test_both_processes_get_the_results_of_one_device(processes, case):
                 assert_same(shard, whole[index])
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("case", CASES, ids=" ".join)
 def test_kernels_run_on_the_shards_and_nothing_is_gathered(processes, case):
     for programs in processes:

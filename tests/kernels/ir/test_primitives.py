@@ -71,6 +71,7 @@ def all_of(names, *arrays):
     return {name: call(name, arrays) for name in names}
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_the_cpu_kernel_has_every_primitive_in_every_real_dtype(native, x64, dtype):
     function = functools.partial(all_of, taking(dtype))
