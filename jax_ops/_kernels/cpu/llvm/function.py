@@ -12,6 +12,7 @@ from jax_ops._kernels.cpu.llvm.targets import Target
 from jax_ops._kernels.cpu.llvm.vector import INDEX, Vector, element_type
 
 _RARELY = ', !prof !{!"branch_weights", i32 1, i32 2000}'
+_Branch = Callable[[], Sequence[Vector] | None]
 
 # `Entry` in src/rows.h.
 _HEADER = """\
@@ -36,6 +37,14 @@ def _literal(number: Any, dtype: np.dtype) -> str:
         return str(int(number))
     with np.errstate(over="ignore"):
         return "0x" + struct.pack(">d", dtype.type(number)).hex()
+
+
+def _merged(xs: Sequence[Vector], x_block: str, ys: Sequence[Vector], y_block: str) -> list[Vector]:
+    """The values of whichever block came last."""
+    return [
+        x.of(f"phi {x.type} [{x.name}, %{x_block}], [{y.name}, %{y_block}]")
+        for x, y in zip(xs, ys, strict=True)
+    ]
 
 
 class Function:
@@ -153,14 +162,15 @@ class Function:
         yield
         self._start(after, f"br label %{after}")
 
-    def either(self, condition: Vector, usual: Callable[[], Any], rare: Callable[[], Any]) -> None:
-        """Run the first if the condition holds, and else the second."""
+    def either(self, condition: Vector, usual: _Branch, rare: _Branch) -> list[Vector]:
+        """What the first gives if the condition holds, and else what the second gives."""
         yes, no, after = self._labels(3)
         self._start(no, f"br {~condition}, label %{no}, label %{yes}{_RARELY}")
-        rare()
+        seconds, no = rare() or (), self._block
         self._start(yes, f"br label %{after}")
-        usual()
+        firsts, yes = usual() or (), self._block
         self._start(after, f"br label %{after}")
+        return _merged(firsts, yes, seconds, no)
 
     def changed_when(
         self,
@@ -173,7 +183,4 @@ class Function:
         before = self._block
         with self.when(condition, rare):
             changed, inside = change(), self._block
-        return [
-            old.of(f"phi {old.type} [{old.name}, %{before}], [{new.name}, %{inside}]")
-            for old, new in zip(values, changed, strict=True)
-        ]
+        return _merged(values, before, changed, inside)

@@ -39,13 +39,22 @@ class Cursor:
     def _in_slot(self, column: Vector) -> Vector:
         return self.row.slot * padded(self.layout.width) + column
 
-    def read(self, column: Vector, count: int) -> dict[Value, Vector]:
+    def safe_length(self, begin: int, end: int) -> Vector:
+        """The number of these columns, or 0 if reading them would leave an array."""
+        length = self.code.index(end - begin)
+        for b in self.inputs:
+            if b.overhangs:
+                first = self._address(b, self.code.index(begin))
+                length = self.memory.holds(b, first, b.bytes_across(end - begin)).select(length, 0)
+        return length
+
+    def read(self, column: Vector, count: int, is_safe: bool) -> dict[Value, Vector]:
         """The wide values that the sweep starts from. Only `count` lanes lie within the row."""
         lanes = self.layout.lanes
         self._prefetch(column)
+        inputs = [b._replace(overhangs=False) for b in self.inputs] if is_safe else self.inputs
         values = {
-            b.value: self.memory.load(b, self._address(b, column), count, lanes)
-            for b in self.inputs
+            b.value: self.memory.load(b, self._address(b, column), count, lanes) for b in inputs
         }
         for value in self.sweep.reads:
             if value is self.layout.program.column:

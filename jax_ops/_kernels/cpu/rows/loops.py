@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 
 from jax_ops._kernels.cpu.llvm.function import Function, Stage
 from jax_ops._kernels.cpu.llvm.targets import Target
-from jax_ops._kernels.cpu.llvm.vector import Vector
+from jax_ops._kernels.cpu.llvm.vector import BOOL, Vector
 from jax_ops._kernels.cpu.rows import accumulators
 from jax_ops._kernels.cpu.rows.accumulators import Accumulator
 from jax_ops._kernels.cpu.rows.cursor import Cursor
@@ -18,6 +18,7 @@ from jax_ops._kernels.cpu.rows.layout import (
 )
 from jax_ops._kernels.cpu.rows.memory import Buffer, Row
 from jax_ops._kernels.cpu.rows.writer import Writer
+from jax_ops._kernels.passes.interior import interior
 from jax_ops._kernels.passes.sweeps import Sweep
 
 
@@ -186,19 +187,34 @@ class _Writer(Writer):
         def by_owner(partials: Sequence[Vector]) -> list[list[Vector]]:
             return [[x for x, o in zip(partials, owners, strict=True) if o is s] for s in sums]
 
-        def visit(count: int, column: Vector, *partials: Vector) -> list[Vector]:
-            start = len(code.lines)
-            values = numbers | cursor.read(column, count)
-            self._evaluate(sweep.steps, values, lanes)
+        # Most of a stencil's row needs neither the tests of its edges nor guarded loads.
+        inner = interior(sweep.steps, self.program.column, width, lanes)
+        is_stencil = any(buffer.overhangs for buffer in cursor.inputs)
+        has_interior = is_stencil and 2 * (inner.end - inner.begin) >= width
+        safe_length = cursor.safe_length(inner.begin, inner.end) if has_interior else None
+
+        def visit_whole(column: Vector, *partials: Vector) -> list[Vector]:
+            anywhere = functools.partial(visit, lanes, column, *partials)
+            if safe_length is None:
+                return anywhere()
+            is_inner = column - inner.begin < safe_length
+            return code.either(is_inner, functools.partial(anywhere, is_inner=True), anywhere)
+
+        def visit(
+            count: int, column: Vector, *partials: Vector, is_inner: bool = False
+        ) -> list[Vector]:
+            start, known = len(code.lines), inner.known if is_inner else {}
+            values = numbers | cursor.read(column, count, is_inner)
+            values |= {x: code.constant(answer, BOOL, lanes) for x, answer in known.items()}
+            self._evaluate([s for s in sweep.steps if s.result not in known], values, lanes)
             cursor.write(column, count, lambda x: self._read(x, values, lanes))
             following = []
             for s, value, (first, *others) in zip(sums, reduced, by_owner(partials), strict=True):
                 x = s.element(self._read(value, values, lanes), self.converter)
                 x = x.resized(count).resized(lanes, s.identity)
                 following += [*others, s.advance(first, x)]
-            self.lines_per_element += (
-                len(code.lines) - start if count == lanes or width < lanes else 0
-            )
+            if is_inner == has_interior and (count == lanes or width < lanes):
+                self.lines_per_element += len(code.lines) - start
             return following
 
         whole, left_over = width // lanes * lanes, width % lanes
@@ -209,7 +225,7 @@ class _Writer(Writer):
                 if layout.segments == 1
                 else (at * SEGMENT, last.select(whole, (at + 1) * SEGMENT))
             )
-            partials = code.loop(begin, end, lanes, functools.partial(visit, lanes), partials)
+            partials = code.loop(begin, end, lanes, visit_whole, partials)
         if left_over:
             rest = functools.partial(visit, left_over, code.index(whole), *partials)
             partials = rest() if layout.segments == 1 else code.changed_when(last, partials, rest)

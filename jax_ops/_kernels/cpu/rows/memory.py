@@ -134,12 +134,21 @@ class Memory:
         bits = bits.shuffle(range(buffer.turn, bits.count, buffer.turns)).resized(lanes)
         return self.converter.from_bits(bits, buffer.dtype)
 
+    def _extent(self, buffer: Buffer, address: str) -> tuple[Vector, int]:
+        """How many bytes into its array an address lies, and how many the array has."""
+        length = math.prod(self.layout.array_shape(buffer.array)) * buffer.dtype.itemsize
+        return self.code.number(address) - self.code.number(buffer.base), length
+
+    def holds(self, buffer: Buffer, address: str, size: int) -> Vector:
+        """Whether `size` bytes from an address all lie within the array."""
+        first, length = self._extent(buffer, address)
+        return first < max(length - size + 1, 0)
+
     def _within(self, buffer: Buffer, address: str, size: int) -> str:
         """`address`, or if some of its `size` bytes lie outside the array, a copy of the others."""
         code, byte = self.code, np.dtype(np.uint8)
-        length = math.prod(self.layout.array_shape(buffer.array)) * buffer.dtype.itemsize
-        copy, first = code.reserve(size), code.number(address) - code.number(buffer.base)
-        inside = first < max(length - size + 1, 0)
+        first, length = self._extent(buffer, address)
+        copy, inside = code.reserve(size), self.holds(buffer, address, size)
 
         def take(i: Vector) -> None:
             source = code.address(buffer.base, (first + i < length).select(first + i, 0))
