@@ -22,6 +22,7 @@ def gradients(cotangent, x, scale, offset, **options):
     return result, *pull_back(cotangent)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("dtype", oracle.CODE_RANGES)
 def test_it_is_the_round_trip_through_quantize(rng, dtype, implementation):
     x, scale = sample(rng, (9, 64), "bfloat16"), rng.uniform(0.01, 0.5, 64).astype(f32)

@@ -29,6 +29,7 @@ def extreme_rows(dtype):
     return (x * largest(dtype)).astype(dtype)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("axis", [1, slow_unless(False, 0)])
 @pytest.mark.parametrize(
     ("dtype", "options"),
@@ -50,6 +51,7 @@ def test_a_finite_round_trip_is_finite(dtype, options, axis, implementation):
     assert (abs(np.asarray(results[0], float) - x.astype(float)) < largest(dtype) / 5).all()
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("dtype", [slow_unless(d in ("float16", "float32"), d) for d in FLOATS])
 @pytest.mark.parametrize("axis", [0, 1])
 def test_only_infinite_codes_and_parameters_give_infinities(dtype, axis, implementation):

@@ -82,6 +82,7 @@ def test_the_cpu_kernel_has_every_primitive_in_every_real_dtype(native, x64, dty
         np.testing.assert_allclose(actual, expected[name], 1e-5, 2e-6, err_msg=name)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("implementation", ["pallas"], indirect=True)
 @pytest.mark.parametrize("dtype", DTYPES[:-1])
 def test_each_rule_for_the_gpu_gives_what_xla_gives(implementation, dtype):

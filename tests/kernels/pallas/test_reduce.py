@@ -47,6 +47,7 @@ def test_shapes(rng, shape, axis):
     check("max", support.sample(rng, shape, "bfloat16"), axis)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("dtype", support.DTYPES)
 @pytest.mark.parametrize(("kind", "axis"), [("max", 1), slow("min", 1), slow("max", 0), ("min", 0)])
 def test_dtypes(rng, dtype, kind, axis):

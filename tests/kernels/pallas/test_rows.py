@@ -47,6 +47,7 @@ def assert_quantized(actual, expected):
     (assert_close if jax.default_backend() == "gpu" else assert_same)(actual, expected)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     ("codes", "asymmetric", "width", "dtype"),
     [
@@ -76,6 +77,7 @@ def test_groups_alone_and_in_a_chain(rng, codes, asymmetric, size):
     assert_quantized(chained, oracle.dynamic_quantize(scaled, **options))
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("parameters", [(), (136,), (9, 1)], ids=["static", "columns", "rows"])
 def test_quantize_and_dequantize(rng, parameters):
     def round_trips(quantize, dequantize, x, scale, offset):
@@ -100,6 +102,7 @@ def one_map(x, gain, shift):
     return x * gain + shift, shift * 2
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("function", [three_sweeps, one_map])
 @pytest.mark.parametrize(
     "shape",
