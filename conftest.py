@@ -27,7 +27,8 @@ def pytest_collection_modifyitems(items):
     """Of a `sampled` test, a fixed eighth of the cases is quick, and always at least one."""
     seen = collections.Counter()
     for item in sorted(items, key=lambda item: zlib.crc32(item.name.encode())):
-        if item.get_closest_marker("sampled"):
+        marks = {mark.name for mark in item.iter_markers()}
+        if "sampled" in marks and not marks & {"slow", "thorough"}:
             if seen[item.function] % 8:
                 item.add_marker("thorough")
             seen[item.function] += 1
