@@ -180,6 +180,11 @@ def register_on_cpu(handlers: dict[str, Any], types: dict[str, Any]) -> None:
         _jax.register_custom_call_target(name, handler, "cpu", 1)
 
 
+def is_sharding_error(error: Exception) -> bool:
+    """Whether an explicit mesh refused some shardings. JAX does not export these classes."""
+    return type(error).__name__ in ("ShardingTypeError", "DuplicateSpecError")
+
+
 def runs_at_once() -> bool:
     """Whether a jitted function that is called now is compiled and run, under no transformation."""
     return trace_state_clean() and not (jit_is_off() or _debugs())

@@ -74,6 +74,12 @@ class Allowance:
             self._paid.add(program)
             self._left -= _cost(program) - (_PER_REDUCING_LOOP if program.reduces else _PER_LOOP)
 
+    def compile_all(self, programs: Collection[RowProgram], step: Step) -> None:
+        """Pay for pair kernels. They replace many of XLA's loops, and save more than time."""
+        for program in programs:
+            if _cost(program) > _MOST_FOR_ONE:
+                raise TooLong(_TOO_LONG._replace(step=step))
+
     def _require(self, cost: float) -> None:
         if cost > min(self._left, self._most):
             raise TooLong(_TOO_LONG)

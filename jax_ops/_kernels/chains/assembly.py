@@ -28,7 +28,7 @@ class Piece(NamedTuple):
     obstacles: Sequence[Obstacle] = ()
 
 
-def _making(makers: Mapping[Value, Step], wanted: Sequence[Value]) -> list[Step]:
+def making_in_order(makers: Mapping[Value, Step], wanted: Sequence[Value]) -> list[Step]:
     """The steps that make the values in this order, each as late as it can be."""
     ordered: dict[Step, None] = {}
     pending, begun = [makers[x] for x in reversed(wanted) if x in makers], set[Step]()
@@ -57,7 +57,7 @@ def _joined(code: Code, pieces: Sequence[Piece]) -> tuple[Code, dict[Step, Piece
                 makers.setdefault(output, Step(lax.copy_p, {}, (x,), (output,), call.source))
 
     wanted = [*(step.results[0] for step in code.steps if step in in_xla), *code.outputs]
-    steps = live_steps(_making(makers, wanted), code.outputs)
+    steps = live_steps(making_in_order(makers, wanted), code.outputs)
     return Code(steps, code.outputs), {step: calls[step] for step in steps if step in calls}
 
 

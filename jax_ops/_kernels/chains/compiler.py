@@ -1,12 +1,13 @@
 """Compiling a jaxpr when it is lowered: a kernel for each of its chains that gains from one."""
 
+import functools
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from jax_ops._kernels import compat
-from jax_ops._kernels.chains import assembly, kernel, thresholds, verdicts
+from jax_ops._kernels.chains import assembly, kernel, pairs, thresholds, verdicts
 from jax_ops._kernels.chains.allowance import Allowance
 from jax_ops._kernels.chains.assembly import Piece
 from jax_ops._kernels.chains.buffers import Boundary
@@ -20,6 +21,8 @@ from jax_ops._kernels.dispatch import routing
 from jax_ops._kernels.dispatch.job import PLATFORMS, Backend, untimed
 from jax_ops._kernels.frontend import reading
 from jax_ops._kernels.frontend.frame import Inexpressible, Obstacle, refuse
+from jax_ops._kernels.frontend.pairs.clouds import FEWEST_ELEMENTS
+from jax_ops._kernels.frontend.pairs.survey import Survey
 from jax_ops._kernels.ir import jaxprs, source
 from jax_ops._kernels.ir.rewrite import Code
 from jax_ops._kernels.ir.steps import Step, Value, live_steps
@@ -78,10 +81,19 @@ class Compiler:
         return Piece(region, found)
 
     def check(self, jaxpr: Any) -> None:
-        """Raise `Inexpressible` unless a closed jaxpr is one kernel."""
+        """Raise `Inexpressible` unless a closed jaxpr is one kernel, or reduces over all pairs."""
         inputs = jaxprs.inputs_for(jaxpr)
-        code, _ = _read(jaxpr, inputs, self, Outline(self.implementation, lowered=True))
-        self.whole(code)
+        outline = Outline(self.implementation, lowered=True)
+        code, owners = _read(jaxpr, inputs, self, outline)
+        try:
+            self.whole(code)
+        except Inexpressible:
+            site = Site(PLATFORMS[self.implementation or "native"], False, False, False)
+            judge = verdicts.Judge(code, Boundary({}, None), site, self.implementation, self.readings)
+            paired = _paired(code, owners, outline, judge, set(), 0)
+            rest = [step for step in paired.code.steps if step in owners]
+            if not paired.has_kernels or not all(map(outline.fits_chain, rest)):
+                raise
 
 
 def _read(
@@ -134,24 +146,51 @@ def compiled(jaxpr: Any, own: Compiler | None, site: Site, wrap: Wrap) -> Any:
         return None
     homes = {code.outputs[output]: inputs[home] for output, home in site.homes}
     boundary = Boundary(homes, inputs[: site.invariant] if site.scope == "loop" else None)
-    obstacles: list[Obstacle] = []
-    try:
-        pieces = [own.whole(code)] if own and implementation else []
-    except Inexpressible as error:
-        pieces, obstacles = [], list(error.args)
+    readings, compares = next(iter(compilers)).readings, any(c.thresholds for c in compilers)
+    required = set(thresholds.sources(code.steps) if compares else ())
+    judge = verdicts.Judge(code, boundary, site, implementation, readings)
+    paired = _paired(code, owners, outline, judge, required, FEWEST_ELEMENTS)
+    pieces, obstacles = list[Piece](), list[Obstacle]()
+    if own and implementation and not paired.has_kernels:
+        try:
+            pieces = [own.whole(code)]
+        except Inexpressible as error:
+            paired = _paired(code, owners, outline, judge, required, 0)
+            obstacles = [] if paired.has_kernels else list(error.args)
+    if paired.has_kernels:
+        code = paired.code
+        judge = verdicts.Judge(code, boundary, site, implementation, readings)
+        pieces = [Piece(Region([*code.steps], [*code.outputs], False))] if implementation else []
     if not pieces:
-        judge = verdicts.Judge(code, boundary, site, implementation, next(iter(compilers)).readings)
         roles = {step: c.role for step, c in owners.items() if step.equation not in c.pinned}
-        compares = any(compiler.thresholds for compiler in compilers)
-        required = set(thresholds.sources(code.steps) if compares else ())
         pieces = Cutter(code, outline, judge, roles, required).cut()
     entered = dict(_entered(code.steps, owners, outline, wrap))
     for compiler in compilers:
-        _record(compiler, code, pieces, obstacles, owners, entered)
-    if own and not entered and not any(piece.kernel for piece in pieces):
+        _record(compiler, code, [*paired.pieces, *pieces], obstacles, owners, entered)
+    if own and not (entered or paired.has_kernels or any(piece.kernel for piece in pieces)):
         return None
     steps, outputs = assembly.assemble(code, pieces, boundary)
     return jaxprs.as_jaxpr([entered.get(step, step) for step in steps], inputs, outputs)
+
+
+def _paired(
+    code: Code,
+    owners: Mapping[Step, Compiler],
+    outline: Outline,
+    judge: verdicts.Judge,
+    required: set[Step],
+    fewest: int,
+) -> pairs.Found:
+    """The code with kernels for its reductions over all pairs.
+
+    These agree with each other, so a step that a loop and its surroundings share has one in both.
+    """
+    survey = Survey(code, lambda step: step in owners and outline.fits_pairs(step))
+    if survey.roots:
+        pinned = (step for step, own in owners.items() if step.equation in own.pinned)
+        required = required.union(pinned, _shared(code.steps, owners, outline))
+    roles = {step: compiler.role for step, compiler in owners.items()}
+    return pairs.with_kernels(code, survey, judge, roles, required, fewest)
 
 
 def _record(
@@ -182,15 +221,9 @@ def _entered(
 
     Each body is compiled apart. So XLA keeps any inexact value that one shares with other steps.
     """
-    holders = [s for s in steps if s in owners and _holders(s) and not draws_numbers(s)]
-    numbers = outline.numbered(steps) if holders else {}
-    inside = {
-        step: {numbers[s] for s in outline.with_bodies(step) if s in numbers} for step in steps
-    }
-    counts = Counter(number for found in inside.values() for number in found)
-    for step in holders:
-        shared = (s for s in outline.with_bodies(step) if counts[numbers.get(s, -1)] > 1)
-        pinned = owners[step].pinned | {part.equation for part in shared}
+    shared = _shared(steps, owners, outline)
+    for step in filter(functools.partial(_is_entered, owners), steps):
+        pinned = owners[step].pinned | {s.equation for s in outline.with_bodies(step) if s in shared}
         compiler, params = replace(owners[step], is_body=True, pinned=pinned), dict(step.params)
         for key in _holders(step):
             held = params[key]
@@ -199,6 +232,22 @@ def _entered(
                 tuple(wrap(x, compiler) for x in held) if is_many else wrap(held, compiler)
             )
         yield step, replace(step, params=params, equation=step.equation.replace(params=params))
+
+
+def _is_entered(owners: Mapping[Step, Compiler], step: Step) -> bool:
+    return step in owners and bool(_holders(step)) and not draws_numbers(step)
+
+
+def _shared(steps: Sequence[Step], owners: Mapping[Step, Compiler], outline: Outline) -> set[Step]:
+    """The inexact steps, here or in a body, whose work a body and another place both do."""
+    holders = [step for step in steps if _is_entered(owners, step)]
+    numbers = outline.numbered(steps) if holders else {}
+    inside = {
+        step: {numbers[s] for s in outline.with_bodies(step) if s in numbers} for step in steps
+    }
+    counts = Counter(number for found in inside.values() for number in found)
+    twice = {number for step in holders for number in inside[step] if counts[number] > 1}
+    return {step for step, number in numbers.items() if number in twice}
 
 
 def _holders(step: Step) -> tuple[str, ...]:

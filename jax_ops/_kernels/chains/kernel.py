@@ -11,7 +11,7 @@ from typing import Any, Literal
 import jax
 from jax import Array
 
-from jax_ops._kernels import x64
+from jax_ops._kernels import compat, x64
 from jax_ops._kernels.chains import xla_time
 from jax_ops._kernels.chains.allowance import Allowance, TooLong
 from jax_ops._kernels.chains.fusions import Fusions
@@ -164,7 +164,7 @@ def _read(
         job = Fusion(found.program, role)
         run = functools.partial(_run, found, job, implementation, inputs)
         try:
-            with _one_sharding(), x64.mode_for(x for step in steps for x in step.values):
+            with one_sharding(), x64.mode_for(x for step in steps for x in step.values):
                 return Kernel(jax.make_jaxpr(run)(*(x.aval for x in inputs)), job)
         except reading.Mistyped as error:
             refuse([_SHARDED_APART] if len(error.args) == len(found.stored) else [])
@@ -183,14 +183,11 @@ def _run(
 
 
 @contextlib.contextmanager
-def _one_sharding() -> Iterator[None]:
-    """On an explicit mesh `(x + 1, y + 1)` takes any two shardings, and one job over both does not.
-
-    JAX does not export the classes of the errors that say so.
-    """
+def one_sharding() -> Iterator[None]:
+    """On an explicit mesh `(x + 1, y + 1)` takes any two shardings, and one job over both does not."""
     try:
         yield
     except Exception as error:
-        if type(error).__name__ in ("ShardingTypeError", "DuplicateSpecError"):
+        if compat.is_sharding_error(error):
             raise Inexpressible(_SHARDED_APART) from error
         raise

@@ -58,6 +58,10 @@ class Outline:
             self._fits[step] = not _is_for_xla(step) and all(known)
         return self._fits[step]
 
+    def fits_pairs(self, step: Step) -> bool:
+        """Whether a step that is not a call could be part of a formula for all pairs."""
+        return step.name == "dot_general" or reading.is_known(step, self.implementation)
+
     def numbered(self, steps: Sequence[Step]) -> dict[Step, int]:
         """The value numbers of the inexact steps inside. A checkpoint repeats on purpose."""
         once = (step for step in steps if not step.params.get("differentiated"))

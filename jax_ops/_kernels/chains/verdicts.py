@@ -96,7 +96,7 @@ class Judge:
         xla, around = self.in_xla(region), self._around(region)
         limit = math.inf if insists else xla / self._margin(region) - around
         if _least(region) > limit or (not self.implementation and _is_own_kernel(work)):
-            return Verdict(obstacles=[_no_gain(work, xla)])
+            return Verdict(obstacles=[no_gain(work, xla)])
         found = self._read(region, role)
         if isinstance(found, Refusal):
             return self._refused(region, found)
@@ -105,7 +105,7 @@ class Judge:
             return Verdict(obstacles=list(map(Obstacle, found.refusal.splitlines())))
         slow = [] if insists else list(filter(_is_slow, work))
         if not insists and found.time > limit:
-            obstacle = _no_gain(work, xla, found.time + around)
+            obstacle = no_gain(work, xla, found.time + around)
             return Verdict(None, 0, [obstacle], slow, () if slow else [cuts.inner(region.steps)])
         return Verdict(found, xla - around - (0 if insists else found.time), (), slow)
 
@@ -176,7 +176,7 @@ def _is_slow(step: Step) -> bool:
     return bool(time and time.kernel > max(_SLOW * time.xla, 1))
 
 
-def _no_gain(work: Sequence[Step], xla: float, own: float | None = None) -> Obstacle:
+def no_gain(work: Sequence[Step], xla: float, own: float | None = None) -> Obstacle:
     if _is_own_kernel(work):
         return Obstacle(f"nothing but a {work[0].name}, which has a kernel of its own", work[0])
     kernel = "no less" if own is None else _duration(own)

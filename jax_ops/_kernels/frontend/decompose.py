@@ -1,7 +1,7 @@
 """Saying what a function does with the few kinds of step that a row program has."""
 
 import functools
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -86,15 +86,19 @@ class Decomposition:
             or not step.reduced_axes
         ):
             return jaxprs.trace(step.job.definition, step.operands, step.source)
-        if step.kind is Kind.POLYNOMIAL:
-            return jaxprs.trace(_POLYNOMIALS[step.name], step.operands, step.source)
-        if step.kind is Kind.ARG_REDUCTION:
-            formula = functools.partial(picks.arg_extreme, step)
-            return jaxprs.trace(formula, step.operands, step.source)
-        is_pick = step.kind is Kind.PICK and step.operands[0].dtype.kind != "c"
-        if is_pick and (pick := picks.find_pick(step, self._makers)):
-            return jaxprs.trace(picks.formula(step, pick), step.operands, step.source)
-        return None
+        function = formula(step, self._makers)
+        return jaxprs.trace(function, step.operands, step.source) if function else None
+
+
+def formula(step: Step, makers: Mapping[Value, Step]) -> Callable[..., Array] | None:
+    """A polynomial, an arg-reduction or a pick, as maps and reductions of its operands."""
+    if step.kind is Kind.POLYNOMIAL:
+        return _POLYNOMIALS[step.name]
+    if step.kind is Kind.ARG_REDUCTION:
+        return functools.partial(picks.arg_extreme, step)
+    is_pick = step.kind is Kind.PICK and step.operands[0].dtype.kind != "c"
+    pick = picks.find_pick(step, makers) if is_pick else None
+    return picks.formula(step, pick) if pick else None
 
 
 def odd_type(step: Step) -> str | None:

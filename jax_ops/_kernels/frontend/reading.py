@@ -51,7 +51,7 @@ class Reading:
     def finish(self, arrays: dict[Value, Any], results: Sequence[Array]) -> list[Array]:
         """The outputs, from the inputs and the program's results."""
         made = {
-            value: _typed_like(value.aval, stored.from_common(x, value.shape))
+            value: typed_like(value.aval, stored.from_common(x, value.shape))
             for (value, stored), x in zip(self.stored.items(), results, strict=True)
         }
         if mistyped := [value for value, x in made.items() if jax.typeof(x) != value.aval]:
@@ -59,7 +59,7 @@ class Reading:
         return jaxprs.run(self.steps, arrays | made, self.outputs)
 
 
-def _typed_like(aval: Any, x: Array) -> Array:
+def typed_like(aval: Any, x: Array) -> Array:
     """`x`, weakly typed if `aval` is, as `where(c, 1.0, 0.0)` is."""
     if not aval.weak_type:
         return x

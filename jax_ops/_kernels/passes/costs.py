@@ -33,6 +33,11 @@ def to_read(size: int) -> float:
     return size * (_CACHED if size <= _CACHE_BYTES else _UNCACHED)
 
 
+def in_bytes(time: float) -> int:
+    """How many are read from memory in this time."""
+    return int(time / _UNCACHED)
+
+
 def to_write(size: int, is_fresh: bool = True) -> float:
     return to_read(size) * (_FRESH_STORE if is_fresh and size > _CACHE_BYTES else 1)
 

@@ -17,17 +17,17 @@ def without_opaque(program: RowProgram) -> RowProgram:
 
     A value that was wide may become a constant, or one with a number for each row.
     """
-    return program.rewritten(_seen_through, _work_of)
+    return program.rewritten(_seen_through, work_of)
 
 
 def without_guards(program: RowProgram) -> RowProgram:
     """Such a program without idle casts and the selects of `rounded`, which keep off an FMA."""
     return program.rewritten(
-        lambda step, maker: _unguarded(step, maker) or _without_widening(step, maker), _work_of
+        lambda step, maker: _unguarded(step, maker) or _without_widening(step, maker), work_of
     )
 
 
-def _work_of(step: Step) -> Hashable:
+def work_of(step: Step) -> Hashable:
     """What two steps share if they give the same result. A derivative repeats many."""
     params = tuple(x for x in step.params.items() if x[0] != "axes" and "sharding" not in x[0])
     operands = (x.identity for x in step.operands)

@@ -62,7 +62,7 @@ def replay(program: RowProgram, place: Place, *operands: Array) -> list[Array]:
         for value, (number, _) in zip(program.outputs, program.places, strict=True):
             result = program.results[number]
             x = read(value, range(len(frame) - (not result.wide)))
-            parts[number].append(_over_columns(result, place, x, result.reduced))
+            parts[number].append(over_columns(result, place, x, result.reduced))
     return list(map(joined, program.results, parts))
 
 
@@ -104,11 +104,11 @@ def _reduce(step: Step, place: Place, x: Array, axes: tuple[int, ...]) -> list[A
         place = replace(place, across=across)
         return routing.choose(job, step.implementation, place, [x]).run(place, x)
     # The user's own reduction is as fast, and keeps NaN as well, as it does outside `fuse`.
-    partial = _over(step.reducer, x, axes, step.keeps_nan and not place.max_keeps_nan)
+    partial = over(step.reducer, x, axes, step.keeps_nan and not place.max_keeps_nan)
     return [_collective(step.reducer, partial, across) if across else partial]
 
 
-def _over(reducer: Reducer, x: Array, axes: tuple[int, ...], seek_nan: bool) -> Array:
+def over(reducer: Reducer, x: Array, axes: tuple[int, ...], seek_nan: bool) -> Array:
     if seek_nan and reducer in _EXTREMES:
         return keeping_nan(x, _EXTREMES[reducer], axes)
     is_float_sum = reducer is SUM and jnp.issubdtype(x.dtype, jnp.floating)
@@ -125,9 +125,9 @@ def _collective(reducer: Reducer, x: Array, across: tuple[Hashable, ...]) -> Arr
     return reducer.finish(lax.all_gather(x, across), (0,))
 
 
-def _over_columns(result: Result, place: Place, x: Array, axes: tuple[int, ...]) -> Array:
+def over_columns(result: Result, place: Place, x: Array, axes: tuple[int, ...]) -> Array:
     if result.reducer:
-        x = _over(result.reducer, x, axes, not place.max_keeps_nan)
+        x = over(result.reducer, x, axes, not place.max_keeps_nan)
         if across := place.splitting(result.reduced):
             x = _collective(result.reducer, x, across)
     return x.astype(result.dtype)
@@ -143,4 +143,4 @@ def from_kernel(geometry: Geometry, place: Place, result: Result, x: Array) -> A
         notes.current().after.append(f"{work} of {sized(x)}")
     if result.reducer and place.splitting(result.reduced):
         notes.current().after.append(f"{result.reducer.primitive.name} across the devices")
-    return _over_columns(result, place, x, axes).reshape(shape)
+    return over_columns(result, place, x, axes).reshape(shape)

@@ -1,0 +1,1 @@
+"""Reading reductions over all pairs as pair programs."""

@@ -1,0 +1,59 @@
+"""The roots of a function, in sets whose formulas share inexact steps."""
+
+from collections import defaultdict
+from typing import NamedTuple
+
+from jax_ops._kernels.frontend.pairs.survey import Survey
+from jax_ops._kernels.ir.rewrite import Code
+from jax_ops._kernels.ir.steps import Step, Value, live_steps, making
+from jax_ops._kernels.passes import inexact
+
+# Fewer elements stay in the cache, and gain nothing from kernels of their own.
+FEWEST_ELEMENTS = 2**15
+# The reader follows a formula by recursion.
+_DEEPEST = 150
+
+
+class Cloud(NamedTuple):
+    """`roots`, and the `steps` of their formulas. XLA makes the `given` values in those."""
+
+    roots: list[Value]
+    steps: list[Step]
+    given: set[Value]
+
+
+def clouds(survey: Survey, code: Code, fewest: int) -> list[Cloud]:
+    """Those that reduce something, and have a value of at least the `fewest` elements."""
+    roots = survey.roots
+    if not roots:
+        return []
+    positions = {x: i for i, step in enumerate(survey.steps) for x in step.results}
+    inside = {x: i for x, i in positions.items() if survey.is_inside(x)}
+    depths: dict[Value, int] = defaultdict(int)
+    for step in survey.steps:
+        depth = 1 + 2 * step.reduces + max((depths[x] for x in step.operands if x in inside), default=0)
+        depths.update(dict.fromkeys(step.results, depth))
+    numbers = inexact.numbered(survey.steps)
+    sets: list[tuple[set[int], list[Value], set[Step]]] = []
+    for root in roots:
+        last = survey.makers[root]
+        steps = {*making(survey.steps, inside, last.operands), last}
+        work = {numbers[s] for s in steps if s in numbers and s.results[0] in survey.pairs}
+        joined = [own for own in sets if not work.isdisjoint(own[0])]
+        sets = [own for own in sets if work.isdisjoint(own[0])]
+        all_roots = [*(x for own in joined for x in own[1]), root]
+        sets.append((work.union(*(x[0] for x in joined)), all_roots, steps.union(*(x[2] for x in joined))))
+
+    # An inexact value is computed in one place, so a broadcast one that XLA needs comes from there.
+    needed = [*code.outputs, *(x for *_, steps in sets for s in steps for x in s.operands if x not in inside)]
+    in_xla = live_steps(survey.steps, needed, set(roots))
+    given = {x for s in in_xla if s in numbers for x in s.results if x not in survey.pairs}
+    found = []
+    for _, own, steps in sets:
+        reductions = (step for step in steps if step.reduces and not step.rearranges)
+        peaks = [survey.pairs[step.operands[0]].peak for step in reductions]
+        peaks += (survey.pairs[x].peak for x in own if peaks and x in survey.pairs)
+        if peaks and max(peaks) >= fewest and max(depths[x] for x in own) <= _DEEPEST:
+            ordered = sorted(steps, key=lambda step: positions[step.results[0]])
+            found.append(Cloud(sorted(own, key=positions.__getitem__), ordered, given))
+    return found

@@ -1,0 +1,232 @@
+"""Which values of a function have a number for all pairs of points, and so are never stored.
+
+Such a *pair value* begins where two arrays are broadcast against each other. Two of its axes then
+count points. It passes through maps, moves and reductions of other axes, and ends in a *root*: a
+reduction over points, or an array that some other step needs whole.
+"""
+
+import math
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import jax
+
+from jax_ops._kernels import compat, x64
+from jax_ops._kernels.frontend.decompose import odd_type
+from jax_ops._kernels.frontend.pairs import formulas, indices
+from jax_ops._kernels.ir import jaxprs
+from jax_ops._kernels.ir.facts import Kind
+from jax_ops._kernels.ir.reducers import PROD
+from jax_ops._kernels.ir.rewrite import Code
+from jax_ops._kernels.ir.steps import JobStep, Step, Value, instead_of
+from jax_ops._kernels.passes import inexact
+
+# An axis of points has this length at least, and outranks any that is so many times shorter.
+_FEWEST_POINTS = 4
+# Beside a stored array of this share of its size, a pair value saves no memory.
+_AS_LARGE = 0.75
+_MAPS = Kind.ELEMENTWISE, Kind.RESHAPE, Kind.MOVE
+
+
+class Pairs(NamedTuple):
+    """How many sets of `points` each axis of a value counts.
+
+    On its way it began in arrays of at most `base` elements, and grew to `peak`.
+    """
+
+    points: tuple[int, ...]
+    base: int
+    peak: int
+
+
+class Survey:
+    """Of some code, in which only the steps that `fit` may make pair values.
+
+    `steps` has formulas in place of some steps, which are their `origins`. `repeats` has the axes
+    along which a value does not vary, and `reduced` the results of reductions of pair values. To
+    all that use them, the `stored` values are arrays like any other.
+    """
+
+    def __init__(self, code: Code, fits: Callable[[Step], bool], may_store: bool = True) -> None:
+        self._fits, self._formulas = fits, dict[Step, list[Step]]()
+        self._products: set[Value] = set()
+        self.origins: dict[Step, Step] = {}
+        self.stored: set[Value] = set()
+        while True:
+            self.steps: list[Step] = []
+            self.makers: dict[Value, Step] = {}
+            self.repeats: dict[Value, frozenset[int]] = {}
+            self.pairs: dict[Value, Pairs] = {}
+            self.reduced: set[Value] = set()
+            self._rounded: set[Value] = set()
+            self._needed: set[Value] = set()
+            known = len(self.stored)
+            for step in code.steps:
+                self._add(step)
+            if may_store:
+                self.stored.update(self._whole([*self._needed, *code.outputs]))
+            if len(self.stored) == known:
+                return
+
+    @property
+    def roots(self) -> list[Value]:
+        ends = (self.reduced - self.pairs.keys()) | (self.stored & self.pairs.keys())
+        return [x for step in self.steps for x in step.results if x in ends]
+
+    def is_pair(self, value: Value) -> bool:
+        return value in self.pairs and value not in self.stored
+
+    def is_inside(self, value: Value) -> bool:
+        """Whether a formula that uses a value computes it too. So it does a broadcast array."""
+        is_spread = value in self.repeats and not (value in self.reduced or value in self.stored)
+        return self.is_pair(value) or (is_spread and self.makers[value].kind is not Kind.IOTA)
+
+    def varying(self, value: Value) -> list[int]:
+        own = self.repeats.get(value, ())
+        return [axis for axis, length in enumerate(value.shape) if length != 1 and axis not in own]
+
+    def size(self, value: Value) -> int:
+        """Its elements, without repeats."""
+        return math.prod(value.shape[axis] for axis in self.varying(value))
+
+    def _whole(self, values: Collection[Value]) -> Iterator[Value]:
+        """What to store so that XLA has these values. It makes a cheap exact one again."""
+        for value in filter(self.is_pair, values):
+            while (step := self.makers[value]).rearranges:
+                value = step.operands[0]
+            yield from [value] if value in self._rounded else []
+
+    def _add(self, step: Step) -> None:
+        fits = step in self.origins or self._fits(step)
+        fits = fits and not (odd_type(step) or step.acts) and all(x.size for x in step.values)
+        is_map = step.kind in _MAPS or step.rearranges
+        if fits and not is_map and (parts := self._spelt_out(step)):
+            for part in parts:
+                self._add(part)
+            return
+        self.steps.append(step)
+        self.makers.update(dict.fromkeys(step.results, step))
+        paired = [x for x in step.operands if self.is_pair(x)]
+        if fits and step.kind is Kind.IOTA:
+            self._vary(step.result, [step.params["dimension"]])
+        elif fits and is_map and (step.name != "bitcast_convert_type" or _keeps_shape(step)):
+            for result in step.results:
+                self._map(step, result, paired)
+        elif fits and paired and step.kind is Kind.REDUCTION:
+            self._reduce(step)
+        else:
+            self._needed.update(paired)
+        if inexact.may_differ(step) or step.reduces or not self._rounded.isdisjoint(paired):
+            self._rounded.update(step.results)
+
+    def _spelt_out(self, step: Step) -> list[Step]:
+        """The steps of its formula, if it has one and works on pairs or makes them."""
+        if step.name == "dot_general":
+            rows, columns, terms = formulas.sides(step)
+            begins = terms <= formulas.FEW and min(rows, columns) >= _FEWEST_POINTS * terms
+        else:
+            begins = step.kind is Kind.PICK and step.operands[0] in self.repeats
+        is_own = step.kind is Kind.REDUCTION and not isinstance(step, JobStep)
+        if is_own or not (begins or any(map(self.is_pair, step.operands))):
+            return []
+        if step not in self._formulas:
+            self._formulas[step] = parts = self._traced(step)
+            self.origins.update(dict.fromkeys(parts, self.origins.get(step, step)))
+            if step.name == "dot_general":
+                self._products.update(part.result for part in parts if part.name == "mul")
+        return self._formulas[step]
+
+    def _traced(self, step: Step) -> list[Step]:
+        if not (function := formulas.formula(step, self.makers)):
+            return []
+        try:
+            with x64.mode_for(step.values):
+                jaxpr = jax.make_jaxpr(lambda *xs: function(*xs))(*(x.aval for x in step.operands))
+        except Exception as error:
+            if compat.is_sharding_error(error):
+                return []
+            raise
+        parts, outputs = jaxprs.flatten(jaxpr, step.operands)
+        return instead_of(step, [replace(part, source=step.source) for part in parts], outputs)
+
+    def _vary(self, value: Value, axes: Collection[int]) -> None:
+        long = (axis for axis, length in enumerate(value.shape) if length != 1)
+        if repeats := frozenset(long).difference(axes):
+            self.repeats[value] = repeats
+
+    def _map(self, step: Step, result: Value, paired: Sequence[Value]) -> None:
+        runs = {x: indices.runs(step, x, result) for x in step.operands}
+        varying = {x: set(self.varying(x)) for x in runs}
+        spans = {x: {i for own, new in runs[x] if varying[x] & {*own} for i in new} for x in runs}
+        self._vary(result, set().union(*spans.values(), _joined_axes(step)))
+        size, shape = self.size(result), result.shape
+        arrays = max((self.size(x) for x in runs if x not in paired), default=0)
+        own = 0 if result in self._products else size
+        if not paired:
+            if found := _crossing(list(spans.values()), shape):
+                points = tuple(int(axis in found) for axis in range(len(shape)))
+                self.pairs[result] = Pairs(points, arrays, own)
+            return
+        counts = {x: _carried(self.pairs[x].points, runs[x], shape) for x in paired}
+        points = tuple(map(max, zip(*counts.values(), strict=True)))
+        base, peak = (max(self.pairs[x][field] for x in paired) for field in (1, 2))
+        # Features of one set of points that meet another set are a stored array to those pairs.
+        crossing = _crossing(list(spans.values()), shape)
+        shortest = min((shape[axis] for axis in crossing), default=0)
+        for x in paired:
+            length = min((shape[i] for i, count in enumerate(counts[x]) if count), default=0)
+            if _FEWEST_POINTS * length <= shortest and _FEWEST_POINTS * self.size(x) <= size:
+                self.stored.add(x)
+        if peak and arrays >= _AS_LARGE * peak:
+            self._needed.update(paired)
+            self.repeats.pop(result, None)
+        elif sum(points) >= 2:
+            self.pairs[result] = Pairs(points, base, max(peak, own))
+        else:  # a slice of one row
+            self.reduced.add(result)
+
+    def _reduce(self, step: Step) -> None:
+        (x,), result = step.operands, step.result
+        points, base, peak = self.pairs[x]
+        if step.reducer is PROD and any(points[axis] for axis in step.axes):
+            self._needed.add(x)
+            return
+        kept = [axis for axis in range(len(x.shape)) if axis not in step.axes]
+        self._vary(result, [i for i, axis in enumerate(kept) if axis in self.varying(x)])
+        self.reduced.add(result)
+        points, size = tuple(points[axis] for axis in kept), self.size(result)
+        if sum(points) >= 2 and 2 * size > base:
+            self.pairs[result] = Pairs(points, base, max(peak, size))
+
+
+def _keeps_shape(step: Step) -> bool:
+    return step.operands[0].shape == step.result.shape
+
+
+def _joined_axes(step: Step) -> list[int]:
+    """The axes along which a move puts different things side by side."""
+    if step.name == "pad":
+        return [axis for axis, config in enumerate(step.params["padding_config"]) if any(config)]
+    key = {"concatenate": "dimension", "stack": "axis"}.get(step.name)
+    return [step.params[key]] if key else []
+
+
+def _crossing(spans: Sequence[set[int]], shape: Sequence[int]) -> tuple[int, ...]:
+    """The longest two axes of which two operands each vary along only one, if they are long."""
+    distinct = {frozenset(span) for span in spans}
+    found = [(i, j) for x in distinct for y in distinct for i in x - y for j in y - x if i < j]
+    best = max(found, key=lambda pair: (sorted(shape[i] for i in pair), pair), default=())
+    return best if all(shape[axis] >= _FEWEST_POINTS for axis in best) else ()
+
+
+def _carried(
+    points: Sequence[int], runs: Sequence[tuple[list[int], list[int]]], shape: Sequence[int]
+) -> list[int]:
+    """The counts of points after a step. Of an axis that is split, the longest parts get them."""
+    found = [0] * len(shape)
+    for own, new in runs:
+        longest = sorted(new, key=lambda axis: -shape[axis])
+        for n in range(sum(points[axis] for axis in own)):
+            found[longest[n % len(longest)]] += 1
+    return found
