@@ -15,7 +15,7 @@ NATIVE := $(wildcard $(addprefix jax_ops/_kernels/cpu/src/,*.cc *.h CMakeLists.t
 export JAX_OPS_REQUIRE_NATIVE = 1
 MAKEFLAGS += --no-print-directory
 
-.PHONY: demo test test-thorough test-slow lint bench programs llama performance training sanitize arm
+.PHONY: demo test test-thorough test-slow lint bench programs pairs sinkhorn llama performance training sanitize arm
 
 demo: $(VENV)/built
 	$(RUN) jax_ops demo
@@ -42,6 +42,13 @@ bench: $(VENV)/has-$(PEERS)
 
 programs: $(VENV)/built
 	$(RUN) benchmarks.programs $(ARGS)
+
+# KeOps needs g++. PEERS=bench leaves the other libraries out here too.
+pairs: $(VENV)/has-$(PEERS:peers=pairs)
+	$(RUN) benchmarks.pairs $(ARGS)
+
+sinkhorn: $(VENV)/has-examples
+	$(RUN) examples.sinkhorn $(ARGS)
 
 # Every figure of docs/performance.md, written into it.
 performance: $(VENV)/has-peers $(VENV)/has-llama

@@ -185,6 +185,20 @@ def is_sharding_error(error: Exception) -> bool:
     return type(error).__name__ in ("ShardingTypeError", "DuplicateSpecError")
 
 
+def constants_and_carry(params: Any) -> tuple[int, int]:
+    """How many of each a scan with these parameters has."""
+    if "ft_in" not in params:
+        return params["num_consts"], params["num_carry"]
+    constants, carry, _ = params["ft_in"].unpack()
+    return len(constants), len(carry)
+
+
+def without_constants(jaxpr: Any) -> tuple[Any, list[Any]]:
+    """A closed jaxpr as an open one whose first arguments are its constants, and those."""
+    inner, constants = open_jaxpr(jaxpr)
+    return pe.convert_constvars_jaxpr(inner), constants
+
+
 def runs_at_once() -> bool:
     """Whether a jitted function that is called now is compiled and run, under no transformation."""
     return trace_state_clean() and not (jit_is_off() or _debugs())

@@ -11,6 +11,7 @@ from jax_ops._kernels.chains import assembly, kernel, pairs, thresholds, verdict
 from jax_ops._kernels.chains.allowance import Allowance
 from jax_ops._kernels.chains.assembly import Piece
 from jax_ops._kernels.chains.buffers import Boundary
+from jax_ops._kernels.chains.crossings import Crossings
 from jax_ops._kernels.chains.log import Decision, Log, takes_time
 from jax_ops._kernels.chains.outline import Outline, draws_numbers
 from jax_ops._kernels.chains.partition import Region
@@ -144,6 +145,11 @@ def compiled(jaxpr: Any, own: Compiler | None, site: Site, wrap: Wrap) -> Any:
         compiler.log.leave_to_xla(str(why))
     if why:
         return None
+    looped = Crossings(code, outline, owners.__contains__)
+    for step, parts in looped.steps.items():
+        compiler = replace(owners[step], thresholds=owners[step].thresholds or looped.thresholds)
+        owners.update((part, compiler if _holders(part) else owners[step]) for part in parts)
+    code = Code(live_steps(looped.of(code.steps), code.outputs), code.outputs)
     homes = {code.outputs[output]: inputs[home] for output, home in site.homes}
     boundary = Boundary(homes, inputs[: site.invariant] if site.scope == "loop" else None)
     readings, compares = next(iter(compilers)).readings, any(c.thresholds for c in compilers)

@@ -10,10 +10,13 @@ from jax.extend.core import jaxpr_as_fun
 from jax_ops._kernels import compat
 from jax_ops._kernels.chains import partition, thresholds
 from jax_ops._kernels.chains import residuals as saving
+from jax_ops._kernels.chains.crossings import Crossings
 from jax_ops._kernels.chains.outline import Outline
+from jax_ops._kernels.chains.transients import Transients
 from jax_ops._kernels.dispatch.job import Backend
 from jax_ops._kernels.ir import jaxprs
-from jax_ops._kernels.ir.steps import Step, Value, live_steps, value_of
+from jax_ops._kernels.ir.rewrite import Code
+from jax_ops._kernels.ir.steps import Step, Value, inputs_of, live_steps, value_of
 from jax_ops._kernels.passes import inexact
 from jax_ops._kernels.passes.cse import cse
 
@@ -45,22 +48,29 @@ def split(
     others = list(map(value_of, unknown.in_avals[len(residuals) :]))
     later, linear = outline.of(unknown, [*residuals, *others])
 
-    stored = {x for step in steps for x in step.results}
-    if is_derivative:
-        between = _between_chains(outline, steps, [*results, token])
-        stored = saving.saved(outline, live_steps(steps, residuals), later, linear, between)
+    whole = Code([*steps, *later], [*results, token, *linear])
+    looped = Crossings(whole, outline, lambda _: True)
+    steps, later = looped.of(steps), looped.of(later)
+    if looped.steps:
+        residuals = inputs_of(later, linear)
+
+    stored, transients = {x for step in steps for x in step.results}, Transients(outline, steps)
+    if is_derivative or transients.pairs:
+        given = _between_chains(outline, steps, [*results, token]) if is_derivative else stored
+        stored = saving.saved(outline, live_steps(steps, residuals), later, linear, given, transients)
     backward = live_steps([*steps, *later], linear, stored)
     needed = {*linear, *(x for step in backward for x in step.operands)}
     extra = (stored & needed) - {*results}
     results += (x for step in steps for x in step.results if x in extra)
     given = {x: i for i, x in enumerate([*operands, *results]) if x in stored or i < len(operands)}
     saved = {x: i for x, i in given.items() if x in needed}
+    compares = thresholds.may_recompute(unknown) and thresholds.are_saved(known, len(outputs) - count)
     return Split(
         jaxprs.as_jaxpr(steps, operands, [*results, token]),
         jaxprs.as_jaxpr(backward, [*saved, *others], linear),
         list(saved.values()),
         list(is_later),
-        thresholds.may_recompute(unknown) and thresholds.are_saved(known, len(residuals)),
+        looped.thresholds or compares,
     )
 
 

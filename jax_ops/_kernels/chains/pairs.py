@@ -27,7 +27,7 @@ from jax_ops._kernels.dispatch import primitive
 from jax_ops._kernels.dispatch.job import PLATFORMS, Backend
 from jax_ops._kernels.frontend.frame import Inexpressible, Obstacle, refuse
 from jax_ops._kernels.frontend.pairs.assembly import Assembly, assemble
-from jax_ops._kernels.frontend.pairs.clouds import Cloud, clouds
+from jax_ops._kernels.frontend.pairs.clouds import HUGE_BYTES, Cloud, clouds
 from jax_ops._kernels.frontend.pairs.reader import Formula, Reader
 from jax_ops._kernels.frontend.pairs.survey import Survey
 from jax_ops._kernels.ir.rewrite import Code
@@ -38,8 +38,6 @@ from jax_ops._kernels.passes import costs
 
 # To start a kernel, and the small loops of XLA around it.
 _LAUNCH = 5000.0
-# Rather than store an array of so many bytes, any kernel will do.
-HUGE_BYTES = 2**30
 
 
 @dataclass(frozen=True, eq=False)

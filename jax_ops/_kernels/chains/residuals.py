@@ -7,9 +7,10 @@ meet, as they would in `z == top` or `exp(z - top)` with a new `z` and its saved
 import functools
 import operator
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 
 from jax_ops._kernels.chains.outline import Outline
+from jax_ops._kernels.chains.transients import Transients
 from jax_ops._kernels.frontend.axes import is_basic
 from jax_ops._kernels.ir.facts import Kind, Trait
 from jax_ops._kernels.ir.steps import Step, Value, live_steps
@@ -22,10 +23,11 @@ def saved(
     linear: Sequence[Step],
     outputs: Sequence[Value],
     given: Collection[Value],
+    transients: Transients,
 ) -> set[Value]:
     """The values of `forward` that the `linear` steps, which make `outputs`, do not repeat.
 
-    The `given` ones are among them.
+    The `given` ones are among them, unless they are `transients` or come straight from those.
     """
     numbers = outline.numbered(forward)
     work = {
@@ -37,24 +39,34 @@ def saved(
     counts = Counter(work[step] for step in forward if step.reduces)
     twins = (step for step in forward if step.reduces and work[step] and counts[work[step]] > 1)
     repeated, kept = {x for step in twins for x in step.results}, set(given)
+    over_pairs = transients.values | transients.sums if transients.pairs else set()
+    of_pairs = {step for step in forward if not over_pairs.isdisjoint(step.results)}
+    kept -= over_pairs
+
+    def fits(step: Step) -> bool:
+        return outline.fits_chain(step) or step in of_pairs
+
+    def may_repeat(picker: Step) -> bool:
+        return picker in of_pairs or _stays_in_rows(outline, picker)
+
     while True:
-        stored = kept | _costly(outline, forward, repeated)
+        stored = kept | (_costly(fits, forward, repeated) - (over_pairs & transients.values))
         backward = live_steps([*forward, *linear], outputs, stored)
         meetings = list(_Copies(work, stored).meetings(backward, casts))
         if not meetings:
             return stored
         for step, operands, pickers in meetings:
-            if all(kept.isdisjoint(s.results) and _stays_in_rows(outline, s) for s in pickers):
+            if all(kept.isdisjoint(s.results) and may_repeat(s) for s in pickers):
                 repeated.update(x for picker in pickers for x in picker.results)
             else:
                 kept.update(step.results if step.has(Trait.COMPARES) else operands)
 
 
-def _costly(outline: Outline, steps: Sequence[Step], repeated: set[Value]) -> set[Value]:
+def _costly(fits: Callable[[Step], bool], steps: Sequence[Step], repeated: set[Value]) -> set[Value]:
     """The results of foreign steps, and of reductions that do not depend on `repeated` values."""
     repeated, stored = set(repeated), set[Value]()
     for step in steps:
-        if not outline.fits_chain(step):
+        if not fits(step):
             stored.update(step.results)
         elif not repeated.isdisjoint(step.values):
             repeated.update(step.results)

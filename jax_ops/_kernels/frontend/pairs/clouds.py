@@ -10,6 +10,8 @@ from jax_ops._kernels.passes import inexact
 
 # Fewer elements stay in the cache, and gain nothing from kernels of their own.
 FEWEST_ELEMENTS = 2**15
+# Rather than store an array of so many bytes, it is computed again at any cost.
+HUGE_BYTES = 2**28
 # The reader follows a formula by recursion.
 _DEEPEST = 150
 

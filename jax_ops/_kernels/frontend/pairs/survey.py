@@ -45,7 +45,8 @@ class Survey:
 
     `steps` has formulas in place of some steps, which are their `origins`. `repeats` has the axes
     along which a value does not vary, and `reduced` the results of reductions of pair values. To
-    all that use them, the `stored` values are arrays like any other.
+    all that use them, the `stored` values are arrays like any other. It stores those that other
+    steps have `needed` whole, if they are `rounded`: costly, or inexact.
     """
 
     def __init__(self, code: Code, fits: Callable[[Step], bool], may_store: bool = True) -> None:
@@ -59,13 +60,13 @@ class Survey:
             self.repeats: dict[Value, frozenset[int]] = {}
             self.pairs: dict[Value, Pairs] = {}
             self.reduced: set[Value] = set()
-            self._rounded: set[Value] = set()
-            self._needed: set[Value] = set()
+            self.rounded: set[Value] = set()
+            self.needed: set[Value] = set()
             known = len(self.stored)
             for step in code.steps:
                 self._add(step)
             if may_store:
-                self.stored.update(self._whole([*self._needed, *code.outputs]))
+                self.stored.update(self._whole([*self.needed, *code.outputs]))
             if len(self.stored) == known:
                 return
 
@@ -95,7 +96,7 @@ class Survey:
         for value in filter(self.is_pair, values):
             while (step := self.makers[value]).rearranges:
                 value = step.operands[0]
-            yield from [value] if value in self._rounded else []
+            yield from [value] if value in self.rounded else []
 
     def _add(self, step: Step) -> None:
         fits = step in self.origins or self._fits(step)
@@ -116,9 +117,9 @@ class Survey:
         elif fits and paired and step.kind is Kind.REDUCTION:
             self._reduce(step)
         else:
-            self._needed.update(paired)
-        if inexact.may_differ(step) or step.reduces or not self._rounded.isdisjoint(paired):
-            self._rounded.update(step.results)
+            self.needed.update(paired)
+        if inexact.may_differ(step) or step.reduces or not self.rounded.isdisjoint(paired):
+            self.rounded.update(step.results)
 
     def _spelt_out(self, step: Step) -> list[Step]:
         """The steps of its formula, if it has one and works on pairs or makes them."""
@@ -179,7 +180,7 @@ class Survey:
             if _FEWEST_POINTS * length <= shortest and _FEWEST_POINTS * self.size(x) <= size:
                 self.stored.add(x)
         if peak and arrays >= _AS_LARGE * peak:
-            self._needed.update(paired)
+            self.needed.update(paired)
             self.repeats.pop(result, None)
         elif sum(points) >= 2:
             self.pairs[result] = Pairs(points, base, max(peak, own))
@@ -190,7 +191,7 @@ class Survey:
         (x,), result = step.operands, step.result
         points, base, peak = self.pairs[x]
         if step.reducer is PROD and any(points[axis] for axis in step.axes):
-            self._needed.add(x)
+            self.needed.add(x)
             return
         kept = [axis for axis in range(len(x.shape)) if axis not in step.axes]
         self._vary(result, [i for i, axis in enumerate(kept) if axis in self.varying(x)])
