@@ -27,7 +27,7 @@ from jax_ops._kernels.chains.transients import Transients, is_large
 from jax_ops._kernels.frontend.pairs.clouds import HUGE_BYTES
 from jax_ops._kernels.ir import jaxprs
 from jax_ops._kernels.ir.rewrite import Code
-from jax_ops._kernels.ir.steps import Step, Value, inputs_of, instead_of, value_of
+from jax_ops._kernels.ir.steps import Step, Value, inputs_of, instead_of, live_steps, value_of
 
 # A formula that takes so many nanoseconds for each element is about as fast as reading the array.
 _CHEAP = 0.25
@@ -63,7 +63,7 @@ class Crossings:
             if any(own.pairs or own.maps for own in inner) and step.name != "while":
                 lift = self._unstacked if step.name == "scan" else self._after
                 after = list(lift(step, bodies, inner))
-                after += _sums_after(step, bodies[0], inner[0]) if step.name == "scan" else ()
+                after += _sums_after(step, bodies[0], outline) if step.name == "scan" else ()
             if after or step in self._changed:
                 self.steps[step] = [*holders.rebuilt(step, bodies), *after]
                 self._outer = None if after else self._outer
@@ -82,6 +82,7 @@ class Crossings:
             and (x in self._lifted or bytes_of(x) >= HUGE_BYTES or outer.time(x) <= _CHEAP)
         ]
         body.prepend(outer.formula(sunk))
+        body.drop_copies()
         deeper = Crossings(body.code, self._outline, lambda _: True, nested=True)
         body.steps = deeper.of(body.steps)
         inner = Transients(self._outline, body.code.steps, deeper.maps)
@@ -97,7 +98,9 @@ class Crossings:
             movable = all(own.may_move(x) for own, x in zip(inner, made, strict=True))
             has_pairs = any(x in own.pairs for own, x in zip(inner, made, strict=True))
             is_handed_on = all(u in self._bodies if u else self._nested for u in self._users[result])
-            if not (movable and has_pairs and (is_handed_on or step.name != "cond")):
+            # After the branches, the formulas of all of them would run.
+            gains = is_handed_on or step.name != "cond" or bytes_of(result) >= HUGE_BYTES
+            if not (movable and has_pairs and gains):
                 continue
             found = []
             for body, own, x in zip(bodies, inner, made, strict=True):
@@ -186,12 +189,16 @@ def _total(each: Callable[..., list[Array]], start: Array, *arrays: Array) -> Ar
     return start + sum(others, first).sum(0)
 
 
-def _sums_after(step: Step, body: Body, inner: Transients) -> Iterator[Step]:
+def _sums_after(step: Step, body: Body, outline: Outline) -> Iterator[Step]:
     """Take the sums of pair values out of a scan's carry."""
     length = step.params["length"]
     for (carried, start), (result, total) in [*zip(body.carried.items(), body.last.items(), strict=True)]:
         terms = _terms(body, carried, total) if is_large(carried) else []
-        if not terms or not all(inner.may_move(x) and x.aval == carried.aval for x in terms):
+        if not terms:
+            continue
+        others = [x for x in body.code.outputs if x is not total]
+        inner = Transients(outline, live_steps(body.steps, [*others, *terms]))
+        if not all(inner.may_move(x) and x.aval == carried.aval for x in terms):
             continue
         formula = inner.formula(terms)
         varying = body.varying(formula)

@@ -60,6 +60,18 @@ class Body:
     def prepend(self, steps: Sequence[Step]) -> None:
         self.steps = list(dict.fromkeys([*steps, *self.steps]))
 
+    def drop_copies(self) -> None:
+        """Let a loop among its steps take the very value that another one makes."""
+        steps, same = [], dict[Value, Value]()
+        for step in (step.substitute(same) for step in self.steps):
+            if step.name == "copy" and step.operands[0].aval == step.result.aval:
+                same[step.result] = step.operands[0]
+            else:
+                steps.append(step)
+        self.steps = steps
+        for made in (self.last, self.stacked):
+            made.update({whole: same.get(x, x) for whole, x in made.items()})
+
     def stack_of(self, value: Value, length: int) -> Value:
         """The array outside that has a value for each round."""
         known = {x: whole for whole, x in self.stacked.items()} | self.sliced

@@ -66,7 +66,8 @@ def _taken(x: Array, at: Sequence[Index], variables: Sequence[Variable]) -> Arra
     is_within = all(0 <= low and high < n for (low, high), n in zip(ends, x.shape, strict=True))
     if is_within and len(terms) == len(at) == len(variables) and all(n > 0 for _, n in terms):
         starts, stops = [low for low, _ in ends], [high + 1 for _, high in ends]
-        return lax.slice(x, starts, stops, [n for _, n in terms]) if at else x
+        is_all = tuple(variable.length for variable in variables) == x.shape
+        return x if is_all else lax.slice(x, starts, stops, [n for _, n in terms])
     return x.at[tuple(_positions(index, variables) for index in at)].get(mode="clip", wrap_negative_indices=False)
 
 
