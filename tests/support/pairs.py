@@ -179,7 +179,9 @@ def unrolled(x, y, w):
 
 def until_it_settles(x, y, w):
     cost = squares(x, y)
-    return lax.while_loop(lambda c: c[0] < 3, lambda c: (c[0] + 1, _sinkhorn(cost, c[1])), (0, w))[1]
+    return lax.while_loop(lambda c: c[0] < 3, lambda c: (c[0] + 1, _sinkhorn(cost, c[1])), (0, w))[
+        1
+    ]
 
 
 LOOPS = {

@@ -90,7 +90,9 @@ class Compiler:
             self.whole(code)
         except Inexpressible:
             site = Site(PLATFORMS[self.implementation or "native"], False, False, False)
-            judge = verdicts.Judge(code, Boundary({}, None), site, self.implementation, self.readings)
+            judge = verdicts.Judge(
+                code, Boundary({}, None), site, self.implementation, self.readings
+            )
             paired = _paired(code, owners, outline, judge, set(), 0)
             rest = [step for step in paired.code.steps if step in owners]
             if not paired.has_kernels or not all(map(outline.fits_chain, rest)):
@@ -229,7 +231,9 @@ def _entered(
     """
     shared = _shared(steps, owners, outline)
     for step in filter(functools.partial(_is_entered, owners), steps):
-        pinned = owners[step].pinned | {s.equation for s in outline.with_bodies(step) if s in shared}
+        pinned = owners[step].pinned | {
+            s.equation for s in outline.with_bodies(step) if s in shared
+        }
         compiler, params = replace(owners[step], is_body=True, pinned=pinned), dict(step.params)
         for key in _holders(step):
             held = params[key]

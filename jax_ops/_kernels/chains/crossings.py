@@ -49,7 +49,9 @@ class Crossings:
         self.thresholds = False
         self._code, self._outline, self._nested = code, outline, nested
         own = (s for s in code.steps if is_holder(s) and may_change(s))
-        self._bodies = {s: holders.bodies_of(s, outline) for s in own if any(map(is_large, s.values))}
+        self._bodies = {
+            s: holders.bodies_of(s, outline) for s in own if any(map(is_large, s.values))
+        }
         self._users: dict[Value, set[Step | None]] = defaultdict(set)
         for user in (*code.steps, None) if self._bodies else ():
             for x in user.operands if user else code.outputs:
@@ -58,12 +60,15 @@ class Crossings:
         self._outer: Transients | None = None
         self._foreign = {step for step in code.steps if self._bodies and not may_change(step)}
         for step, bodies in self._bodies.items():
+            after = list(self._uncarried(step, bodies[0])) if step.name == "scan" else []
             inner = [self._entered(step, body) for body in bodies]
-            after = []
-            if any(own.pairs or own.maps for own in inner) and step.name != "while":
-                lift = self._unstacked if step.name == "scan" else self._after
-                after = list(lift(step, bodies, inner))
-                after += _sums_after(step, bodies[0], outline) if step.name == "scan" else ()
+            has_pairs = any(own.pairs or own.maps for own in inner)
+            if has_pairs and step.name == "scan":
+                after += _sums_after(step, bodies[0], outline)
+                own = Transients(outline, bodies[0].code.steps, inner[0].maps)
+                after += self._unstacked(step, bodies[0], own)
+            elif has_pairs and step.name != "while":
+                after += self._after(step, bodies, inner)
             if after or step in self._changed:
                 self.steps[step] = [*holders.rebuilt(step, bodies), *after]
                 self._outer = None if after else self._outer
@@ -71,9 +76,21 @@ class Crossings:
     def of(self, steps: Sequence[Step]) -> list[Step]:
         return [part for step in steps for part in self.steps.get(step, [step])]
 
+    def _outside(self) -> Transients:
+        self._outer = self._outer or Transients(self._outline, self.of(self._code.steps))
+        return self._outer
+
+    def _uncarried(self, step: Step, body: Body) -> Iterator[Step]:
+        """Make an operand of each pair value that the rounds hand on unchanged."""
+        for (carried, start), (result, last) in body.carry:
+            if last is carried and start in self._outside().pairs:
+                del body.carried[carried], body.last[result]
+                body.prepend([Step(lax.copy_p, {}, (start,), (carried,), step.source)])
+                yield Step(lax.copy_p, {}, (start,), (result,), step.source)
+
     def _entered(self, step: Step, body: Body) -> Transients:
-        """Move the formulas of its operands into a body, and do the same for the holders there."""
-        outer = self._outer = self._outer or Transients(self._outline, self.of(self._code.steps))
+        """Move the formulas of its operands into a body, and likewise for the holders there."""
+        outer = self._outside()
         sunk = [
             x
             for x in body.fixed
@@ -97,7 +114,9 @@ class Crossings:
             made = [body.last[result] for body in bodies]
             movable = all(own.may_move(x) for own, x in zip(inner, made, strict=True))
             has_pairs = any(x in own.pairs for own, x in zip(inner, made, strict=True))
-            is_handed_on = all(u in self._bodies if u else self._nested for u in self._users[result])
+            is_handed_on = all(
+                u in self._bodies if u else self._nested for u in self._users[result]
+            )
             # After the branches, the formulas of all of them would run.
             gains = is_handed_on or step.name != "cond" or bytes_of(result) >= HUGE_BYTES
             if not (movable and has_pairs and gains):
@@ -108,7 +127,9 @@ class Crossings:
                 for leaf in body.varying(formula):
                     body.last[outside.setdefault(leaf, value_of(leaf.aval))] = leaf
                 del body.last[result]
-                steps, outputs = _copied(formula, [x], {y: outside[y] for y in body.varying(formula)})
+                steps, outputs = _copied(
+                    formula, [x], {y: outside[y] for y in body.varying(formula)}
+                )
                 yield from steps
                 found += outputs
                 self.thresholds |= own.has_extremes
@@ -117,17 +138,19 @@ class Crossings:
             self._lifted.add(result)
             yield from instead_of(replace(step, results=(result,)), *chosen)
 
-    def _unstacked(self, step: Step, bodies: list[Body], inner: list[Transients]) -> Iterator[Step]:
+    def _unstacked(self, step: Step, body: Body, own: Transients) -> Iterator[Step]:
         """Let the loops that slice a stack of pair values compute each slice.
 
         For an output of a nested body, a map makes the stack, and can be moved as a formula can.
         """
-        (body,), (own,), length = bodies, inner, step.params["length"]
+        length = step.params["length"]
 
         def only_slices(user: Step | None, whole: Value) -> bool:
             if user not in self._bodies:
                 return user is None and self._nested
-            return user.operands.count(whole) == [*self._bodies[user][0].sliced.values()].count(whole)
+            return user.operands.count(whole) == [*self._bodies[user][0].sliced.values()].count(
+                whole
+            )
 
         stacks = {
             whole: x
@@ -151,7 +174,9 @@ class Crossings:
                 other.sliced.update(sliced)
                 self._changed.add(user)
             if None in self._users[whole]:
-                alone = Body(formula, Value(body.token.dtype, (), False), {}, sliced, {}, {whole: x})
+                alone = Body(
+                    formula, Value(body.token.dtype, (), False), {}, sliced, {}, {whole: x}
+                )
                 parts = holders.rebuilt(replace(step, equation=None), [alone])
                 self.maps.update(y for part in parts for y in part.results)
                 yield from parts
@@ -192,7 +217,7 @@ def _total(each: Callable[..., list[Array]], start: Array, *arrays: Array) -> Ar
 def _sums_after(step: Step, body: Body, outline: Outline) -> Iterator[Step]:
     """Take the sums of pair values out of a scan's carry."""
     length = step.params["length"]
-    for (carried, start), (result, total) in [*zip(body.carried.items(), body.last.items(), strict=True)]:
+    for (carried, start), (result, total) in body.carry:
         terms = _terms(body, carried, total) if is_large(carried) else []
         if not terms:
             continue
@@ -206,7 +231,9 @@ def _sums_after(step: Step, body: Body, outline: Outline) -> Iterator[Step]:
             continue
         inputs = [x for x in inputs_of(formula) if x.constant is None]
         axes = tuple(0 if x in varying else None for x in inputs)
-        each = jax.vmap(jaxpr_as_fun(jaxprs.as_jaxpr(formula, inputs, terms)), axes, axis_size=length)
+        each = jax.vmap(
+            jaxpr_as_fun(jaxprs.as_jaxpr(formula, inputs, terms)), axes, axis_size=length
+        )
         operands = [start, *(body.stack_of(x, length) if x in varying else x for x in inputs)]
         del body.carried[carried], body.last[result]
         code = holders.traced(functools.partial(_total, each), operands)

@@ -57,14 +57,18 @@ def split(
     stored, transients = {x for step in steps for x in step.results}, Transients(outline, steps)
     if is_derivative or transients.pairs:
         given = _between_chains(outline, steps, [*results, token]) if is_derivative else stored
-        stored = saving.saved(outline, live_steps(steps, residuals), later, linear, given, transients)
+        stored = saving.saved(
+            outline, live_steps(steps, residuals), later, linear, given, transients
+        )
     backward = live_steps([*steps, *later], linear, stored)
     needed = {*linear, *(x for step in backward for x in step.operands)}
     extra = (stored & needed) - {*results}
     results += (x for step in steps for x in step.results if x in extra)
     given = {x: i for i, x in enumerate([*operands, *results]) if x in stored or i < len(operands)}
     saved = {x: i for x, i in given.items() if x in needed}
-    compares = thresholds.may_recompute(unknown) and thresholds.are_saved(known, len(outputs) - count)
+    compares = thresholds.may_recompute(unknown) and thresholds.are_saved(
+        known, len(outputs) - count
+    )
     return Split(
         jaxprs.as_jaxpr(steps, operands, [*results, token]),
         jaxprs.as_jaxpr(backward, [*saved, *others], linear),

@@ -48,6 +48,11 @@ class Body:
         return Code(live_steps(self.steps, outputs), outputs)
 
     @property
+    def carry(self) -> list[tuple[tuple[Value, Value], tuple[Value, Value]]]:
+        """Of a loop: each item of `carried`, with that of `last` which the next round gets."""
+        return list(zip(self.carried.items(), self.last.items(), strict=True))
+
+    @property
     def fixed(self) -> list[Value]:
         used = (x for x in inputs_of(*self.code) if x.constant is None)
         return [x for x in used if x not in self.carried and x not in self.sliced]
@@ -150,7 +155,9 @@ def _bind(step: Step, held: Sequence[Any], counts: Sequence[int], arrays: list[A
     if step.name == "cond":
         return step.primitive.bind(*arrays, **{**params, "branches": tuple(held)})
     if step.name == "while":
-        return step.primitive.bind(*arrays, **{**params, "body_jaxpr": held[0], "body_nconsts": fixed})
+        return step.primitive.bind(
+            *arrays, **{**params, "body_jaxpr": held[0], "body_nconsts": fixed}
+        )
     if step.name != "scan":
         jaxpr, constants = compat.without_constants(held[0])
         return step.primitive.bind(*constants, *arrays, **{**params, "jaxpr": jaxpr})

@@ -40,7 +40,8 @@ def saved(
     twins = (step for step in forward if step.reduces and work[step] and counts[work[step]] > 1)
     repeated, kept = {x for step in twins for x in step.results}, set(given)
     over_pairs = transients.values | transients.sums if transients.pairs else set()
-    of_pairs = {step for step in forward if not over_pairs.isdisjoint(step.results)}
+    parts = ((step, part) for step in forward if not step.acts for part in outline.inside(step))
+    of_pairs = {step for step, part in parts if not over_pairs.isdisjoint(part.results)}
     kept -= over_pairs
 
     def fits(step: Step) -> bool:
@@ -62,7 +63,9 @@ def saved(
                 kept.update(step.results if step.has(Trait.COMPARES) else operands)
 
 
-def _costly(fits: Callable[[Step], bool], steps: Sequence[Step], repeated: set[Value]) -> set[Value]:
+def _costly(
+    fits: Callable[[Step], bool], steps: Sequence[Step], repeated: set[Value]
+) -> set[Value]:
     """The results of foreign steps, and of reductions that do not depend on `repeated` values."""
     repeated, stored = set(repeated), set[Value]()
     for step in steps:

@@ -22,11 +22,15 @@ class Transients:
     `values` also has the broadcasts beside them, and the results of the given `maps`.
     """
 
-    def __init__(self, outline: Outline, steps: Sequence[Step], maps: Collection[Value] = ()) -> None:
+    def __init__(
+        self, outline: Outline, steps: Sequence[Step], maps: Collection[Value] = ()
+    ) -> None:
         has_large = any(is_large(x) for step in steps for x in step.results)
         parts = [part for step in steps for part in outline.inside(step)] if has_large else []
         self._survey = survey = Survey(Code(parts, ()), outline.fits_pairs, may_store=False)
-        self.pairs = {x for x, own in survey.pairs.items() if own.peak >= FEWEST_ELEMENTS or is_large(x)}
+        self.pairs = {
+            x for x, own in survey.pairs.items() if own.peak >= FEWEST_ELEMENTS or is_large(x)
+        }
         self.sums = {x for x in survey.reduced if survey.makers[x].operands[0] in self.pairs}
         for step in survey.steps:
             if step.rearranges and step.operands[0] in self.sums:
@@ -54,7 +58,11 @@ class Transients:
     def may_move(self, value: Value) -> bool:
         """Whether kernels elsewhere may compute a value. Not if XLA or a chain rounds it here."""
         formula = self.formula([value])
-        return bool(formula) and self._for_others.isdisjoint(formula) and not any(s.acts for s in formula)
+        return (
+            bool(formula)
+            and self._for_others.isdisjoint(formula)
+            and not any(s.acts for s in formula)
+        )
 
     def time(self, value: Value) -> float:
         """That of the formula, for each element of a value."""

@@ -68,7 +68,9 @@ class AllPairs(Fusion):
     kernels = (
         Kernel("native", "native, a generated kernel over all pairs", _natively, _native_refusal),
         Kernel("pallas", "pallas, a kernel over all pairs", _with_pallas, _pallas_refusal, untimed),
-        Kernel("native", STEPWISE, _step_by_step, lambda *_: library.problem(), lambda *_: STEPWISE),
+        Kernel(
+            "native", STEPWISE, _step_by_step, lambda *_: library.problem(), lambda *_: STEPWISE
+        ),
         Kernel("pallas", STEPWISE, _step_by_step, _as_written, lambda *_: STEPWISE),
         Kernel("xla", STEPWISE, _step_by_step),
     )

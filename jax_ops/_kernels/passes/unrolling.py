@@ -94,7 +94,10 @@ class Unrolling:
                     terms = (part(step.operands[0], at | own) for own in self._each([along(step)]))
                     made = functools.reduce(functools.partial(combine, step), terms)
                 else:
-                    operands, made = tuple(part(x, at) for x in step.operands), Value(step.result.dtype)
+                    operands, made = (
+                        tuple(part(x, at) for x in step.operands),
+                        Value(step.result.dtype),
+                    )
                     steps.append(replace(step, operands=operands, results=(made,)))
                 parts[key(step.result, at)] = made
         outputs = []
@@ -107,7 +110,10 @@ class Unrolling:
                     steps.append(Step(result.reducer.primitive, {}, own, (total,), None))
                     outputs.append(total)
         counts = (self.shape(result.shape(self.frame))[0] for result in pairs.results)
-        results = (Result(r.dtype, not r.reducer, {0: n}) for r, n in zip(pairs.results, counts, strict=True))
+        results = (
+            Result(r.dtype, not r.reducer, {0: n})
+            for r, n in zip(pairs.results, counts, strict=True)
+        )
         live = live_steps(steps, outputs)
         # An input that nothing uses may still give the frame its shape.
         used = set(inputs_of(live, outputs))

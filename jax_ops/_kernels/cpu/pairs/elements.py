@@ -50,11 +50,15 @@ class Elements:
     def offset(self, lengths: Sequence[int], positions: Sequence[Position]) -> Vector:
         """Of an element of an array, which has length 1 where it is broadcast."""
         strides = (math.prod(lengths[axis + 1 :]) for axis in range(len(lengths)))
-        terms = [(x, n) for x, n, length in zip(positions, strides, lengths, strict=True) if length > 1]
+        terms = [
+            (x, n) for x, n, length in zip(positions, strides, lengths, strict=True) if length > 1
+        ]
         fixed = self.code.index(sum(x * n for x, n in terms if isinstance(x, int)))
         return sum((x * n for x, n in terms if isinstance(x, Vector)), fixed)
 
-    def address(self, base: int, shape: Shape, view: View, x: Value, at: Mapping[int, Position]) -> str:
+    def address(
+        self, base: int, shape: Shape, view: View, x: Value, at: Mapping[int, Position]
+    ) -> str:
         positions = [view.slices[0].start, *(at.get(axis, 0) for axis in range(1, len(shape)))]
         return self.code.address(self.bases[base], self.offset(shape, positions) * x.dtype.itemsize)
 
@@ -70,7 +74,9 @@ class Elements:
 
     def packed(self, x: Value, scope: Scope) -> str:
         axes, tiled = self.layout.packed[x], self.layout.tiled
-        positions = [self.code.index(scope.at[i]) - scope.tile if i == tiled else scope.at[i] for i in axes]
+        positions = [
+            self.code.index(scope.at[i]) - scope.tile if i == tiled else scope.at[i] for i in axes
+        ]
         return self.slot(x, self.offset(self.layout.held(axes), positions), x.dtype.itemsize)
 
     def _load(self, x: Value, scope: Scope) -> Vector:
@@ -78,7 +84,9 @@ class Elements:
         address = self.packed(x, scope) if x in layout.packed else self.source(x, scope.at)
         if layout.axis in self.program.varies[x]:
             return self.converter.from_bits(self.code.load(address, raw, layout.lanes), x.dtype)
-        return self.converter.from_bits(self.code.load(address, raw, 1), x.dtype).splat(layout.lanes)
+        return self.converter.from_bits(self.code.load(address, raw, 1), x.dtype).splat(
+            layout.lanes
+        )
 
     def _key(self, value: Value, scope: Scope) -> tuple[object, ...]:
         return value, *(str(scope.at[axis]) for axis in sorted(self.program.varies[value]))

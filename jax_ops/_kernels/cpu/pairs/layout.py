@@ -135,7 +135,9 @@ class Layout:
                 time += _SINGLY * math.prod(shape[1:]) * (_FULL_VECTOR if self.in_chunks else 1)
             time += costs.to_write(math.prod(shape[1:]) * result.dtype.itemsize)
         read = dict(zip((view.array for view in program.views), program.inputs, strict=True))
-        return time + sum(costs.to_read(math.prod(self.shapes[i]) * slot_size(x)) for i, x in read.items())
+        return time + sum(
+            costs.to_read(math.prod(self.shapes[i]) * slot_size(x)) for i, x in read.items()
+        )
 
     def for_registers(self, register_bytes: int) -> "Layout":
         """With the lanes that suit a processor, where those change no result.
@@ -145,12 +147,15 @@ class Layout:
         widest = max(4, *map(slot_size, self.program.values))
         lanes = _REGISTERS(self) * register_bytes // widest
         fitting = _lanes(self.frame[self.axis], lanes)
-        is_free = not self.in_chunks and (fitting <= self.lanes or self.frame[self.axis] >= 8 * lanes)
+        is_free = not self.in_chunks and (
+            fitting <= self.lanes or self.frame[self.axis] >= 8 * lanes
+        )
         return replace(self, lanes=fitting) if is_free else self
 
 
 def _REGISTERS(layout):
     import os
+
     return int(os.environ.get("REGS", 4))
 
 

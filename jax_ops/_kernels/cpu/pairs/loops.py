@@ -43,7 +43,9 @@ class _Writer(Elements):
             number //= length
         *outer, tile, run = place
         scope = Scope(dict(zip(layout.outer, outer, strict=True)))
-        end = run.equals(layout.grid[-1] - 1).select(code.index(layout.blocks), (run + 1) * layout.run)
+        end = run.equals(layout.grid[-1] - 1).select(
+            code.index(layout.blocks), (run + 1) * layout.run
+        )
         if layout.in_chunks:
             self._clear()
         code.loop(run * layout.run, end, 1, functools.partial(self._block, scope, tile))
@@ -58,7 +60,9 @@ class _Writer(Elements):
         if layout.in_chunks:
             repeated = (block * layout.lanes - first).astype("int32").splat(layout.lanes)
             is_new = self.code.constant(0, "int32").counting(layout.lanes) >= repeated
-            self._nested(scope, functools.partial(self._add, is_new if length % layout.lanes else None))
+            self._nested(
+                scope, functools.partial(self._add, is_new if length % layout.lanes else None)
+            )
         elif layout.tiled is None:
             self._nested(scope, self._write)
         elif not self.sums:
@@ -66,11 +70,15 @@ class _Writer(Elements):
         else:
             self._clear()
             self.hoist(self.outputs, scope, layout.tiled)
-            work = functools.partial(self._tile, layout.tiled, scope, functools.partial(self._add, None))
+            work = functools.partial(
+                self._tile, layout.tiled, scope, functools.partial(self._add, None)
+            )
             self.code.loop(0, layout.frame[layout.tiled], TILE, work)
             self._nested(scope, self._finish, False)
 
-    def _tile(self, axis: int, scope: Scope, work: Callable[[int, Scope], None], first: Vector) -> None:
+    def _tile(
+        self, axis: int, scope: Scope, work: Callable[[int, Scope], None], first: Vector
+    ) -> None:
         scope, ends = Scope(scope.at, first, 1, dict(scope.known)), self.tile_from(axis, first)
         self._pack([x for x, axes in self.layout.packed.items() if axis in axes], scope, ends)
         self.each(axis, scope, self.outputs, lambda scope: self._nested(scope, work), (), ends)
@@ -112,7 +120,9 @@ class _Writer(Elements):
 
         def of_lane(lane: Vector) -> None:
             for x in inputs:
-                self._loops(self.layout.packed[x], scope, (), functools.partial(copy, x, lane), tile)
+                self._loops(
+                    self.layout.packed[x], scope, (), functools.partial(copy, x, lane), tile
+                )
 
         if inputs:
             code.loop(0, self.layout.lanes, 1, of_lane)

@@ -42,7 +42,11 @@ class _Operand(NamedTuple):
 
     def make(self, x: Array | None, order: Sequence[Variable]) -> Array:
         """The array on the axes of the program."""
-        parts = {i: Variable("inner", len(own), -1 - i) for i, own in enumerate(self.at) if isinstance(own, range)}
+        parts = {
+            i: Variable("inner", len(own), -1 - i)
+            for i, own in enumerate(self.at)
+            if isinstance(own, range)
+        }
         at = [
             Index(own.start, ((parts[i], 1),)) if isinstance(own, range) else own
             for i, own in enumerate(self.at)
@@ -68,7 +72,9 @@ def _taken(x: Array, at: Sequence[Index], variables: Sequence[Variable]) -> Arra
         starts, stops = [low for low, _ in ends], [high + 1 for _, high in ends]
         is_all = tuple(variable.length for variable in variables) == x.shape
         return x if is_all else lax.slice(x, starts, stops, [n for _, n in terms])
-    return x.at[tuple(_positions(index, variables) for index in at)].get(mode="clip", wrap_negative_indices=False)
+    return x.at[tuple(_positions(index, variables) for index in at)].get(
+        mode="clip", wrap_negative_indices=False
+    )
 
 
 def _operands(loads: Sequence[Load]) -> list[_Operand]:
@@ -125,9 +131,13 @@ class Assembly:
             return tuple(names.get(x, x.identity) for x in values)
 
         steps = ((step.operation, step.result.dtype, named(step.values)) for step in program.steps)
-        operands = ((x.array and (inputs.index(x.array), x.array.aval), x.at) for x in self.operands)
+        operands = (
+            (x.array and (inputs.index(x.array), x.array.aval), x.at) for x in self.operands
+        )
         views = ((view.array, view.slices[0].start) for view in program.views)
-        roots = ((f.root.aval, *f.digits, f.kept, f.reducer, named(f.outputs)) for f in self.formulas)
+        roots = (
+            (f.root.aval, *f.digits, f.kept, f.reducer, named(f.outputs)) for f in self.formulas
+        )
         return tuple(map(tuple, (steps, operands, views, roots, map(tuple, self.varying))))
 
     def prepare(self, arrays: dict[Value, Array]) -> list[Array]:
@@ -162,7 +172,10 @@ def assemble(reader: Reader, formulas: Sequence[Formula]) -> Assembly:
     by_value = {x: load for load, x in reader.loads.items()}
     loads = {x: by_value[x] for x in inputs_of(steps, outputs)}
     # The operands alone give the axes their lengths, and a sum may run along a broadcast.
-    needed = [*(v for f in formulas for v in f.variables), *(s.params["along"] for s in steps if s.reduces)]
+    needed = [
+        *(v for f in formulas for v in f.variables),
+        *(s.params["along"] for s in steps if s.reduces),
+    ]
     present = variables_in(index for load in loads.values() for index in load.at)
     for variable in sorted(set(needed).difference(present)):
         loads[Value(np.dtype(np.int32))] = Load(None, (Index(0, ((variable, 1),)),))
@@ -170,7 +183,10 @@ def assemble(reader: Reader, formulas: Sequence[Formula]) -> Assembly:
     operands = list(dict.fromkeys(taken))
     sizes = ((x.array, math.prod(v.length for v in x.variables)) for x in operands)
     refuse(
-        Obstacle("an array that is read at a position for each pair", reader.survey.makers[formulas[0].root])
+        Obstacle(
+            "an array that is read at a position for each pair",
+            reader.survey.makers[formulas[0].root],
+        )
         for array, size in sizes
         if array and size > _MOST_REPEATS * array.size
     )
@@ -186,12 +202,16 @@ def assemble(reader: Reader, formulas: Sequence[Formula]) -> Assembly:
     def result(formula: Formula, own: Sequence[Variable]) -> PairResult:
         dtype, parts = formula.outputs[0].dtype, {0: len(formula.outputs)}
         reducer = formula.reducer if swept else None
-        return PairResult(dtype, False, parts, reducer, swept, tuple(sorted(map(axis.__getitem__, own))))
+        return PairResult(
+            dtype, False, parts, reducer, swept, tuple(sorted(map(axis.__getitem__, own)))
+        )
 
     program = PairProgram(
         tuple(loads),
         tuple(map(view, taken, loads.values())),
-        tuple(replace(s, params={"along": axis[s.params["along"]]}) if s.reduces else s for s in steps),
+        tuple(
+            replace(s, params={"along": axis[s.params["along"]]}) if s.reduces else s for s in steps
+        ),
         tuple(outputs),
         tuple(map(result, formulas, kept)),
         len(variables) + 1,

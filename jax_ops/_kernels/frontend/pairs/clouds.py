@@ -33,7 +33,9 @@ def clouds(survey: Survey, code: Code, fewest: int) -> list[Cloud]:
     inside = {x: i for x, i in positions.items() if survey.is_inside(x)}
     depths: dict[Value, int] = defaultdict(int)
     for step in survey.steps:
-        depth = 1 + 2 * step.reduces + max((depths[x] for x in step.operands if x in inside), default=0)
+        depth = (
+            1 + 2 * step.reduces + max((depths[x] for x in step.operands if x in inside), default=0)
+        )
         depths.update(dict.fromkeys(step.results, depth))
     numbers = inexact.numbered(survey.steps)
     sets: list[tuple[set[int], list[Value], set[Step]]] = []
@@ -44,10 +46,15 @@ def clouds(survey: Survey, code: Code, fewest: int) -> list[Cloud]:
         joined = [own for own in sets if not work.isdisjoint(own[0])]
         sets = [own for own in sets if work.isdisjoint(own[0])]
         all_roots = [*(x for own in joined for x in own[1]), root]
-        sets.append((work.union(*(x[0] for x in joined)), all_roots, steps.union(*(x[2] for x in joined))))
+        sets.append(
+            (work.union(*(x[0] for x in joined)), all_roots, steps.union(*(x[2] for x in joined)))
+        )
 
     # An inexact value is computed in one place, so a broadcast one that XLA needs comes from there.
-    needed = [*code.outputs, *(x for *_, steps in sets for s in steps for x in s.operands if x not in inside)]
+    needed = [
+        *code.outputs,
+        *(x for *_, steps in sets for s in steps for x in s.operands if x not in inside),
+    ]
     in_xla = live_steps(survey.steps, needed, set(roots))
     given = {x for s in in_xla if s in numbers for x in s.results if x not in survey.pairs}
     found = []

@@ -27,7 +27,10 @@ def sides(step: Step) -> tuple[int, int, int]:
 def _matmul(step: Step, x: Array, y: Array) -> Array:
     contracted, batch = step.params["dimension_numbers"]
     dtype, arrays = accumulating_dtype(step.result.dtype), (x, y)
-    free = [[i for i in range(z.ndim) if i not in (*contracted[n], *batch[n])] for n, z in enumerate(arrays)]
+    free = [
+        [i for i in range(z.ndim) if i not in (*contracted[n], *batch[n])]
+        for n, z in enumerate(arrays)
+    ]
 
     def spread(n: int) -> Array:
         first = len(batch[0]) + (0 if n else len(free[0]))
@@ -54,7 +57,9 @@ def _listed_axis(step: Step) -> int | None:
 def _listed(step: Step, axis: int, x: Array, indices: Array, *updates: Array) -> Array:
     modes, length = lax.GatherScatterMode, x.shape[axis]
     indices = indices[:, 0].astype(jnp.promote_types(indices.dtype, jnp.int32))
-    if step.params["mode"] != modes.FILL_OR_DROP and (not updates or step.params["mode"] == modes.CLIP):
+    if step.params["mode"] != modes.FILL_OR_DROP and (
+        not updates or step.params["mode"] == modes.CLIP
+    ):
         indices = jnp.clip(indices, 0, length - 1)
 
     def beside(positions: Array) -> Array:
@@ -62,7 +67,9 @@ def _listed(step: Step, axis: int, x: Array, indices: Array, *updates: Array) ->
 
     if updates:
         for n, update in enumerate(jnp.split(updates[0], len(indices), axis)):
-            x = jnp.where(beside(jnp.arange(length, dtype=indices.dtype) == indices[n]), x + update, x)
+            x = jnp.where(
+                beside(jnp.arange(length, dtype=indices.dtype) == indices[n]), x + update, x
+            )
         return x
     found = jnp.asarray(step.params["fill_value"] or 0, x.dtype)
     for n, part in enumerate(jnp.split(x, length, axis)):
@@ -73,7 +80,9 @@ def _listed(step: Step, axis: int, x: Array, indices: Array, *updates: Array) ->
 def formula(step: Step, makers: Mapping[Value, Step]) -> Callable[..., Array | list[Array]] | None:
     """A function of its operands that does the work of a step, if there is one."""
     if step.name == "dot_general":
-        is_plain = not isinstance(step.params["precision"], lax.DotAlgorithm | lax.DotAlgorithmPreset)
+        is_plain = not isinstance(
+            step.params["precision"], lax.DotAlgorithm | lax.DotAlgorithmPreset
+        )
         is_number = all(jnp.issubdtype(x.dtype, jnp.number) for x in step.values)
         is_narrow = is_plain and is_number and min(sides(step)) <= FEW
         return functools.partial(_matmul, step) if is_narrow else None

@@ -129,15 +129,25 @@ class Reader:
             digits = _named(axes, lengths, taken, turned)
             unrolled = [range(n) for own in digits for n in own if isinstance(n, int)]
             if math.prod(map(len, unrolled)) > _MOST_PARTS:
-                raise Inexpressible(Obstacle(f"pairs that are cut in over {_MOST_PARTS} parts", step))
+                raise Inexpressible(
+                    Obstacle(f"pairs that are cut in over {_MOST_PARTS} parts", step)
+                )
             try:
-                return digits, [element(_positions(digits, n)) for n in itertools.product(*unrolled)]
+                return digits, [
+                    element(_positions(digits, n)) for n in itertools.product(*unrolled)
+                ]
             except Cut as cut:
-                found = [(i, own.index(cut.variable)) for i, own in enumerate(digits) if cut.variable in own]
+                found = [
+                    (i, own.index(cut.variable))
+                    for i, own in enumerate(digits)
+                    if cut.variable in own
+                ]
                 if not found:
                     raise
                 ((axis, at),), length = found, cut.variable.length
-                lengths[axis][at : at + 1] = [length // cut.inner, cut.inner] if cut.inner > 1 else [-length]
+                lengths[axis][at : at + 1] = (
+                    [length // cut.inner, cut.inner] if cut.inner > 1 else [-length]
+                )
 
     def _at(self, value: Value, at: Indices) -> Value:
         if value.is_number:
@@ -253,7 +263,9 @@ def _named(
 ) -> list[list[Digit]]:
     """A variable for each loop, with the first name that is free."""
     loops = [(i, j) for i, own in enumerate(lengths) for j, length in enumerate(own) if length > 0]
-    reduced = sorted((p for p in loops if axes[p[0]].is_reduced), key=lambda p: -lengths[p[0]][p[1]])
+    reduced = sorted(
+        (p for p in loops if axes[p[0]].is_reduced), key=lambda p: -lengths[p[0]][p[1]]
+    )
     has_points = any(axis.counts_points and not axis.is_reduced for axis in axes)
     swept = reduced[:1] if turned or has_points else reduced[:2][-1:]
     used, digits = set(taken), [list[Digit](-length for length in own) for own in lengths]
