@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from hypothesis import HealthCheck, settings
 
-from jax_ops._kernels.chains.pieces import Cutter
+from jax_ops._kernels.chains.verdicts import Judge
 from jax_ops._kernels.cpu.llvm import host
 from jax_ops._kernels.dispatch import routing
 from tests.support.interpreter import interpreted
@@ -56,7 +56,7 @@ def native():
 @pytest.fixture
 def kernels_at_any_cost(monkeypatch):
     """With `implementation=None` every chain gets a kernel, so that small arrays test them too."""
-    monkeypatch.setattr(Cutter, "insists", True)
+    monkeypatch.setattr(Judge, "insists", True)
 
 
 @pytest.fixture(params=routing.BACKENDS)

@@ -74,8 +74,8 @@ class Allowance:
             self._paid.add(program)
             self._left -= _cost(program) - (_PER_REDUCING_LOOP if program.reduces else _PER_LOOP)
 
-    def compile_all(self, programs: Collection[RowProgram], step: Step) -> None:
-        """Pay for pair kernels. They replace many of XLA's loops, and save more than time."""
+    def admit_pairs(self, programs: Collection[RowProgram], step: Step) -> None:
+        """Raise if a pair kernel is too long. It is free, as it replaces many of XLA's loops."""
         for program in programs:
             if _cost(program) > _MOST_FOR_ONE:
                 raise TooLong(_TOO_LONG._replace(step=step))

@@ -88,15 +88,20 @@ class Compiler:
         code, owners = _read(jaxpr, inputs, self, outline)
         try:
             self.whole(code)
-        except Inexpressible:
+        except Inexpressible as error:
             site = Site(PLATFORMS[self.implementation or "native"], False, False, False)
             judge = verdicts.Judge(
                 code, Boundary({}, None), site, self.implementation, self.readings
             )
             paired = _paired(code, owners, outline, judge, set(), 0)
             rest = [step for step in paired.code.steps if step in owners]
-            if not paired.has_kernels or not all(map(outline.fits_chain, rest)):
+            refuse(obstacle for piece in paired.pieces for obstacle in piece.obstacles)
+            if not paired.has_kernels:
                 raise
+            foreign = [step for step in rest if not outline.fits_chain(step)]
+            if foreign:
+                own = reading.foreign_steps(foreign, self.implementation)
+                raise Inexpressible(*own or error.args) from None
 
 
 def _read(

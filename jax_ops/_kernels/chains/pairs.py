@@ -21,10 +21,11 @@ from jax_ops._kernels.chains.fusions import Fusions, bytes_of
 from jax_ops._kernels.chains.kernel import Kernel, one_sharding
 from jax_ops._kernels.chains.partition import Region
 from jax_ops._kernels.chains.verdicts import MARGIN, Judge, no_gain
+from jax_ops._kernels.cpu.llvm import host
 from jax_ops._kernels.cpu.pairs import call as native
 from jax_ops._kernels.cpu.pairs.layout import lay_out
-from jax_ops._kernels.dispatch import primitive
-from jax_ops._kernels.dispatch.job import PLATFORMS, Backend
+from jax_ops._kernels.dispatch import primitive, routing
+from jax_ops._kernels.dispatch.job import PLATFORMS, Backend, Place
 from jax_ops._kernels.frontend.frame import Inexpressible, Obstacle, refuse
 from jax_ops._kernels.frontend.pairs.assembly import Assembly, assemble
 from jax_ops._kernels.frontend.pairs.clouds import HUGE_BYTES, Cloud, clouds
@@ -38,6 +39,7 @@ from jax_ops._kernels.passes import costs
 
 # To start a kernel, and the small loops of XLA around it.
 _LAUNCH = 5000.0
+_TUNED_APART = "kernels over all pairs that must agree, and would be tuned one by one"
 
 
 @dataclass(frozen=True, eq=False)
@@ -117,10 +119,10 @@ def _calls(
         reader = Reader(survey, cloud.given)
         for formulas in _shared_sweeps(reader, cloud.roots, stages):
             found = assemble(reader, formulas)
-            key = found.form, judge.implementation, role
+            key = found.form, _backend(judge), role
             if key not in judge.readings:
                 job = AllPairs(found.program, role)
-                run = functools.partial(_run, found, job, judge.implementation)
+                run = functools.partial(_run, found, job, _backend(judge))
                 with one_sharding():
                     fast = jax.make_jaxpr(run)(*(x.aval for x in found.inputs))
                 judge.readings[key] = PairKernel(fast, job)
@@ -161,14 +163,31 @@ def _shared_sweeps(
     return [formulas for *_, formulas in sets]
 
 
+def _refusals(calls: Sequence[_Call], judge: Judge, insists: bool) -> Iterator[str | None]:
+    """Why the kernels might not all run, as XLA would give a formula other bits than they do."""
+    site, kernels = judge.site, [call.kernel for call in calls]
+    if _backend(judge) == "native":
+        yield host.obstacle(Place(site.platform, exported=site.is_exported))
+        yield from (kernel.refusal for kernel in kernels)
+    elif not judge.implementation:
+        yield _TUNED_APART if insists or calls[1:] else None
+    elif not routing.unavailable("pallas", PLATFORMS["pallas"]):
+        yield from (kernel.job.gpu_refusal(*kernel.alone[1].operands) for kernel in kernels)
+
+
+def _backend(judge: Judge) -> Backend | None:
+    """None lets a plan that is tuned for a GPU choose."""
+    is_cpu = judge.site.platform == PLATFORMS["native"]
+    return judge.implementation or ("native" if is_cpu else None)
+
+
 def _judge(calls: Sequence[_Call], region: Region, judge: Judge, insists: bool) -> None:
     """Raise `Inexpressible` unless a cloud should have these kernels."""
-    if judge.implementation:
-        return
     last, fusions = region.steps[-1], judge.fusions
-    if judge.site.platform != PLATFORMS["native"]:
+    reasons = "\n".join(filter(None, _refusals(calls, judge, insists))).splitlines()
+    refuse(Obstacle(why, last) for why in dict.fromkeys(reasons))
+    if insists or judge.insists or _backend(judge) != "native":
         return
-    refuse(Obstacle(why, last) for c in calls for why in (c.kernel.refusal or "").splitlines())
     made = (x for step in region.steps for x in step.results)
     stored = max((bytes_of(x) for x in made if x in fusions.stored), default=0)
     edge = {fusions.owner(x) for call in calls for x in (*call.inputs, *call.roots)}
@@ -176,10 +195,9 @@ def _judge(calls: Sequence[_Call], region: Region, judge: Judge, insists: bool) 
     own = sum(call.kernel.time + _LAUNCH for call in calls) + sum(map(costs.to_write, extra))
     xla = judge.in_xla(region)
     saves_memory = stored >= max(HUGE_BYTES, 4 * max(map(bytes_of, edge)))
-    if xla < MARGIN * own and not (insists or saves_memory):
+    if xla < MARGIN * own and not saves_memory:
         raise Inexpressible(no_gain(region.steps, xla, own))
-    if not insists:
-        judge.allowance.compile_all([call.kernel.job.program for call in calls], last)
+    judge.allowance.admit_pairs([call.kernel.job.program for call in calls], last)
 
 
 def _spliced(code: Code, survey: Survey, calls: Sequence[_Call], replaced: set[Step]) -> Code:

@@ -111,7 +111,7 @@ class Cutter:
     def insists(self) -> bool:
         """Whether every chain gets a kernel: by name, or as all of a function that is tuned."""
         whole = self.judge.site.tuned and all(map(self.outline.fits_chain, self.code.steps))
-        return bool(self.judge.implementation) or whole
+        return self.judge.insists or whole
 
     def _pieces(self, whole: Region, foreign: set[Step], final: set[Step]) -> list[Piece]:
         def may_repeat(step: Step) -> bool:

@@ -73,6 +73,11 @@ class Judge:
         self.fusions, self.readings = Fusions(*code, boundary.invariant), readings
         self.allowance = Allowance(implementation, len(code.steps), self.fusions.distinct)
 
+    @property
+    def insists(self) -> bool:
+        """Whether there are to be kernels at any cost."""
+        return bool(self.implementation)
+
     def _launches(self, region: Region) -> tuple[float, float]:
         is_all = self.site.scope == "program" and 2 * len(region.steps) > len(self.fusions.of)
         return _AS_PROGRAM if is_all else _AS_PART

@@ -9,7 +9,6 @@ from jax import Array
 from jax.core import ShapedArray
 
 from jax_ops._kernels import x64
-from jax_ops._kernels.cpu import library
 from jax_ops._kernels.cpu.llvm import host
 from jax_ops._kernels.cpu.pairs import call as native
 from jax_ops._kernels.dispatch.job import Kernel, Place, untimed
@@ -34,15 +33,8 @@ def _natively(job: "AllPairs", place: Place, *operands: Array) -> list[Array]:
     return native.run(job.simplified, place, *operands)
 
 
-def _pallas_refusal(job: "AllPairs", place: Place, *operands: Array) -> str | None:
-    from jax_ops._kernels.pallas.rows import kernel  # importing Pallas is slow
-
-    rows = Unrolling(job.elementary, [x.shape for x in operands])
-    if rows.obstacle:
-        return f"the GPU kernel cannot express {rows.obstacle}"
-    with x64.mode_for(job.program.values):
-        types = (jax.ShapeDtypeStruct(rows.shape(x.shape), x.dtype) for x in operands)
-        return kernel.refusal(rows.program, *types)
+def _pallas_refusal(job: "AllPairs", _: Place, *operands: Array) -> str | None:
+    return job.gpu_refusal(*operands)
 
 
 def _with_pallas(job: "AllPairs", place: Place, *operands: Array) -> list[Array]:
@@ -55,10 +47,6 @@ def _with_pallas(job: "AllPairs", place: Place, *operands: Array) -> list[Array]
         return [over_columns(own, place, rows.result(i, x), ()) for i, (own, x) in results]
 
 
-def _as_written(job: "AllPairs", *_: Any) -> str | None:
-    return None if job.is_derivative else "the function is as it was written"
-
-
 @dataclasses.dataclass(frozen=True)
 class AllPairs(Fusion):
     """Run a pair program."""
@@ -68,10 +56,6 @@ class AllPairs(Fusion):
     kernels = (
         Kernel("native", "native, a generated kernel over all pairs", _natively, _native_refusal),
         Kernel("pallas", "pallas, a kernel over all pairs", _with_pallas, _pallas_refusal, untimed),
-        Kernel(
-            "native", STEPWISE, _step_by_step, lambda *_: library.problem(), lambda *_: STEPWISE
-        ),
-        Kernel("pallas", STEPWISE, _step_by_step, _as_written, lambda *_: STEPWISE),
         Kernel("xla", STEPWISE, _step_by_step),
     )
 
@@ -82,6 +66,17 @@ class AllPairs(Fusion):
     @property
     def simplified(self) -> Any:
         return without_guards(self.elementary)
+
+    def gpu_refusal(self, *operands: Any) -> str | None:
+        """Why there is no Pallas kernel for operands of these shapes and dtypes."""
+        from jax_ops._kernels.pallas.rows import kernel  # importing Pallas is slow
+
+        rows = Unrolling(self.elementary, [x.shape for x in operands])
+        if rows.obstacle:
+            return f"the GPU kernel cannot express {rows.obstacle}"
+        with x64.mode_for(self.program.values):
+            types = (jax.ShapeDtypeStruct(rows.shape(x.shape), x.dtype) for x in operands)
+            return kernel.refusal(rows.program, *types)
 
     def reduced_axes(self, ndim: int) -> tuple[int, ...]:
         return self.program.results[0].reduced

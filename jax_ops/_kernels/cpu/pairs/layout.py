@@ -17,6 +17,8 @@ from jax_ops._kernels.passes import costs
 TILE, CHUNK = 64, 32
 # The same on every processor, as the lanes may decide the order of a sum.
 _LANES = 32
+# Otherwise a vector takes so many, as each addition along an inner axis waits for the last.
+_REGISTERS = 4
 _MOST_SCRATCH, _MOST_OUTER_AXES = 512 * 1024, 5
 # The nanoseconds to move one element by itself, and to add one to a sum in memory.
 _SINGLY, _ACCUMULATING = 0.5, 0.02
@@ -140,23 +142,14 @@ class Layout:
         )
 
     def for_registers(self, register_bytes: int) -> "Layout":
-        """With the lanes that suit a processor, where those change no result.
-
-        A sum along an inner axis takes four registers, as each addition waits for the last.
-        """
+        """With the lanes that suit a processor, where those change no result."""
         widest = max(4, *map(slot_size, self.program.values))
-        lanes = _REGISTERS(self) * register_bytes // widest
+        lanes = _REGISTERS * register_bytes // widest
         fitting = _lanes(self.frame[self.axis], lanes)
         is_free = not self.in_chunks and (
             fitting <= self.lanes or self.frame[self.axis] >= 8 * lanes
         )
         return replace(self, lanes=fitting) if is_free else self
-
-
-def _REGISTERS(layout):
-    import os
-
-    return int(os.environ.get("REGS", 4))
 
 
 def _lanes(length: int, most: int) -> int:
