@@ -12,11 +12,14 @@ from benchmarks.gpu.kinds import (
     Sliced,
     Train,
 )
+from benchmarks.gpu.pairs import Pairs
+from benchmarks.pairs.problems import PROBLEMS
 from benchmarks.reference import arrays as support
 from benchmarks.reference import chains, pieces, rounding_chains
 
 _WIDTHS = (7, 100, 768, 1076, 4096, 11008, 50257)
 _PAST_2_TO_THE_31 = (2**19 + 8, 4096)
+_TIMED_PAIRS = [p for p in PROBLEMS if p.name in ("kernel_product", "soft_minimum", "gravity")]
 
 CHECKED = [
     *(Reduce((67, width)) for width in _WIDTHS),
@@ -43,6 +46,7 @@ CHECKED = [
     *(Fuse(name, (67, width)) for name in chains.CHAINS for width in (100, 1076, 11008, 50257)),
     *(Train(name, shape) for name in pieces.ON_GPU for shape in [(67, 200), (1100, 11008)]),
     *(NormInGroups((67, width)) for width in (96, 4096, 11008)),
+    *(Pairs(p, shape, p.differentiable) for p in PROBLEMS for shape in [(67, 2), (1100, 3)]),
     *(ArgReduce((67, width)) for width in _WIDTHS),
     ArgReduce((300, 272), 0, "int8", "min"),
     ArgReduce((999, 1001), None, "float32"),
@@ -69,4 +73,6 @@ TIMED = [
     # A quarter of that, as the whole of each result is compared with float64.
     *(Train(name, (16384, 4096)) for name in ("rms_norm", "layer_norm", "swiglu", "rope")),
     Train("cross_entropy", (2048, 32000)),
+    # As many points as leave room for the matrices of jnp in float64.
+    *(Pairs(p, (8192, 3), gradients) for p in _TIMED_PAIRS for gradients in (False, True)),
 ]

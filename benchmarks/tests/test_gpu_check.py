@@ -28,6 +28,8 @@ from benchmarks.gpu.kinds import (
     Sliced,
     Train,
 )
+from benchmarks.gpu.pairs import Pairs
+from benchmarks.pairs.problems import PROBLEMS
 from jax_ops._kernels import compat
 from tests.support.gpu import compiler
 from tests.support.interpreter import interpreted
@@ -41,6 +43,7 @@ SMALL = [
     ArgReduce((6, 128)),
     NormInGroups((6, 128)),
     Train("layer_norm", (6, 128)),
+    Pairs(PROBLEMS[0], (6, 3), gradients=True),
 ]
 SURROUNDED = [case for case in CHECKED if isinstance(case, Sliced | InPlace | Rounding)]
 PEERS = list(dict.fromkeys(dataclasses.replace(case, shape=(9, 256)) for case in TIMED))

@@ -44,8 +44,8 @@ def run(program: PairProgram, place: Place, *operands: Array) -> list[Array]:
     kernel = build(layout, [x.dtype for x in operands], host.target())
     types = [(x.shape, x.dtype) for x in kernel.results]
     arrays = calls.call("jax_ops_rows", operands, types, kernel=kernel.content)
-    chunks = (layout.axis,) if layout.in_chunks and layout.grid[-1] > 1 else ()
-    return [over_columns(r, place, x, chunks) for r, x in zip(program.results, arrays, strict=True)]
+    results = zip(program.results, arrays, strict=True)
+    return [over_columns(result, place, x, layout.chunked) for result, x in results]
 
 
 def _listing(layout: Layout) -> str:

@@ -66,6 +66,11 @@ class Layout:
         runs = -(-(self.frame[self.axis] // self.lanes) // self.run)
         return [*(self.frame[axis] for axis in self.outer), tiles, runs]
 
+    @property
+    def chunked(self) -> tuple[int, ...]:
+        """The axes of the results that XLA has still to reduce."""
+        return (self.axis,) if self.in_chunks and self.grid[-1] > 1 else ()
+
     def result_shape(self, number: int) -> Shape:
         shape = list(self.program.results[number].shape(self.frame))
         shape[self.axis] = self.grid[-1] if self.in_chunks else shape[self.axis]
