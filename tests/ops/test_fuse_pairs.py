@@ -128,11 +128,12 @@ def test_small_whole_numbers_are_exact_in_any_dtype(rng, dtype):
 
 @pytest.mark.parametrize("name", ["sum", "maximum", "logsumexp", "argmin", "chamfer"])
 @pytest.mark.sampled
-def test_nan_and_infinity_go_where_they_do_under_jit(name):
+def test_nan_and_infinity_go_where_they_do_in_numpy(name):
     x, y, w = clouds(*SIZES)
     x[3, 1], x[7, 0], w[5] = np.nan, np.inf, -np.inf if name == "logsumexp" else 1
     function = (FORMULAS | INDICES)[name]
-    assert_near(ops.fuse(function)(x, y, w), jax.jit(function)(x, y, w))
+    with np.errstate(all="ignore"):
+        assert_near(ops.fuse(function)(x, y, w), function(x, y, w))
 
 
 def test_ties_go_to_the_first_neighbour_and_share_a_gradient():

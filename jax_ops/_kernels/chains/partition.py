@@ -42,9 +42,10 @@ def regions(
     foreign: Collection[Step],
     final: Collection[Step],
     may_repeat: Callable[[Step], bool] = inexact.all_agree,
+    apart: bool = False,
 ) -> Iterator[Region]:
     """Regions in an order that can be run. No `foreign` step is in a chain, and no chain uses the
-    results of its own `final` steps.
+    results of its own `final` steps. Chains that share only an input are one, unless `apart`.
 
     A step's *stage* counts the steps of these two kinds before it. A chain's step moves on to the
     first stage that needs it, so that it shares a kernel with its users. Later stages repeat
@@ -87,7 +88,7 @@ def regions(
         chained = [step for step in chained if step.results[0] not in scalars]
         ends = [x for s in chained if homes[s] == stage for x in s.results if x in stored]
         positions = {x: i for i, step in enumerate(chained) for x in step.results}
-        for related in _related(chained, ends, origins):
+        for related in _related(chained, ends, origins, apart):
             own = making(chained, positions, related)
             repeated = frozenset(step for step in own if homes[step] != stage)
             yield Region(
@@ -135,7 +136,7 @@ def _origins(
 
 
 def _related(
-    steps: Sequence[Step], ends: Sequence[Value], origins: dict[Value, set[Value]]
+    steps: Sequence[Step], ends: Sequence[Value], origins: dict[Value, set[Value]], apart: bool
 ) -> list[list[Value]]:
     """`ends` in sets that share work or a large input. A gain or a learning rate relates none."""
     made, is_end = {x for step in steps for x in step.results}, set(ends).__contains__
@@ -153,7 +154,7 @@ def _related(
         if first in origins and not any(map(is_end, step.results)):
             continue
         for value in (*step.results, *used):
-            if value in made or 1 < value.size >= first.size:
+            if value in made or (not apart and 1 < value.size >= first.size):
                 parents[root(value)] = root(first)
     sets: dict[Value, list[Value]] = defaultdict(list)
     for value in ends:

@@ -42,7 +42,8 @@ class Cutter:
         foreign |= self.judge.fusions.folded
         final, apart = {*self._hoisted(), *cuts.between_stencils(steps)}, list[Obstacle]()
         while True:
-            pieces = self._pieces(Region(list(steps), list(outputs), False), foreign, final)
+            regions = self._regions(Region(list(steps), list(outputs), False), foreign, final)
+            pieces = self._pieces(regions, final)
             if twice := self._in_two_places(pieces, numbers):
                 repeated = twice.intersection(s for p in pieces for s in p.region.repeated)
                 if not repeated <= self._once:
@@ -113,12 +114,16 @@ class Cutter:
         whole = self.judge.site.tuned and all(map(self.outline.fits_chain, self.code.steps))
         return self.judge.insists or whole
 
-    def _pieces(self, whole: Region, foreign: set[Step], final: set[Step]) -> list[Piece]:
+    def _regions(
+        self, whole: Region, foreign: set[Step], final: set[Step], apart: bool = False
+    ) -> list[Region]:
         def may_repeat(step: Step) -> bool:
             return step not in self._once and self._may_repeat(step)
 
-        found = partition.regions(whole.steps, whole.outputs, foreign, final, may_repeat)
-        regions = [region.within(whole) for region in found if region.steps]
+        found = partition.regions(whole.steps, whole.outputs, foreign, final, may_repeat, apart)
+        return [region.within(whole) for region in found if region.steps]
+
+    def _pieces(self, regions: Sequence[Region], final: set[Step]) -> list[Piece]:
         insists = self.insists
         # The regions with the most work are first to draw on the allowance.
         chains = [(i, region) for i, region in enumerate(regions) if region.is_chain]
@@ -137,9 +142,12 @@ class Cutter:
         whole = Piece(region, verdict.kernel, verdict.gain, verdict.obstacles)
         ending = next(filter(None, (set(ends) - final for ends in verdict.ends)), set[Step]())
         barred = set() if ending else set(verdict.culprits)
-        if not (ending or barred):
-            return [whole]
-        parts = self._pieces(region, barred, final | ending)
+        regions = self._regions(region, set(), final, True) if verdict.apart and not ending else []
+        if sum(own.is_chain for own in regions) < 2:
+            if not (ending or barred):
+                return [whole]
+            regions = self._regions(region, barred, final | ending)
+        parts = self._pieces(regions, final | ending)
         if not any(part.kernel for part in parts):
             return [whole]
         if whole.kernel:

@@ -48,7 +48,7 @@ class Verdict(NamedTuple):
     """A region's `kernel` and the time that it saves, or else the `obstacles`.
 
     It might do better if XLA ran the `culprits`, or if kernels ended at some `ends`. The first
-    of those that are new are tried.
+    of those that are new are tried. Before the culprits, so are its chains `apart`.
     """
 
     kernel: Kernel | None = None
@@ -56,6 +56,7 @@ class Verdict(NamedTuple):
     obstacles: Sequence[Obstacle] = ()
     culprits: Sequence[Step] = ()
     ends: Sequence[Sequence[Step]] = ()
+    apart: bool = False
 
 
 class Judge:
@@ -157,7 +158,7 @@ class Judge:
         culprits = [steps[i] for _, i in refusal.reasons if i is not None]
         reductions = [step for step in culprits if step.reduces]
         if refusal.error is Unrelated:
-            return Verdict(None, 0, obstacles, culprits, [[*cuts.totals(steps), *reductions]])
+            return Verdict(None, 0, obstacles, culprits, [[*cuts.totals(steps), *reductions]], True)
         turns = list(cuts.turns(steps)) if reductions else []
         return Verdict(None, 0, obstacles, culprits, [turns, reductions])
 

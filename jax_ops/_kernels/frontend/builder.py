@@ -92,11 +92,16 @@ class Builder:
         ):
             direct = {}
 
+        longer, in_place = {}, {}
+        for i, axis in direct.items():
+            merged = axis.length // value.shape[i]  # the length of the later axes that it took in
+            longer[axis] = merged * array.shape[i]
+            in_place[stored.position(axis)] = slice(merged * window[i].start, merged * window[i].stop)
+
         def operand(get: Callable[[Value], Any]) -> Array:
             x = viewed(View(0, {i: slices[i] for i in slices if i not in direct}), [get(array)])
-            return stored.to_common(x, {axis: array.shape[i] for i, axis in direct.items()})
+            return stored.to_common(x, longer)
 
-        in_place = {stored.position(axis): slices[i] for i, axis in direct.items()}
         cuts = part_slices(stored.counts, self.storage.ndim - 1)
         for at, cut in zip(_each(stored.parts), cuts, strict=True):
             part = self.parts[self._key(value, at)] = Value(value.dtype)

@@ -21,6 +21,8 @@ from jax_ops._kernels.ir.steps import JobStep, Step, Value, inputs_of
 _MOST_GROUPED_ELEMENTS = 2**17
 # So many rows must share a value for it to be hoisted.
 _FEWEST_SHARING_ROWS = 4
+# A shorter one, such as an image's colours, takes in the axis before it if both are reduced alike.
+_SHORTEST_ROW = 16
 
 
 class Obstacle(NamedTuple):
@@ -201,8 +203,14 @@ def find_frame(
         if chosen := next(itertools.islice(others, strided, None), None):
             return chosen
         raise Inexpressible(NO_SUCH_ROW)
+    first = list(orders[0])
+    while first and first[-1].length < _SHORTEST_ROW and not (orders[1:] or axes.moves):
+        if (row := merge_reduced(axes, steps, values, first[-2:])) == first[-2:]:
+            break
+        first[-2:] = row
     frames = [
-        Frame(steps, axes, parts, list(order) or [Axis(1)], separable, given) for order in orders
+        Frame(steps, axes, parts, list(order) or [Axis(1)], separable, given)
+        for order in (first, *orders[1:])
     ]
     best = next((frame for frame in frames if not frame.obstacles), frames[0])
     refuse(best.obstacles)
