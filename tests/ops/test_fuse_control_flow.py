@@ -105,17 +105,18 @@ def test_forward_mode_stores_nothing_for_each_round():
 @pytest.mark.parametrize("whole", [True, False], ids=["seen", "the user's own"])
 def test_what_is_invariant_is_computed_before_the_loop(whole):
     def step(g, x):
-        return -jax.nn.logsumexp(g - ((x[:, None] - x[::-1]) ** 2).sum(-1), 1)
+        return -jax.nn.logsumexp(g - (x**2).sum(-1), 1)
 
     def solve(x):
         own = step if whole else ops.fuse(step)
         return lax.fori_loop(0, 9, lambda _, g: own(g, x), jnp.zeros(len(x)))
 
-    text = (ops.fuse if whole else jax.jit)(solve).lower(np.ones((256, 3), f32)).compile().as_text()
+    x = np.ones((256, 256, 3), f32)
+    text = (ops.fuse if whole else jax.jit)(solve).lower(x).compile().as_text()
     (body,) = (
         part for part in text.split("\n}\n") if "jax_ops_rows" in part and "ENTRY" not in part
     )
-    assert "f32[256,3]" not in "".join(line for line in body.splitlines() if "custom-call" in line)
+    assert ",3]" not in "".join(line for line in body.splitlines() if "custom-call" in line)
 
 
 def test_a_value_that_a_loop_shares_with_its_caller_is_rounded_alike(rng, kernels_at_any_cost):

@@ -137,7 +137,7 @@ def test_nan_and_infinity_go_where_they_do_in_numpy(name):
 
 
 def test_ties_go_to_the_first_neighbour_and_share_a_gradient():
-    x, y, w = clouds(*SIZES)
+    x, y, _ = clouds(*SIZES)
     y[100:] = y[:90]
     assert ops.fuse(lambda x, y: squares(x, y).argmin(1))(x, y).max() < 100
     gradient = ops.fuse(jax.grad(lambda y: squares(x, y).min(1).sum()))(y)
@@ -167,7 +167,9 @@ def test_under_vmap(axes, way):
     def batch(x, axis):
         return x if axis is None else np.stack([x, x[::-1], 0.9 * x], axis)
 
-    fused, plain = (jax.vmap(WAYS[way](wrap, FORMULAS["logsumexp"]), axes) for wrap in (ops.fuse, jax.jit))
+    fused, plain = (
+        jax.vmap(WAYS[way](wrap, FORMULAS["logsumexp"]), axes) for wrap in (ops.fuse, jax.jit)
+    )
     arrays = list(map(batch, clouds(*SIZES), axes))
     assert_near(fused(*arrays), in_float64(plain, *arrays))
     many = map(batch, clouds(20_000, 20_000), axes)
@@ -223,6 +225,7 @@ def test_an_export_holds_no_kernel_and_finds_its_own_minima(implementation):
 
 def test_tuning_does_not_part_kernels_that_must_agree():
     arrays = clouds(*SIZES)
-    plan = ops.plan(ops.fuse(pairs.gradients(pairs.chamfer)), *arrays, autotune=True)
-    assert "over all pairs" in str(plan) and "step by step" not in str(plan)
+    function = ops.fuse(pairs.gradients(pairs.chamfer))
+    plan, usual = (ops.plan(function, *arrays, autotune=tunes) for tunes in (True, False))
+    assert plan.explain().count("pair program") == usual.explain().count("pair program") > 1
     assert_near(plan(*arrays), in_float64(pairs.gradients(pairs.chamfer), *arrays))

@@ -48,9 +48,9 @@ class Crossings:
         self.maps: set[Value] = set()
         self.thresholds = False
         self._code, self._outline, self._nested = code, outline, nested
-        own = (s for s in code.steps if is_holder(s) and may_change(s))
+        found = (s for s in code.steps if is_holder(s) and may_change(s))
         self._bodies = {
-            s: holders.bodies_of(s, outline) for s in own if any(map(is_large, s.values))
+            s: holders.bodies_of(s, outline) for s in found if any(map(is_large, s.values))
         }
         self._users: dict[Value, set[Step | None]] = defaultdict(set)
         for user in (*code.steps, None) if self._bodies else ():
@@ -121,7 +121,7 @@ class Crossings:
             gains = is_handed_on or step.name != "cond" or bytes_of(result) >= HUGE_BYTES
             if not (movable and has_pairs and gains):
                 continue
-            found = []
+            found = list[Value]()
             for body, own, x in zip(bodies, inner, made, strict=True):
                 formula, outside = own.formula([x]), {y: whole for whole, y in body.last.items()}
                 for leaf in body.varying(formula):

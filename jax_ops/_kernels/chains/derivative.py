@@ -56,9 +56,9 @@ def split(
 
     stored, transients = {x for step in steps for x in step.results}, Transients(outline, steps)
     if is_derivative or transients.pairs:
-        given = _between_chains(outline, steps, [*results, token]) if is_derivative else stored
+        kept = _between_chains(outline, steps, [*results, token]) if is_derivative else stored
         stored = saving.saved(
-            outline, live_steps(steps, residuals), later, linear, given, transients
+            outline, live_steps(steps, residuals), later, linear, kept, transients
         )
     backward = live_steps([*steps, *later], linear, stored)
     needed = {*linear, *(x for step in backward for x in step.operands)}

@@ -99,6 +99,13 @@ class Kernel:
         return [] if self.refusal else [p for p in alike if self._layout.may_overwrite(*p)]
 
     @functools.cached_property
+    def leaves_a_reduction(self) -> bool:
+        """Whether XLA reduces an array beside it that is about as large as its operands."""
+        code, call = self.alone
+        reduced = (s.operands[0].size for s in code.steps if s.reduces and s is not call)
+        return 2 * max(reduced, default=0) > max(x.size for x in call.operands)
+
+    @functools.cached_property
     def inexact_in_xla(self) -> set[str]:
         """The names of such steps before and after the job."""
         code, call = self.alone
@@ -184,7 +191,7 @@ def _run(
 
 @contextlib.contextmanager
 def one_sharding() -> Iterator[None]:
-    """On an explicit mesh `(x + 1, y + 1)` takes any two shardings, and one job over both does not."""
+    """On an explicit mesh `(x + 1, y + 1)` takes any two shardings, and one job does not."""
     try:
         yield
     except Exception as error:

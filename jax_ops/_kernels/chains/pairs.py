@@ -5,7 +5,6 @@ roots whose formulas share an inexact step, a *cloud*, get kernels together or n
 """
 
 import functools
-import math
 from collections import defaultdict
 from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass

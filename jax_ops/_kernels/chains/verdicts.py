@@ -113,7 +113,9 @@ class Judge:
         if not insists and found.time > limit:
             obstacle = no_gain(work, xla, found.time + around)
             return Verdict(None, 0, [obstacle], slow, () if slow else [cuts.inner(region.steps)])
-        return Verdict(found, xla - around - (0 if insists else found.time), (), slow)
+        ends = [[*cuts.totals(region.steps)]] if found.leaves_a_reduction and not insists else []
+        gain = xla - around - (0 if insists else found.time)
+        return Verdict(found, gain, (), slow, ends, bool(ends))
 
     def _around(self, region: Region) -> float:
         """The call, and storing the values at the region's edge that XLA alone would not."""

@@ -96,7 +96,9 @@ class Builder:
         for i, axis in direct.items():
             merged = axis.length // value.shape[i]  # the length of the later axes that it took in
             longer[axis] = merged * array.shape[i]
-            in_place[stored.position(axis)] = slice(merged * window[i].start, merged * window[i].stop)
+            in_place[stored.position(axis)] = slice(
+                merged * window[i].start, merged * window[i].stop
+            )
 
         def operand(get: Callable[[Value], Any]) -> Array:
             x = viewed(View(0, {i: slices[i] for i in slices if i not in direct}), [get(array)])

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Literal
+from typing import ClassVar, Literal
 
 import jax.numpy as jnp
 from jax import Array
@@ -101,7 +101,7 @@ class Fusion:
     composite = True
     counts_positions = False
     ignores_repeats = False
-    kernels = (
+    kernels: ClassVar[tuple[Kernel, ...]] = (
         Kernel("native", "native, one generated kernel", _natively, _native_refusal),
         Kernel("pallas", "pallas, one kernel", _with_pallas, _pallas_refusal, untimed),
         # What a back end that was asked for by name does with the chains that its kernel refuses.

@@ -106,8 +106,8 @@ class Unrolling:
             for at in self._each(result.axes):
                 outputs.append(part(x, at))
                 if result.reducer:
-                    own, total = (outputs.pop(),), Value(x.dtype)
-                    steps.append(Step(result.reducer.primitive, {}, own, (total,), None))
+                    term, total = outputs.pop(), Value(x.dtype)
+                    steps.append(Step(result.reducer.primitive, {}, (term,), (total,), None))
                     outputs.append(total)
         counts = (self.shape(result.shape(self.frame))[0] for result in pairs.results)
         results = (

@@ -1,4 +1,4 @@
-"""The values of a pair program at one position, each made outside all loops that it is the same in."""
+"""The values of a pair program at one position, each made outside the loops that it ignores."""
 
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence

@@ -30,8 +30,8 @@ class Layout:
     """A vector holds so many `lanes`, which are neighbours along one `axis`: a *block*.
 
     A unit of work is a block at one position along the `outer` axes. It takes the `tiled` axis a
-    tile at a time, and loops over any other axes inside that. If the lanes lie along the swept axis,
-    a unit is a chunk of blocks. If nothing is swept, it has only one tile.
+    tile at a time, and loops over any other axes inside that. If the lanes lie along the swept
+    axis, a unit is a chunk of blocks. If nothing is swept, it has only one tile.
     """
 
     program: PairProgram
@@ -108,7 +108,7 @@ class Layout:
 
     @functools.cached_property
     def slots(self) -> tuple[dict[object, int], int]:
-        """The offsets of the packed inputs and of each output's partial sums and totals, and the end."""
+        """The offsets of packed inputs and of each output's partial sums and total, and the end."""
         sizes: dict[object, int] = {
             x: math.prod(self.held(axes)) * x.dtype.itemsize for x, axes in self.packed.items()
         }
@@ -129,8 +129,8 @@ class Layout:
         """In the nanoseconds of `passes/costs.py`."""
         program, time = self.program, 0.0
         for step in program.steps:
-            axes = program.varies[step.result] | ({along(step)} if step.reduces else set())
-            time += self._count(axes) * costs.for_each_element(step).kernel
+            own = program.varies[step.result] | ({along(step)} if step.reduces else set())
+            time += self._count(own) * costs.for_each_element(step).kernel
         copies = volume(self.frame, self.outer) * self.blocks * self.lanes
         for axes in self.packed.values():
             repeats = 1 if self.tiled in axes else self.grid[-2]

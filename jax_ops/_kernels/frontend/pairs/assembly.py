@@ -67,7 +67,7 @@ def _positions(index: Index, variables: Sequence[Variable]) -> Array:
 def _taken(x: Array, at: Sequence[Index], variables: Sequence[Variable]) -> Array:
     """`x[at]`, with an axis for each variable. Nothing depends on a position outside the array."""
     terms, ends = [term for index in at for term in index.terms], [index.ends for index in at]
-    is_within = all(0 <= low and high < n for (low, high), n in zip(ends, x.shape, strict=True))
+    is_within = all(low >= 0 and high < n for (low, high), n in zip(ends, x.shape, strict=True))
     if is_within and len(terms) == len(at) == len(variables) and all(n > 0 for _, n in terms):
         starts, stops = [low for low, _ in ends], [high + 1 for _, high in ends]
         is_all = tuple(variable.length for variable in variables) == x.shape
@@ -142,7 +142,7 @@ class Assembly:
 
     def prepare(self, arrays: dict[Value, Array]) -> list[Array]:
         """The program's operands, from the `inputs`."""
-        return [x.make(x.array and arrays[x.array], self.variables) for x in self.operands]
+        return [x.make(arrays[x.array] if x.array else None, self.variables) for x in self.operands]
 
     def finish(self, results: Sequence[Array]) -> list[Array]:
         """The roots, from the program's results."""

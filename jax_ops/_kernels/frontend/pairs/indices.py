@@ -113,11 +113,11 @@ def before(step: Step, operand: Value, at: Indices) -> Indices:
 
 
 class Source(NamedTuple):
-    """An operand, and a position in it. It holds from the `first` of some `index` on."""
+    """An operand, and a position in it. It holds from the `first` `along` an axis on."""
 
     operand: Value
     at: Indices
-    index: Index = Index()
+    along: Index = Index()
     first: int = 0
 
 

@@ -186,7 +186,7 @@ class Reader:
             return self._padded(step, at) if step.name == "pad" else self._moved(step, value, at)
         operands = []
         for x in step.operands:
-            operands.append(self._at(x, indices.before(step, x, at)))  # noqa: PERF401
+            operands.append(self._at(x, indices.before(step, x, at)))
         return self._emit(step, self._in_order(step, operands), value.dtype)
 
     def _in_order(self, step: Step, operands: list[Value]) -> list[Value]:
@@ -215,7 +215,7 @@ class Reader:
         return x if x.dtype == dtype else self._apply(lambda x: x.astype(dtype), step, x)
 
     def _reduced(self, step: Step, fixed: dict[int, Index]) -> Value:
-        """A reduction along its axes that are not `fixed`, in a dtype that can be summed further."""
+        """A reduction along the axes that are not `fixed`, in a dtype for summing further."""
         (x,), reducer = step.operands, step.reducer
         dtype = accumulating_dtype(step.result.dtype)
         inner = [axis for axis in step.reduced_axes if axis not in fixed]
@@ -239,8 +239,7 @@ class Reader:
         found = self._at(first.operand, first.at)
         for operand, own, index, start in others:
             position = self._load(None, (index.scaled(1, -start),))
-            cases = self._at(operand, own), found
-            found = self._apply(lambda n, *cases: jnp.where(n >= 0, *cases), step, position, *cases)
+            found = self._apply(_if_reached, step, position, self._at(operand, own), found)
         return found
 
     def _padded(self, step: Step, at: Indices) -> Value:
@@ -252,6 +251,10 @@ class Reader:
             within = functools.partial(_if_within, length)
             found = self._apply(within, step, self._load(None, (index,)), found, filling)
         return found
+
+
+def _if_reached(position: Array, x: Array, earlier: Array) -> Array:
+    return jnp.where(position >= 0, x, earlier)
 
 
 def _if_within(length: int, position: Array, x: Array, filling: Array) -> Array:

@@ -171,7 +171,8 @@ class Survey:
             return
         counts = {x: _carried(self.pairs[x].points, runs[x], shape) for x in paired}
         points = tuple(map(max, zip(*counts.values(), strict=True)))
-        base, peak = (max(self.pairs[x][field] for x in paired) for field in (1, 2))
+        base = max(self.pairs[x].base for x in paired)
+        peak = max(self.pairs[x].peak for x in paired)
         # Features of one set of points that meet another set are a stored array to those pairs.
         crossing = _crossing(list(spans.values()), shape)
         shortest = min((shape[axis] for axis in crossing), default=0)
