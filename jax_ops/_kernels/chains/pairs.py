@@ -5,6 +5,7 @@ roots whose formulas share an inexact step, a *cloud*, get kernels together or n
 """
 
 import functools
+import math
 from collections import defaultdict
 from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -38,6 +39,8 @@ from jax_ops._kernels.passes import costs
 
 # To start a kernel, and the small loops of XLA around it.
 _LAUNCH = 5000.0
+# A cloud of so few kernels, and whose arrays could be stored, may be left to the chains.
+_MOST_ROUNDS, _SMALL_BYTES = 3, 2**24
 _TUNED_APART = "kernels over all pairs that must agree, and would be tuned one by one"
 
 
@@ -91,7 +94,11 @@ def with_kernels(
         region = Region(steps, cloud.roots, True)
         try:
             own = list(_calls(cloud, survey, stages, judge, roles[steps[-1]]))
-            _judge(own, region, judge, any(step in required for step in steps))
+            insists = any(step in required for step in steps)
+            if (time := _judge(own, region, judge, insists)) and time > _as_chain(
+                code, own, region, judge
+            ):
+                continue
         except Inexpressible as error:
             obstacles = [o._replace(step=survey.origins.get(o.step, o.step)) for o in error.args]
             pieces.append(Piece(Region([], [], False), obstacles=obstacles))
@@ -180,13 +187,13 @@ def _backend(judge: Judge) -> Backend | None:
     return judge.implementation or ("native" if is_cpu else None)
 
 
-def _judge(calls: Sequence[_Call], region: Region, judge: Judge, insists: bool) -> None:
-    """Raise `Inexpressible` unless a cloud should have these kernels."""
+def _judge(calls: Sequence[_Call], region: Region, judge: Judge, insists: bool) -> float:
+    """The time of a cloud's kernels, or 0 if it is no matter. Or raise `Inexpressible`."""
     last, fusions = region.steps[-1], judge.fusions
     reasons = "\n".join(filter(None, _refusals(calls, judge, insists))).splitlines()
     refuse(Obstacle(why, last) for why in dict.fromkeys(reasons))
     if insists or judge.insists or _backend(judge) != "native":
-        return
+        return 0
     made = (x for step in region.steps for x in step.results)
     stored = max((bytes_of(x) for x in made if x in fusions.stored), default=0)
     edge = {fusions.owner(x) for call in calls for x in (*call.inputs, *call.roots)}
@@ -197,6 +204,26 @@ def _judge(calls: Sequence[_Call], region: Region, judge: Judge, insists: bool) 
     if xla < MARGIN * own and not saves_memory:
         raise Inexpressible(no_gain(region.steps, xla, own))
     judge.allowance.admit_pairs([call.kernel.job.program for call in calls], last)
+    return own
+
+
+def _as_chain(code: Code, calls: Sequence[_Call], region: Region, judge: Judge) -> float:
+    """The time of a small cloud as one row kernel, which keeps what ours would compute again."""
+    largest = max(bytes_of(x) for step in region.steps for x in step.results)
+    if not 1 < len(calls) <= _MOST_ROUNDS or largest > _SMALL_BYTES:
+        return math.inf
+    own, steps, made = set(region.steps), list[Step](), set[Value]()
+    for step in live_steps(code.steps, region.outputs):
+        if step in own or not made.isdisjoint(step.operands):
+            steps.append(step)
+            made.update(step.results)
+    others = set(code.steps).difference(steps)
+    used = {*code.outputs, *(x for step in others for x in step.operands)}
+    outputs = [x for step in steps for x in step.results if x in used]
+    if not own.issubset(steps):
+        return math.inf
+    kernel = judge.verdict(Region(steps, outputs, True), calls[0].kernel.job.role, False).kernel
+    return kernel.time + _LAUNCH if kernel else math.inf
 
 
 def _spliced(code: Code, survey: Survey, calls: Sequence[_Call], replaced: set[Step]) -> Code:
