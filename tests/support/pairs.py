@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.scipy.sparse.linalg import cg
 from jax.scipy.special import logsumexp
 
 
@@ -172,6 +173,12 @@ def dynamics(x, y, w):
     return _rounds(lambda y: y + gravity(x, y, w) / (20 * len(y)), y)
 
 
+def regression(x, y, w):
+    kernel = gaussian(y, y)
+    weights, _ = cg(lambda v: kernel @ v / len(y) + v, w, maxiter=6, tol=0)
+    return gaussian(x, y) @ weights
+
+
 def unrolled(x, y, w):
     cost = squares(x, y)
     return _sinkhorn(cost, _sinkhorn(cost, w))
@@ -186,7 +193,17 @@ def until_it_settles(x, y, w):
 
 LOOPS = {
     function.__name__: function
-    for function in (online, stored, checkpointed, nested, branches, scaling, dynamics, unrolled)
+    for function in (
+        online,
+        stored,
+        checkpointed,
+        nested,
+        branches,
+        scaling,
+        dynamics,
+        regression,
+        unrolled,
+    )
 }
 
 

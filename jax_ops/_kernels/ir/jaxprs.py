@@ -16,6 +16,7 @@ from jax_ops._kernels.ir.rewrite import Code
 from jax_ops._kernels.ir.steps import JobStep, Step, Value, instead_of, live_steps, value_of
 
 FUSED_CALL, HI_CALL = "jax_ops_fused_call", "call_hi_primitive"
+_SOLVE = "custom_linear_solve"
 # Primitives that mean nothing but a call once gradients are out of the picture, and the parameter
 # that holds the jaxpr.
 CALLS = {
@@ -35,7 +36,16 @@ BODIES = {
 def _is_call(step: Step) -> bool:
     if step.name == HI_CALL:  # its values may be of types that only it can take apart
         return all(isinstance(x.aval, jax.core.ShapedArray) for x in step.values)
-    return step.name in CALLS
+    return step.name in CALLS or step.name == _SOLVE
+
+
+def _called(step: Step) -> tuple[Any, Sequence[Value]]:
+    """What a call runs, and on which operands. A linear solve has more, for its derivatives."""
+    if step.name != _SOLVE:
+        return body_of(step.equation), step.operands
+    counts = step.params["const_lengths"]
+    own = step.operands[counts.matvec + counts.vecmat :][: counts.solve]
+    return step.params["jaxprs"].solve, (*own, *step.operands[sum(counts) :])
 
 
 def body_of(call: Any) -> Any:
@@ -96,7 +106,7 @@ def flatten(
             step = Step(*fields, equation=equation)
         if _is_call(step) and opens(step):
             own = None if step.name == FUSED_CALL else stack
-            inner, results = flatten(body_of(equation), operands, own, opens)
+            inner, results = flatten(*_called(step), own, opens)
             steps += inner
         else:
             steps.append(step)
@@ -130,7 +140,7 @@ def opened(step: Step, opens: Callable[[Step], bool]) -> list[Step]:
     """The steps inside a call that it `opens`, or else the step alone."""
     if step.acts or not (_is_call(step) and opens(step)):
         return [step]
-    return instead_of(step, *flatten(body_of(step.equation), step.operands, step.source, opens))
+    return instead_of(step, *flatten(*_called(step), step.source, opens))
 
 
 def run(steps: Sequence[Step], arrays: dict[Value, Any], outputs: Sequence[Value]) -> list[Any]:
