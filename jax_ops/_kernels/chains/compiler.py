@@ -162,7 +162,9 @@ def compiled(jaxpr: Any, own: Compiler | None, site: Site, wrap: Wrap) -> Any:
     readings, compares = next(iter(compilers)).readings, any(c.thresholds for c in compilers)
     required = set(thresholds.sources(code.steps) if compares else ())
     judge = verdicts.Judge(code, boundary, site, implementation, readings)
-    paired = _paired(code, owners, outline, judge, required, FEWEST_ELEMENTS)
+    # The GPU's row kernel has no strided rows, and would refuse many small formulas.
+    is_pallas = implementation == "pallas"
+    paired = _paired(code, owners, outline, judge, required, 0 if is_pallas else FEWEST_ELEMENTS)
     pieces, obstacles = list[Piece](), list[Obstacle]()
     if own and implementation and not paired.has_kernels:
         try:
@@ -173,7 +175,7 @@ def compiled(jaxpr: Any, own: Compiler | None, site: Site, wrap: Wrap) -> Any:
     if paired.has_kernels:
         code = paired.code
         judge = verdicts.Judge(code, boundary, site, implementation, readings)
-        pieces = [Piece(Region([*code.steps], [*code.outputs], False))] if implementation else []
+        pieces = [Piece(Region([*code.steps], [*code.outputs], False))] if is_pallas else []
     if not pieces:
         roles = {step: c.role for step, c in owners.items() if step.equation not in c.pinned}
         pieces = Cutter(code, outline, judge, roles, required).cut()

@@ -30,7 +30,7 @@ _ARITHMETIC = {
     **{"max.NaN": np.maximum, "min.NaN": np.minimum, "cvta.to.global": np.copy},
     **{"mul": np.multiply, "mul.lo": np.multiply, "mad.lo": lambda a, b, c: a * b + c},
     **{"div": np.divide, "div.full": np.divide, "rcp.approx": np.reciprocal},
-    **{"ex2.approx": np.exp2, "rsqrt.approx": lambda a: 1 / np.sqrt(a)},
+    **{"ex2.approx": np.exp2, "sqrt.approx": np.sqrt, "rsqrt.approx": lambda a: 1 / np.sqrt(a)},
     **{"fma": _fma, "fma.rm": lambda *operands: _fma(*operands, down=True)},
     "copysign": lambda sign, size: np.copysign(size, sign),
     "bfe": lambda a, first, n: a << (8 * a.itemsize - first - n) >> (8 * a.itemsize - n),
