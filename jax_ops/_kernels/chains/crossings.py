@@ -56,13 +56,13 @@ class Crossings:
         for user in (*code.steps, None) if self._bodies else ():
             for x in user.operands if user else code.outputs:
                 self._users[x].add(user)
-        self._changed, self._lifted = set[Step](), set[Value]()
+        self._changed, self._lifted, self._inner_maps = set[Step](), set[Value](), set[Value]()
         self._outer: Transients | None = None
         self._foreign = {step for step in code.steps if self._bodies and not may_change(step)}
         for step, bodies in self._bodies.items():
             after = list(self._uncarried(step, bodies[0])) if step.name == "scan" else []
             inner = [self._entered(step, body) for body in bodies]
-            has_pairs = any(own.pairs or own.maps for own in inner)
+            has_pairs = any(own.pairs or own.maps or (nested and own.values) for own in inner)
             if has_pairs and step.name == "scan":
                 after += _sums_after(step, bodies[0], outline)
                 own = Transients(outline, bodies[0].code.steps, inner[0].maps)
@@ -102,7 +102,9 @@ class Crossings:
         body.drop_copies()
         deeper = Crossings(body.code, self._outline, lambda _: True, nested=True)
         body.steps = deeper.of(body.steps)
-        inner = Transients(self._outline, body.code.steps, deeper.maps)
+        self._inner_maps |= deeper.maps
+        maps = self._inner_maps.intersection(x for part in body.steps for x in part.results)
+        inner = Transients(self._outline, body.code.steps, maps)
         self.thresholds |= deeper.thresholds
         if not outer.pairs.isdisjoint(sunk) and (inner.sums or deeper.steps):
             self._changed.add(step)
@@ -113,13 +115,12 @@ class Crossings:
         for result in list(bodies[0].last):
             made = [body.last[result] for body in bodies]
             movable = all(own.may_move(x) for own, x in zip(inner, made, strict=True))
-            has_pairs = any(x in own.pairs for own, x in zip(inner, made, strict=True))
             is_handed_on = all(
                 u in self._bodies if u else self._nested for u in self._users[result]
             )
             # After the branches, the formulas of all of them would run.
             gains = is_handed_on or step.name != "cond" or bytes_of(result) >= HUGE_BYTES
-            if not (movable and has_pairs and gains):
+            if not (movable and gains):
                 continue
             found = list[Value]()
             for body, own, x in zip(bodies, inner, made, strict=True):
