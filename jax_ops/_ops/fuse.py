@@ -49,11 +49,12 @@ def fuse(
 
     Args:
         fn: A chain may use element-wise operators (ours or `jnp`'s), reductions, `arange`, slices,
-            joins, one picked element of each row, and the quantisation operators.
+            joins, one picked element of each row, and the quantisation operators. A reduction of
+            `x[:, None]` against `y[None]` gets kernels that store no matrix.
             For a module with weights, the result is a pytree that holds it.
         implementation: With None any function works: the chains that would gain get kernels, and
-            printing a `plan` shows what ran. "native" or "pallas" makes one kernel, or raises and
-            names what it cannot express. "xla" is `jax.jit`.
+            printing a `plan` shows what ran. "native" or "pallas" makes one kernel, or those for
+            all pairs, or raises and names what it cannot express. "xla" is `jax.jit`.
         static_argnums: As in `jax.jit`.
         static_argnames: As in `jax.jit`.
         donate_argnums: As in `jax.jit`. A module's weights are not counted, and never donated.
