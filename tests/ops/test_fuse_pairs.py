@@ -63,11 +63,21 @@ def test_gradients(name, way):
     [
         pytest.param(name, marks=() if name == "coulomb" else pytest.mark.slow)
         for name in FORMULAS | LOOPS
+        if name != "network"
     ],
 )
 def test_second_derivatives(name, way):
     check((FORMULAS | LOOPS)[name], way)
     assert workspace((FORMULAS | LOOPS)[name], way) < 128 * MIB
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("way", SECOND_ORDER)
+def test_second_derivatives_of_a_network_grow_with_the_points(way):
+    """Each point has partial sums for all the weights."""
+    check(pairs.network, way)
+    half = workspace(pairs.network, way, pairs.types(50_000, 45_000))
+    assert workspace(pairs.network, way) < 2.1 * half
 
 
 def test_a_while_loop_does_not_store_its_costs():

@@ -97,6 +97,14 @@ def features(x, y, w):
     return jnp.tanh(jnp.exp(-((r[..., None] - w[:4]) ** 2)) @ y[:4]).mean(1)
 
 
+def network(x, y, w):
+    """A kernel that kept no layer would repeat the first for each path through the others."""
+    hidden = jnp.tanh((x[:, None] - y) @ y[:8].T)
+    for layer in range(4):
+        hidden = jnp.tanh(hidden @ (jnp.sin(w[:8, None] * (layer + 3) + 9 * w[8:16]) / 2))
+    return hidden.mean(1)
+
+
 FORMULAS = {
     "sum": lambda x, y, w: (gaussian(x, y) * w).sum(1),
     "mean of columns": lambda x, y, w: gaussian(x, y).mean(0) * w,
@@ -119,7 +127,7 @@ FORMULAS = {
         function.__name__.replace("_", " "): function
         for function in (
             *(chamfer, gravity, coulomb, triangle, biot_savart, stokeslet, two_vmaps),
-            *(by_products, batches, mixture, mahalanobis, periodic, features),
+            *(by_products, batches, mixture, mahalanobis, periodic, features, network),
         )
     },
 }

@@ -22,8 +22,6 @@ from jax_ops._kernels.dispatch import routing
 from jax_ops._kernels.dispatch.job import PLATFORMS, Backend, untimed
 from jax_ops._kernels.frontend import reading
 from jax_ops._kernels.frontend.frame import Inexpressible, Obstacle, refuse
-from jax_ops._kernels.frontend.pairs.clouds import FEWEST_ELEMENTS
-from jax_ops._kernels.frontend.pairs.survey import Survey
 from jax_ops._kernels.ir import jaxprs, source
 from jax_ops._kernels.ir.rewrite import Code
 from jax_ops._kernels.ir.steps import Step, Value, live_steps
@@ -93,7 +91,7 @@ class Compiler:
             judge = verdicts.Judge(
                 code, Boundary({}, None), site, self.implementation, self.readings
             )
-            paired = _paired(code, owners, outline, judge, set(), 0)
+            paired = _paired(code, owners, outline, judge, set(), False, 0)
             rest = [step for step in paired.code.steps if step in owners]
             refuse(obstacle for piece in paired.pieces for obstacle in piece.obstacles)
             if not paired.has_kernels:
@@ -154,32 +152,36 @@ def compiled(jaxpr: Any, own: Compiler | None, site: Site, wrap: Wrap) -> Any:
         return None
     looped = Crossings(code, outline, owners.__contains__)
     for step, parts in looped.steps.items():
-        compiler = replace(owners[step], thresholds=owners[step].thresholds or looped.thresholds)
-        owners.update((part, compiler if _holders(part) else owners[step]) for part in parts)
+        owners.update(dict.fromkeys(parts, owners[step]))
     code = Code(live_steps(looped.of(code.steps), code.outputs), code.outputs)
     homes = {code.outputs[output]: inputs[home] for output, home in site.homes}
     boundary = Boundary(homes, inputs[: site.invariant] if site.scope == "loop" else None)
-    readings, compares = next(iter(compilers)).readings, any(c.thresholds for c in compilers)
+    readings = next(iter(compilers)).readings
+    compares = looped.thresholds or any(c.thresholds for c in compilers)
+    compares = compares or (
+        thresholds.may_recompute(jaxpr) and thresholds.are_handed_on(code.steps)
+    )
     required = set(thresholds.sources(code.steps) if compares else ())
     judge = verdicts.Judge(code, boundary, site, implementation, readings)
-    # The GPU's row kernel has no strided rows, and would refuse many small formulas.
-    is_pallas = implementation == "pallas"
-    paired = _paired(code, owners, outline, judge, required, 0 if is_pallas else FEWEST_ELEMENTS)
+    shared = _shared(code.steps, owners, outline)
+    with_pairs = functools.partial(_paired, code, owners, outline, judge, shared, compares)
+    paired = with_pairs(pairs.fewest_for(implementation))
     pieces, obstacles = list[Piece](), list[Obstacle]()
     if own and implementation and not paired.has_kernels:
         try:
             pieces = [own.whole(code)]
         except Inexpressible as error:
-            paired = _paired(code, owners, outline, judge, required, 0)
+            paired = with_pairs(0)
             obstacles = [] if paired.has_kernels else list(error.args)
     if paired.has_kernels:
         code = paired.code
         judge = verdicts.Judge(code, boundary, site, implementation, readings)
-        pieces = [Piece(Region([*code.steps], [*code.outputs], False))] if is_pallas else []
+        if implementation == "pallas":
+            pieces = [Piece(Region([*code.steps], [*code.outputs], False))]
     if not pieces:
         roles = {step: c.role for step, c in owners.items() if step.equation not in c.pinned}
         pieces = Cutter(code, outline, judge, roles, required).cut()
-    entered = dict(_entered(code.steps, owners, outline, wrap))
+    entered = dict(_entered(code.steps, owners, outline, wrap, shared, compares))
     for compiler in compilers:
         _record(compiler, code, [*paired.pieces, *pieces], obstacles, owners, entered)
     if own and not (entered or paired.has_kernels or any(piece.kernel for piece in pieces)):
@@ -193,19 +195,21 @@ def _paired(
     owners: Mapping[Step, Compiler],
     outline: Outline,
     judge: verdicts.Judge,
-    required: set[Step],
+    shared: set[Step],
+    compares: bool,
     fewest: int,
 ) -> pairs.Found:
-    """The code with kernels for its reductions over all pairs.
+    """The code with kernels for its reductions over all pairs."""
 
-    These agree with each other, so a step that a loop and its surroundings share has one in both.
-    """
-    survey = Survey(code, lambda step: step in owners and outline.fits_pairs(step))
-    if survey.roots:
-        pinned = (step for step, own in owners.items() if step.equation in own.pinned)
-        required = required.union(pinned, _shared(code.steps, owners, outline))
+    def repeated(large: set[Value]) -> Iterator[Step]:
+        yield from (s for s, own in owners.items() if s in shared or s.equation in own.pinned)
+        yield from thresholds.sources(code.steps, large) if compares else ()
+
+    def fits(step: Step) -> bool:
+        return step in owners and outline.fits_pairs(step)
+
     roles = {step: compiler.role for step, compiler in owners.items()}
-    return pairs.with_kernels(code, survey, judge, roles, required, fewest)
+    return pairs.with_kernels(code, fits, judge, roles, repeated, fewest)
 
 
 def _record(
@@ -230,18 +234,24 @@ def _record(
 
 
 def _entered(
-    steps: Sequence[Step], owners: Mapping[Step, Compiler], outline: Outline, wrap: Wrap
+    steps: Sequence[Step],
+    owners: Mapping[Step, Compiler],
+    outline: Outline,
+    wrap: Wrap,
+    shared: set[Step],
+    compares: bool,
 ) -> Iterator[tuple[Step, Step]]:
     """Each step that holds code, such as a loop, and the same with its bodies as fused calls.
 
-    Each body is compiled apart. So XLA keeps any inexact value that one shares with other steps.
+    Each body is compiled apart. So XLA keeps any inexact value that one has `shared` with other
+    steps, unless pair kernels make it.
     """
-    shared = _shared(steps, owners, outline)
     for step in filter(functools.partial(_is_entered, owners), steps):
         pinned = owners[step].pinned | {
             s.equation for s in outline.with_bodies(step) if s in shared
         }
-        compiler, params = replace(owners[step], is_body=True, pinned=pinned), dict(step.params)
+        compiler = replace(owners[step], is_body=True, pinned=pinned, thresholds=compares)
+        params = dict(step.params)
         for key in _holders(step):
             held = params[key]
             is_many = isinstance(held, tuple)

@@ -64,7 +64,8 @@ class Crossings:
             inner = [self._entered(step, body) for body in bodies]
             has_pairs = any(own.pairs or own.maps or (nested and own.values) for own in inner)
             if has_pairs and step.name == "scan":
-                after += _sums_after(step, bodies[0], outline)
+                after += (totals := list(_sums_after(step, bodies[0], outline)))
+                self.thresholds |= bool(totals) and inner[0].has_extremes
                 own = Transients(outline, bodies[0].code.steps, inner[0].maps)
                 after += self._unstacked(step, bodies[0], own)
             elif has_pairs and step.name != "while":
@@ -212,7 +213,9 @@ def _terms(body: Body, carried: Value, total: Value) -> list[Value]:
 
 def _total(each: Callable[..., list[Array]], start: Array, *arrays: Array) -> Array:
     first, *others = each(*arrays)
-    return start + sum(others, first).sum(0)
+    return start + sum(others, first).sum(
+        0, dtype=start.dtype if start.dtype.kind in "iu" else None
+    )
 
 
 def _sums_after(step: Step, body: Body, outline: Outline) -> Iterator[Step]:

@@ -5,65 +5,33 @@ roots whose formulas share an inexact step, a *cloud*, get kernels together or n
 """
 
 import functools
-import math
 from collections import defaultdict
-from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
 from jax import Array, lax
 
 from jax_ops._kernels import x64
-from jax_ops._kernels.chains import xla_time
 from jax_ops._kernels.chains.assembly import Piece, making_in_order
-from jax_ops._kernels.chains.fusions import Fusions, bytes_of
-from jax_ops._kernels.chains.kernel import Kernel, one_sharding
+from jax_ops._kernels.chains.kernel import one_sharding
+from jax_ops._kernels.chains.pair_verdicts import Call, PairKernel, backend, gains
 from jax_ops._kernels.chains.partition import Region
-from jax_ops._kernels.chains.verdicts import MARGIN, Judge, no_gain
-from jax_ops._kernels.cpu.llvm import host
-from jax_ops._kernels.cpu.pairs import call as native
-from jax_ops._kernels.cpu.pairs.layout import lay_out
-from jax_ops._kernels.dispatch import primitive, routing
-from jax_ops._kernels.dispatch.job import PLATFORMS, Backend, Place
-from jax_ops._kernels.frontend.frame import Inexpressible, Obstacle, refuse
+from jax_ops._kernels.chains.verdicts import Judge
+from jax_ops._kernels.dispatch import primitive
+from jax_ops._kernels.dispatch.job import Backend
+from jax_ops._kernels.frontend.frame import Inexpressible, Obstacle
 from jax_ops._kernels.frontend.pairs.assembly import Assembly, assemble
-from jax_ops._kernels.frontend.pairs.clouds import HUGE_BYTES, Cloud, clouds
+from jax_ops._kernels.frontend.pairs.clouds import FEWEST_ELEMENTS, Cloud, clouds
 from jax_ops._kernels.frontend.pairs.reader import Formula, Reader
 from jax_ops._kernels.frontend.pairs.survey import Survey
 from jax_ops._kernels.ir.rewrite import Code
 from jax_ops._kernels.ir.steps import Step, Value, live_steps, making
 from jax_ops._kernels.jobs.fusion import Role
 from jax_ops._kernels.jobs.pairs import AllPairs
-from jax_ops._kernels.passes import costs
 
-# To start a kernel, and the small loops of XLA around it.
-_LAUNCH = 5000.0
-# A cloud of so few kernels, and whose arrays could be stored, may be left to the chains.
-_MOST_ROUNDS, _SMALL_BYTES = 3, 2**24
-_TUNED_APART = "kernels over all pairs that must agree, and would be tuned one by one"
-
-
-@dataclass(frozen=True, eq=False)
-class PairKernel(Kernel):
-    job: AllPairs
-
-    @functools.cached_property
-    def refusal(self) -> str | None:
-        return native.refusal(self.job.simplified)
-
-    @functools.cached_property
-    def time(self) -> float:
-        code, call = self.alone
-        others = [step for step in code.steps if step is not call]
-        own = lay_out(self.job.simplified, [x.shape for x in call.operands]).time
-        return own + xla_time.of(Fusions(*code), others, launch=0)
-
-
-class _Call(NamedTuple):
-    kernel: PairKernel
-    inputs: list[Value]
-    roots: list[Value]
+# The reader follows a formula by recursion.
+_DEEPEST = 150
 
 
 class Found(NamedTuple):
@@ -79,34 +47,69 @@ class Found(NamedTuple):
 
 def with_kernels(
     code: Code,
-    survey: Survey,
+    fits: Callable[[Step], bool],
     judge: Judge,
     roles: Mapping[Step, Role | None],
-    required: Collection[Step],
+    repeated: Callable[[set[Value]], Iterable[Step]],
     fewest: int,
 ) -> Found:
-    """For the clouds with at least the `fewest` elements that gain, or hold a `required` step."""
-    calls, pieces, replaced = list[_Call](), list[Piece](), set[Step]()
-    found = clouds(survey, code, fewest)
+    """For the clouds with at least the `fewest` elements that gain.
+
+    Given the large pair values, `repeated` has the steps that another place does too. Both follow
+    one rule: a pair kernel makes the large pair values among those, and none of the others.
+    """
+    stored = set[Value]()
+    while (survey := Survey(code, fits, stored=stored)).roots:
+        large = survey.inexact_pairs(fewest_for(judge.implementation))
+        twice = {x for step in repeated(large) for x in step.results}
+        own = clouds(survey, code, fewest, twice & large, twice - large)
+        found, refused = _of_clouds(code, survey, own, judge, roles)
+        if stored or not (stored := {x for cloud in refused for x in _last_required(cloud)}):
+            return found
+    return Found(code, [])
+
+
+def fewest_for(implementation: Backend | None) -> int:
+    """The GPU's row kernel has no strided rows, and would refuse many small formulas."""
+    return 0 if implementation == "pallas" else FEWEST_ELEMENTS
+
+
+def _last_required(cloud: Cloud) -> Iterator[Value]:
+    """What a kernel can store, if the steps after it are why a cloud is refused."""
+    later = set[Value]()
+    for step in reversed(cloud.steps):
+        own = cloud.required.intersection(step.results)
+        yield from own - later
+        if own or not later.isdisjoint(step.results):
+            later.update(step.operands)
+
+
+def _of_clouds(
+    code: Code,
+    survey: Survey,
+    found: Sequence[Cloud],
+    judge: Judge,
+    roles: Mapping[Step, Role | None],
+) -> tuple[Found, list[Cloud]]:
+    """Also gives the clouds that are refused."""
+    calls, pieces, replaced, refused = list[Call](), list[Piece](), set[Step](), list[Cloud]()
     stages = _stages(survey, {root for cloud in found for root in cloud.roots})
     for cloud in found:
         steps = list(dict.fromkeys(survey.origins.get(step, step) for step in cloud.steps))
         region = Region(steps, cloud.roots, True)
         try:
             own = list(_calls(cloud, survey, stages, judge, roles[steps[-1]]))
-            insists = any(step in required for step in steps)
-            if (time := _judge(own, region, judge, insists)) and time > _as_chain(
-                code, own, region, judge
-            ):
+            if not gains(code, own, region, judge, bool(cloud.required)):
                 continue
         except Inexpressible as error:
             obstacles = [o._replace(step=survey.origins.get(o.step, o.step)) for o in error.args]
             pieces.append(Piece(Region([], [], False), obstacles=obstacles))
+            refused.append(cloud)
             continue
         calls += own
         pieces += (Piece(region, call.kernel) for call in own)
         replaced.update(survey.origins[step] for step in cloud.steps if step in survey.origins)
-    return Found(_spliced(code, survey, calls, replaced) if calls else code, pieces)
+    return Found(_spliced(code, survey, calls, replaced) if calls else code, pieces), refused
 
 
 def _stages(survey: Survey, roots: Collection[Value]) -> dict[Value, int]:
@@ -120,21 +123,23 @@ def _stages(survey: Survey, roots: Collection[Value]) -> dict[Value, int]:
 
 def _calls(
     cloud: Cloud, survey: Survey, stages: Mapping[Value, int], judge: Judge, role: Role | None
-) -> Iterator[_Call]:
+) -> Iterator[Call]:
+    if cloud.depth > _DEEPEST:
+        raise Inexpressible(Obstacle(f"a formula of over {_DEEPEST} levels", cloud.steps[-1]))
     with x64.mode_for(x for step in cloud.steps for x in step.values):
         reader = Reader(survey, cloud.given)
         for formulas in _shared_sweeps(reader, cloud.roots, stages):
             found = assemble(reader, formulas)
-            key = found.form, _backend(judge), role
+            key = found.form, backend(judge), role
             if key not in judge.readings:
                 job = AllPairs(found.program, role)
-                run = functools.partial(_run, found, job, _backend(judge))
+                run = functools.partial(_run, found, job, backend(judge))
                 with one_sharding():
                     fast = jax.make_jaxpr(run)(*(x.aval for x in found.inputs))
                 judge.readings[key] = PairKernel(fast, job)
             kernel = judge.readings[key]
             assert isinstance(kernel, PairKernel)
-            yield _Call(kernel, found.inputs, [formula.root for formula in formulas])
+            yield Call(kernel, found.inputs, [formula.root for formula in formulas])
 
 
 def _run(found: Assembly, job: AllPairs, implementation: Backend | None, *arrays: Array) -> Any:
@@ -169,64 +174,7 @@ def _shared_sweeps(
     return [formulas for *_, formulas in sets]
 
 
-def _refusals(calls: Sequence[_Call], judge: Judge, insists: bool) -> Iterator[str | None]:
-    """Why the kernels might not all run, as XLA would give a formula other bits than they do."""
-    site, kernels = judge.site, [call.kernel for call in calls]
-    if _backend(judge) == "native":
-        yield host.obstacle(Place(site.platform, exported=site.is_exported))
-        yield from (kernel.refusal for kernel in kernels)
-    elif not judge.implementation:
-        yield _TUNED_APART if insists or calls[1:] else None
-    elif not routing.unavailable("pallas", PLATFORMS["pallas"]):
-        yield from (kernel.job.gpu_refusal(*kernel.alone[1].operands) for kernel in kernels)
-
-
-def _backend(judge: Judge) -> Backend | None:
-    """None lets a plan that is tuned for a GPU choose."""
-    is_cpu = judge.site.platform == PLATFORMS["native"]
-    return judge.implementation or ("native" if is_cpu else None)
-
-
-def _judge(calls: Sequence[_Call], region: Region, judge: Judge, insists: bool) -> float:
-    """The time of a cloud's kernels, or 0 if it is no matter. Or raise `Inexpressible`."""
-    last, fusions = region.steps[-1], judge.fusions
-    reasons = "\n".join(filter(None, _refusals(calls, judge, insists))).splitlines()
-    refuse(Obstacle(why, last) for why in dict.fromkeys(reasons))
-    if insists or judge.insists or _backend(judge) != "native":
-        return 0
-    made = (x for step in region.steps for x in step.results)
-    stored = max((bytes_of(x) for x in made if x in fusions.stored), default=0)
-    edge = {fusions.owner(x) for call in calls for x in (*call.inputs, *call.roots)}
-    extra = [bytes_of(x) for x in edge if not fusions.is_stored(x) and x in fusions.makers]
-    own = sum(call.kernel.time + _LAUNCH for call in calls) + sum(map(costs.to_write, extra))
-    xla = judge.in_xla(region)
-    saves_memory = stored >= max(HUGE_BYTES, 4 * max(map(bytes_of, edge)))
-    if xla < MARGIN * own and not saves_memory:
-        raise Inexpressible(no_gain(region.steps, xla, own))
-    judge.allowance.admit_pairs([call.kernel.job.program for call in calls], last)
-    return own
-
-
-def _as_chain(code: Code, calls: Sequence[_Call], region: Region, judge: Judge) -> float:
-    """The time of a small cloud as one row kernel, which keeps what ours would compute again."""
-    largest = max(bytes_of(x) for step in region.steps for x in step.results)
-    if not 1 < len(calls) <= _MOST_ROUNDS or largest > _SMALL_BYTES:
-        return math.inf
-    own, steps, made = set(region.steps), list[Step](), set[Value]()
-    for step in live_steps(code.steps, region.outputs):
-        if step in own or not made.isdisjoint(step.operands):
-            steps.append(step)
-            made.update(step.results)
-    others = set(code.steps).difference(steps)
-    used = {*code.outputs, *(x for step in others for x in step.operands)}
-    outputs = [x for step in steps for x in step.results if x in used]
-    if not own.issubset(steps):
-        return math.inf
-    kernel = judge.verdict(Region(steps, outputs, True), calls[0].kernel.job.role, False).kernel
-    return kernel.time + _LAUNCH if kernel else math.inf
-
-
-def _spliced(code: Code, survey: Survey, calls: Sequence[_Call], replaced: set[Step]) -> Code:
+def _spliced(code: Code, survey: Survey, calls: Sequence[Call], replaced: set[Step]) -> Code:
     """The code in which kernels make the roots. Of the `replaced` steps, XLA runs the formulas."""
     makers = survey.makers | {x: s for s in code.steps if s not in replaced for x in s.results}
     for kernel, inputs, roots in calls:

@@ -43,6 +43,10 @@ class Transients:
         return {x: i for i, step in enumerate(steps) for x in step.results if x in self.values}
 
     @property
+    def inexact(self) -> set[Value]:
+        return self._survey.inexact_pairs(FEWEST_ELEMENTS)
+
+    @property
     def has_extremes(self) -> bool:
         makers = map(self._survey.makers.__getitem__, self.sums)
         return any(not (step.rearranges or step.has(Trait.BLENDS)) for step in makers)

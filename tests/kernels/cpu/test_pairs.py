@@ -9,7 +9,7 @@ import pytest
 import jax_ops as ops
 from benchmarks.reference.arrays import assert_same
 from benchmarks.reference.pieces import assert_near
-from jax_ops._kernels.chains import compiler
+from jax_ops._kernels.chains import pairs as chains_of_pairs
 from jax_ops._kernels.cpu.pairs import call
 from jax_ops._kernels.dispatch.job import Place
 from jax_ops._kernels.xla.pairs import replay
@@ -18,20 +18,20 @@ from tests.support import guarded, pairs
 
 pytestmark = pytest.mark.usefixtures("kernels_at_any_cost")
 FUNCTIONS = {
-    **{name: pairs.FORMULAS[name] for name in ("stokeslet", "batches", "shifted")},
+    **{name: pairs.FORMULAS[name] for name in ("stokeslet", "batches", "shifted", "network")},
     "argmin": pairs.INDICES["argmin"],
     "gradient": pairs.gradients(pairs.FORMULAS["product"]),
     "returned": lambda x, y, w: (pairs.gaussian(x, y), pairs.gaussian(x, y).max(0)),
 }
 # Lanes that overlap, a ragged tile, lanes along the swept axis, and coordinates in a loop.
 SIZES = [(38, 70, 3), (270, 22, 3), (8, 2310, 3), (34, 66, 131)]
-CASES = [(n, s) for n in FUNCTIONS for s in SIZES if s[2] == 3 or n != "stokeslet"]
+CASES = [(n, s) for n in FUNCTIONS for s in SIZES if s[2] == 3 or n not in ("stokeslet", "network")]
 
 
 def kernels_of(function, types):
     """The layout and the operands' dtypes of each."""
     with (
-        mock.patch.object(compiler, "FEWEST_ELEMENTS", 0),
+        mock.patch.object(chains_of_pairs, "FEWEST_ELEMENTS", 0),
         mock.patch.object(call, "build", wraps=call.build) as build,
     ):
         ops.fuse(lambda *arrays: function(*arrays)).lower(*types)

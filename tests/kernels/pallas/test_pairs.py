@@ -15,8 +15,9 @@ from tests.support.interpreter import interpreted
 from tests.support.pairs import FORMULAS, INDICES, WAYS, clouds
 from tests.support.rows import in_one_kernel, slow_unless
 
-# One has a matmul beside its pairs, which a named back end refuses.
-FUNCTIONS = {name: f for name, f in (FORMULAS | INDICES).items() if name != "mahalanobis"}
+# One has a matmul beside its pairs, and one too many steps for each.
+REFUSED = "mahalanobis", "network"
+FUNCTIONS = {name: f for name, f in (FORMULAS | INDICES).items() if name not in REFUSED}
 QUICK = ["logsumexp", "gravity", "argmin"]
 SIZES = 22, 38
 

@@ -1,5 +1,6 @@
 """The values of a pair program at one position, each made outside the loops that it ignores."""
 
+import functools
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -7,7 +8,7 @@ from dataclasses import dataclass, field
 from jax_ops._kernels.cpu.llvm import dtypes
 from jax_ops._kernels.cpu.llvm.function import Function
 from jax_ops._kernels.cpu.llvm.vector import Vector
-from jax_ops._kernels.cpu.pairs.layout import TILE, Layout
+from jax_ops._kernels.cpu.pairs.layout import MOST_COPIES, TILE, Layout
 from jax_ops._kernels.cpu.rows import steps
 from jax_ops._kernels.cpu.rows.accumulators import Accumulator
 from jax_ops._kernels.ir.pairs import along, factors
@@ -15,8 +16,6 @@ from jax_ops._kernels.ir.program import Shape, View
 from jax_ops._kernels.ir.steps import Step, Value
 from jax_ops._kernels.passes.bounds import bounds
 
-# Loops are unrolled until their body stands so many times.
-_MOST_COPIES = 9
 Position = Vector | int
 
 
@@ -46,6 +45,7 @@ class Elements:
         self.bases = [code.buffer(number) for number in range(count)]
         self.views = dict(zip(self.program.inputs, self.program.views, strict=True))
         self._bounds = bounds(self.program)
+        self._filling: set[Value] = set()
 
     def offset(self, lengths: Sequence[int], positions: Sequence[Position]) -> Vector:
         """Of an element of an array, which has length 1 where it is broadcast."""
@@ -93,19 +93,57 @@ class Elements:
 
     def get(self, value: Value, scope: Scope) -> Vector:
         """A value, for whose axes the scope has positions."""
+        lanes = self.layout.lanes
         if value.constant is not None:
             held = dtypes.in_registers(value.dtype)
-            return self.code.constant(value.number.astype(held), held, self.layout.lanes)
+            return self.code.constant(value.number.astype(held), held, lanes)
         if (key := self._key(value, scope)) not in scope.known:
-            if not (step := self.program.maker(value)):
-                scope.known[key] = self._load(value, scope)
-            elif step.reduces:
-                scope.known[key] = self._reduce(step, scope)
+            if value in self.layout.tables:
+                self._fill(value, scope)
+                raw = self.code.load(self._entry(value, scope), dtypes.raw(value.dtype), lanes)
+                scope.known[key] = self.converter.from_bits(raw, value.dtype)
             else:
-                operands = [self.get(x, scope) for x in step.operands]
-                known = [self._bounds[x] for x in step.operands]
-                scope.known[key] = steps.evaluate(step, operands, self.converter, known)
+                scope.known[key] = self._make(value, scope)
         return scope.known[key]
+
+    def _make(self, value: Value, scope: Scope) -> Vector:
+        if not (step := self.program.maker(value)):
+            return self._load(value, scope)
+        if step.reduces:
+            return self._reduce(step, scope)
+        operands = [self.get(x, scope) for x in step.operands]
+        known = [self._bounds[x] for x in step.operands]
+        return steps.evaluate(step, operands, self.converter, known)
+
+    def _entry(self, value: Value, scope: Scope) -> str:
+        axes = self.layout.tables[value]
+        offset = self.offset(self.layout.held(axes), [scope.at[axis] for axis in axes])
+        return self.slot(value, offset, value.dtype.itemsize)
+
+    def _fill(self, value: Value, scope: Scope) -> None:
+        """Write a table for the scope's pair, unless code that always runs before has done so."""
+        axes = self.layout.tables[value]
+        key = (
+            "table",
+            value,
+            *(str(scope.at[i]) for i in sorted(self.program.varies[value] - {*axes})),
+        )
+
+        def write(scope: Scope) -> None:
+            bits = self.converter.to_bits(self._make(value, scope), value.dtype)
+            self.code.store(self._entry(value, scope), bits)
+
+        def along(axes: Sequence[int], scope: Scope) -> None:
+            if not axes:
+                return write(scope)
+            self.each(axes[0], scope, [value], functools.partial(along, axes[1:]))
+
+        if key not in scope.known:
+            at = {i: x for i, x in scope.at.items() if i not in axes}
+            self._filling.add(value)
+            along(axes, Scope(at, scope.tile, scope.copies, scope.known))
+            self._filling.remove(value)
+            scope.known[key] = self.code.index(0)
 
     def hoist(self, values: Iterable[Value], scope: Scope, axis: int) -> None:
         """Make what a loop along an axis needs for these values, and does not change."""
@@ -115,8 +153,11 @@ class Elements:
             if own in seen:
                 continue
             seen.add(own)
-            if self.program.varies[value] <= fixed:
+            free, table = self.program.varies[value] - fixed, self.layout.tables.get(value, ())
+            if not free:
                 self.get(value, scope)
+            elif free <= {*table} and value not in self._filling:
+                self._fill(value, scope)
             elif step := self.program.maker(value):
                 fixed -= {along(step)} if step.reduces else set()
                 pending += ((x, fixed) for x in step.operands)
@@ -132,7 +173,7 @@ class Elements:
     ) -> list[Vector]:
         """Run `carried = body(scope, *carried)` along an axis, or between two `ends` on it."""
         length = self.layout.frame[axis]
-        if ends or scope.copies * length > _MOST_COPIES:
+        if ends or scope.copies * length > MOST_COPIES:
             self.hoist(needed, scope, axis)
             return self.code.loop(
                 *(ends or (0, length)), 1, lambda i, *xs: body(scope.inside(axis, i), *xs), carried

@@ -3,9 +3,11 @@
 import functools
 import itertools
 import math
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
+from jax_ops._kernels.cpu.llvm import dtypes
 from jax_ops._kernels.cpu.rows.layout import ceil_power_of_two, slot_size, whole_lines
 from jax_ops._kernels.ir.pairs import PairProgram, along, volume
 from jax_ops._kernels.ir.program import Shape
@@ -22,6 +24,10 @@ _REGISTERS = 4
 _MOST_SCRATCH, _MOST_OUTER_AXES = 512 * 1024, 5
 # The nanoseconds to move one element by itself, and to add one to a sum in memory.
 _SINGLY, _ACCUMULATING = 0.5, 0.02
+# Loops are unrolled until their body stands so many times.
+MOST_COPIES = 9
+# A value that takes longer is read from a table: inside another loop, and in a second one.
+_CHEAP, _COSTLY = 0.03, 0.07
 _FEWEST_UNITS, _FULL_VECTOR = 4, 16
 
 
@@ -102,16 +108,47 @@ class Layout:
             and (not self.is_dense(self.shapes[view.array]) or {*self.inside(span)} - {self.tiled})
         }
 
+    def _own(self, value: Value) -> tuple[int, ...]:
+        """The axes along which a value varies within one pair."""
+        return self.inside(self.program.varies[value] - {self.tiled})
+
+    @functools.cached_property
+    def tables(self) -> dict[Value, tuple[int, ...]]:
+        """The values that wait in scratch memory for all positions along some axes, and those axes.
+
+        A loop along another axis would otherwise repeat them, and all that they come from: each
+        layer of a small network on the pairs would take as many times longer as it is wide.
+        """
+        found: dict[Value, tuple[int, ...]] = {}
+        times: dict[Value, float] = {}
+        users = Counter(x for step in self.program.steps for x in set(step.operands))
+        for step in self.program.steps:
+            own = self._own(step.result)
+            for x in step.operands:
+                is_spread = times.get(x, 0) > _CHEAP and set(own).difference(self._own(x))
+                is_shared = times.get(x, 0) > _COSTLY and users[x] > 1
+                is_looped = volume(self.frame, self._own(x)) > MOST_COPIES
+                if (is_spread or (is_shared and is_looped)) and _is_whole(x):
+                    found[x], times[x] = self._own(x), 0
+            if own and step.reduces and _is_whole(step.result):
+                found[step.result] = own
+            elif own:
+                before = sum(times.get(x, 0) for x in set(step.operands))
+                times[step.result] = before + costs.for_each_element(step).kernel
+        return found
+
     def sums(self, output: int) -> int:
         """The number of vectors in which an output is reduced."""
         return volume(self.frame, self.inside(self.program.result_of(output).axes))
 
     @functools.cached_property
     def slots(self) -> tuple[dict[object, int], int]:
-        """The offsets of packed inputs and of each output's partial sums and total, and the end."""
+        """The offsets of packed inputs, tables and each output's sums, and the end."""
         sizes: dict[object, int] = {
             x: math.prod(self.held(axes)) * x.dtype.itemsize for x, axes in self.packed.items()
         }
+        for x, axes in self.tables.items():
+            sizes[x] = volume(self.frame, axes) * x.dtype.itemsize
         for i, x in enumerate(self.program.outputs if self.program.swept else ()):
             sizes["partial", i], sizes["total", i] = self.sums(i) * slot_size(x), self.sums(i) * 8
         ends = [0, *itertools.accumulate(whole_lines(n * self.lanes) for n in sizes.values())]
@@ -131,6 +168,7 @@ class Layout:
         for step in program.steps:
             own = program.varies[step.result] | ({along(step)} if step.reduces else set())
             time += self._count(own) * costs.for_each_element(step).kernel
+        time += _ACCUMULATING * sum(self._count(program.varies[x]) for x in self.tables)
         copies = volume(self.frame, self.outer) * self.blocks * self.lanes
         for axes in self.packed.values():
             repeats = 1 if self.tiled in axes else self.grid[-2]
@@ -155,6 +193,10 @@ class Layout:
             fitting <= self.lanes or self.frame[self.axis] >= 8 * lanes
         )
         return replace(self, lanes=fitting) if is_free else self
+
+
+def _is_whole(x: Value) -> bool:
+    return dtypes.is_real(x.dtype) and dtypes.bit_width(x.dtype) >= 8
 
 
 def _lanes(length: int, most: int) -> int:

@@ -12,25 +12,32 @@ from jax_ops._kernels.passes import inexact
 FEWEST_ELEMENTS = 2**15
 # Rather than store an array of so many bytes, it is computed again at any cost.
 HUGE_BYTES = 2**28
-# The reader follows a formula by recursion.
-_DEEPEST = 150
 
 
 class Cloud(NamedTuple):
-    """`roots`, and the `steps` of their formulas. XLA makes the `given` values in those."""
+    """`roots`, and the `steps` of their formulas. XLA makes the `given` values in those.
+
+    Another place has a kernel's bits of the `required` values.
+    """
 
     roots: list[Value]
     steps: list[Step]
     given: set[Value]
+    required: set[Value]
+    depth: int
 
 
-def clouds(survey: Survey, code: Code, fewest: int) -> list[Cloud]:
-    """Those that reduce something, and have a value of at least the `fewest` elements."""
+def clouds(
+    survey: Survey, code: Code, fewest: int, required: set[Value], barred: set[Value]
+) -> list[Cloud]:
+    """Those that reduce something and have a value of at least the `fewest` elements, and those
+    that have a `required` value. None computes a `barred` one.
+    """
     roots = survey.roots
     if not roots:
         return []
     positions = {x: i for i, step in enumerate(survey.steps) for x in step.results}
-    inside = {x: i for x, i in positions.items() if survey.is_inside(x)}
+    inside = {x: i for x, i in positions.items() if survey.is_inside(x) and x not in barred}
     depths: dict[Value, int] = defaultdict(int)
     for step in survey.steps:
         depth = (
@@ -39,7 +46,7 @@ def clouds(survey: Survey, code: Code, fewest: int) -> list[Cloud]:
         depths.update(dict.fromkeys(step.results, depth))
     numbers = inexact.numbered(survey.steps)
     sets: list[tuple[set[int], list[Value], set[Step]]] = []
-    for root in roots:
+    for root in (root for root in roots if root not in barred or root not in survey.pairs):
         last = survey.makers[root]
         steps = {*making(survey.steps, inside, last.operands), last}
         work = {numbers[s] for s in steps if s in numbers and s.results[0] in survey.pairs}
@@ -57,12 +64,14 @@ def clouds(survey: Survey, code: Code, fewest: int) -> list[Cloud]:
     ]
     in_xla = live_steps(survey.steps, needed, set(roots))
     given = {x for s in in_xla if s in numbers for x in s.results if x not in survey.pairs}
-    found = []
+    given, found = given | barred, []
     for _, own, steps in sets:
         reductions = (step for step in steps if step.reduces and not step.rearranges)
         peaks = [survey.pairs[step.operands[0]].peak for step in reductions]
         peaks += (survey.pairs[x].peak for x in own if peaks and x in survey.pairs)
-        if peaks and max(peaks) >= fewest and max(depths[x] for x in own) <= _DEEPEST:
+        held = required.intersection(x for step in steps for x in step.results)
+        if held or (peaks and max(peaks) >= fewest):
             ordered = sorted(steps, key=lambda step: positions[step.results[0]])
-            found.append(Cloud(sorted(own, key=positions.__getitem__), ordered, given))
+            own.sort(key=positions.__getitem__)
+            found.append(Cloud(own, ordered, given, held, max(depths[x] for x in own)))
     return found

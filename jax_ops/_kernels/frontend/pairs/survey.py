@@ -49,11 +49,17 @@ class Survey:
     steps have `needed` whole, if they are `rounded`: costly, or inexact.
     """
 
-    def __init__(self, code: Code, fits: Callable[[Step], bool], may_store: bool = True) -> None:
+    def __init__(
+        self,
+        code: Code,
+        fits: Callable[[Step], bool],
+        may_store: bool = True,
+        stored: Collection[Value] = (),
+    ) -> None:
         self._fits, self._formulas = fits, dict[Step, list[Step]]()
         self._products: set[Value] = set()
         self.origins: dict[Step, Step] = {}
-        self.stored: set[Value] = set()
+        self.stored = set(stored)
         while True:
             self.steps: list[Step] = []
             self.makers: dict[Value, Step] = {}
@@ -74,6 +80,10 @@ class Survey:
     def roots(self) -> list[Value]:
         ends = (self.reduced - self.pairs.keys()) | (self.stored & self.pairs.keys())
         return [x for step in self.steps for x in step.results if x in ends]
+
+    def inexact_pairs(self, fewest: int) -> set[Value]:
+        """The `rounded` pair values that have had at least the `fewest` elements."""
+        return {x for x, own in self.pairs.items() if own.peak >= fewest and x in self.rounded}
 
     def is_pair(self, value: Value) -> bool:
         return value in self.pairs and value not in self.stored
