@@ -73,7 +73,8 @@ def are_saved(forward: Any, residuals: int | None = None) -> bool:
 
 def are_handed_on(steps: Sequence[Step]) -> bool:
     """Whether a loop, a branch or a checkpoint among the steps takes such a value."""
-    _follow(steps, states := {})
+    states: dict[Value, _State] = {}
+    _follow(steps, states)
     holders = (s for s in steps if s.name in jaxprs.BODIES or s.name in jaxprs.CALLS)
     return any(states.get(x) is _State.PICKED for step in holders for x in step.operands)
 
