@@ -1,6 +1,7 @@
 """The one timing loop of the benchmarks, and the state of the machine that it needs."""
 
 import contextlib
+import ctypes
 import math
 import os
 import statistics
@@ -24,6 +25,12 @@ def keep_freed_memory():
     """
     if "GLIBC_TUNABLES" not in os.environ:
         os.execve(sys.executable, sys.orig_argv, os.environ | {"GLIBC_TUNABLES": KEEP_MEMORY})
+
+
+def release_freed_memory():
+    """glibc often fails to reuse a kept block of gigabytes, so those would pile up."""
+    wait_until_quiet()
+    ctypes.CDLL(None).malloc_trim(0)
 
 
 def wait_until_quiet():

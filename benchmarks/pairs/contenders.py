@@ -11,8 +11,8 @@ import jax.numpy as jnp
 import jax_ops as ops
 from benchmarks.timing import THREADS
 
-# The most that one call may allocate.
-MEMORY_BUDGET = 0.4 * os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+# The most temporaries of one call. XLA's libraries may allocate as much again, uncounted.
+MEMORY_BUDGET = 0.3 * os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 OTT_BATCH_SIZES = (64, 512)
 
 

@@ -12,8 +12,9 @@ from benchmarks.pairs.contenders import CONTENDERS, MEMORY_BUDGET
 TOLERANCE = 2e-4
 # A call that takes over `SLOW` seconds is timed in only so many rounds.
 SLOW, SLOW_ROUNDS = 0.5, 2
-# One that takes over this many is timed only as it is checked, if that does not compile it too.
-HOPELESS = 10
+# One that takes more seconds or temporaries than these is timed only as it is checked, if that
+# does not compile it too.
+HOPELESS_SECONDS, HOPELESS_BYTES = 10, MEMORY_BUDGET / 4
 # The reference of a problem that is not row-wise holds all the pairs at once.
 MOST_POINTS = int((MEMORY_BUDGET / 128) ** 0.5)
 
@@ -67,6 +68,11 @@ def check(name, results, expected, arguments):
             )
 
 
+def _is_hopeless(way, seconds):
+    compiled = way.temporary_bytes is not None
+    return compiled and (seconds > HOPELESS_SECONDS or way.temporary_bytes > HOPELESS_BYTES)
+
+
 def _worth_another_round(samples):
     """A race needs a runner, so the fastest stays even if it is slow."""
     running = [
@@ -85,9 +91,10 @@ def measure(case, names, points, rounds):
         for way in own:
             if (way.temporary_bytes or 0) > MEMORY_BUDGET:
                 continue
+            timing.release_freed_memory()
             first, results = timing.timed(way.call)
             check(name, results, expected, arguments)
-            if first > HOPELESS and way.temporary_bytes is not None:
+            if _is_hopeless(way, first):
                 seconds[name] = first
             else:
                 calls.setdefault(name, []).append(way.call)

@@ -1,7 +1,6 @@
 """Time and memory against the number of points, each figure from a new process. It needs Linux."""
 
 import concurrent.futures
-import ctypes
 import dataclasses
 import multiprocessing
 import re
@@ -38,8 +37,7 @@ def _peak_bytes():
 
 def _forget_the_peak():
     """Hand freed memory back, so that the next call cannot use it unseen, and count anew."""
-    timing.wait_until_quiet()
-    ctypes.CDLL(None).malloc_trim(0)
+    timing.release_freed_memory()
     Path("/proc/self/clear_refs").write_text("5")
 
 

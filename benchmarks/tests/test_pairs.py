@@ -57,6 +57,18 @@ def test_a_contender_over_the_memory_budget_is_not_run(monkeypatch):
     assert figures == {"jit": Figures(None, 2**50)}
 
 
+def test_a_contender_near_the_memory_budget_is_called_once(monkeypatch):
+    calls = []
+
+    def heavy(case, arguments):
+        (way,) = contenders.jit(case, arguments)
+        return [contenders.Way(lambda: calls.append(0) or way.call(), contenders.MEMORY_BUDGET)]
+
+    monkeypatch.setitem(contenders.CONTENDERS, "jit", heavy)
+    assert measure.measure(CASES["nearest_neighbour 3d forward"], ["jit"], 8, 3)["jit"].seconds
+    assert len(calls) == 1
+
+
 def test_the_means_leave_out_what_did_not_run():
     fuse = Figures(0.001, 0)
     peers = {"ott": Figures(0.002, 0), "pykeops": Figures(0.003, None)}
