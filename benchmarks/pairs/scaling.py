@@ -63,6 +63,7 @@ def cost(name, points, rounds):
     """That of the fastest way. Its first call compiles, so the second gives the peak's growth."""
     arguments, costs = CASE.arguments(points), []
     for way in CONTENDERS[name](CASE, arguments):
+        timing.release_freed_memory()
         _check_first_rows(name, jax.block_until_ready(way.call()), arguments)
         costs.append(_cost_of(way.call, rounds))
     return min(costs, key=lambda cost: cost.seconds)
