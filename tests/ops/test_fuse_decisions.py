@@ -32,7 +32,7 @@ def operations(lowered):
 
 # XLA runs these in tiles or as one small loop, or a kernel would only tie or store more.
 WITHOUT_KERNELS = {
-    *("attention", "mlp", "broadcast_product", "sgd_update", "n_body", "power_iteration"),
+    *("attention", "mlp", "broadcast_product", "sgd_update", "power_iteration"),
     *("logistic_map_8", "logistic_map_4096", "logistic_map_65536", "nested_scalar_loops"),
     *("hmm_forward_8", "gru", "conjugate_gradients"),
 }
@@ -176,3 +176,13 @@ def test_the_policy_of_a_checkpoint_sees_the_matmuls_inside():
     )
     fused, plain = (lowered.as_text().count("dot_general") for lowered in texts)
     assert fused == plain
+
+
+@pytest.mark.parametrize("width", [24, pytest.param(64, marks=pytest.mark.thorough)])
+def test_a_weight_that_both_passes_broadcast_to_all_pairs_is_not_stored(width):
+    def loss(x, y, first, second):
+        hidden = jnp.tanh(((x[:, None] - y)[..., None] * first).sum(-2))
+        return (jnp.tanh((hidden[..., None] * second).sum(-2)).sum((1, 2)) ** 2).sum()
+
+    types = specs((4000, 3), (3970, 3), (3, width), (width, width))
+    assert temporaries(compiled(ops.fuse, jax.grad(loss), *types)) < 2**20

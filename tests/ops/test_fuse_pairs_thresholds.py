@@ -22,6 +22,7 @@ FORMULAS = {
 }
 every_formula = pytest.mark.parametrize("formula", FORMULAS.values(), ids=FORMULAS)
 every_size = pytest.mark.parametrize("sizes", [(600, 500), (60, 50)], ids=str)
+ONLY_THE_TOP = jax.checkpoint_policies.save_only_these_names("top")
 WIDE = np.random.default_rng(1).uniform(1, 2, (500, 32)).astype(np.float32)
 
 
@@ -84,7 +85,7 @@ def with_a_saved_maximum(d, x):
         top = checkpoint_name(lax.stop_gradient(both.max(1, keepdims=True)), "top")
         return jnp.sin(jnp.where(both >= top, both * scale, 0) @ WIDE[: both.shape[1]] / 9)
 
-    return jax.checkpoint(inner, policy=jax.checkpoint_policies.save_only_these_names("top"))(1.0)
+    return jax.checkpoint(inner, policy=ONLY_THE_TOP)(1.0)
 
 
 def through_a_scan(d, x):
@@ -103,6 +104,25 @@ def test_each_maximum_gets_its_gradient(formula, picks, way):
     arrays = clouds(600, 500)
     exact = in_float64(WAYS[way](jax.jit, function), *arrays)
     assert_near(WAYS[way](ops.fuse, function)(*arrays), exact)
+
+
+@pytest.mark.sampled
+@pytest.mark.parametrize("name", ["matmul", "squares"])
+@pytest.mark.parametrize("way", ["fuse of grad", "grad of fuse"])
+def test_both_passes_normalise_the_points_alike(name, way):
+    def unit(x):
+        return x / jnp.linalg.norm(x, axis=1, keepdims=True)
+
+    def function(x, y, _):
+        def inner(x, y):
+            both = FORMULAS[name](unit(x), unit(y))
+            top = checkpoint_name(lax.stop_gradient(both.max(1, keepdims=True)), "top")
+            return jnp.where(both >= top, both, 0).sum(1)
+
+        return jax.checkpoint(inner, policy=ONLY_THE_TOP)(x, y)
+
+    by_x, *_ = WAYS[way](ops.fuse, function)(*clouds(301, 270))
+    assert by_x.any(1).all()
 
 
 @pytest.mark.parametrize("dtype", ["uint8", pytest.param("bfloat16", marks=pytest.mark.thorough)])

@@ -17,6 +17,7 @@ from jax_ops._kernels.chains.outline import Outline, draws_numbers
 from jax_ops._kernels.chains.partition import Region
 from jax_ops._kernels.chains.pieces import Cutter
 from jax_ops._kernels.chains.site import Site
+from jax_ops._kernels.chains.transients import Transients
 from jax_ops._kernels.cpu.llvm import host
 from jax_ops._kernels.dispatch import routing
 from jax_ops._kernels.dispatch.job import PLATFORMS, Backend, untimed
@@ -161,7 +162,8 @@ def compiled(jaxpr: Any, own: Compiler | None, site: Site, wrap: Wrap) -> Any:
     compares = compares or (
         thresholds.may_recompute(jaxpr) and thresholds.are_handed_on(code.steps)
     )
-    required = set(thresholds.sources(code.steps) if compares else ())
+    large = Transients(outline, code.steps).inexact if compares else ()
+    required = set(thresholds.sources(code.steps, large) if compares else ())
     judge = verdicts.Judge(code, boundary, site, implementation, readings)
     shared = _shared(code.steps, owners, outline)
     with_pairs = functools.partial(_paired, code, owners, outline, judge, shared, compares)

@@ -18,6 +18,8 @@ from jax_ops._kernels.dispatch import routing
 from jax_ops._kernels.dispatch.job import PLATFORMS, Backend, Place
 from jax_ops._kernels.frontend.frame import Inexpressible, Obstacle, refuse
 from jax_ops._kernels.frontend.pairs.clouds import HUGE_BYTES
+from jax_ops._kernels.ir.facts import Kind
+from jax_ops._kernels.ir.program import Shape
 from jax_ops._kernels.ir.rewrite import Code
 from jax_ops._kernels.ir.steps import Step, Value, live_steps
 from jax_ops._kernels.jobs.pairs import AllPairs
@@ -83,17 +85,31 @@ def _time(calls: Sequence[Call], region: Region, judge: Judge, insists: bool) ->
     refuse(Obstacle(why, last) for why in dict.fromkeys(reasons))
     if insists or judge.insists or backend(judge) != "native":
         return 0
-    made = (x for step in region.steps for x in step.results)
-    stored = max((bytes_of(x) for x in made if x in fusions.stored), default=0)
     edge = {fusions.owner(x) for call in calls for x in (*call.inputs, *call.roots)}
     extra = [bytes_of(x) for x in edge if not fusions.is_stored(x) and x in fusions.makers]
     own = sum(call.kernel.time + _LAUNCH for call in calls) + sum(map(costs.to_write, extra))
     xla = judge.in_xla(region)
-    saves_memory = stored >= max(HUGE_BYTES, 4 * max(map(bytes_of, edge)))
+    saves_memory = _most_stored(region, fusions) >= max(HUGE_BYTES, 4 * max(map(bytes_of, edge)))
     if xla < MARGIN * own and not saves_memory:
         raise Inexpressible(no_gain(region.steps, xla, own))
     judge.allowance.admit_pairs([call.kernel.job.program for call in calls], last)
     return own
+
+
+def _most_stored(region: Region, fusions: Fusions) -> int:
+    """The bytes of the largest value that XLA may store.
+
+    Beyond the model, that is an array which two steps broadcast alike, as the two passes of a
+    gradient do with a weight. If XLA puts them in different tiles, it writes it out in full.
+    """
+    stored = [x for step in region.steps for x in step.results if x in fusions.stored]
+    spread = set[tuple[Value, Shape]]()
+    for step in (step for step in region.steps if step.kind is Kind.ELEMENTWISE):
+        sources, shape = map(fusions.source, fusions.operands(step)), step.result.shape
+        own = {(x, shape) for x in sources if 1 < x.size < step.result.size}
+        stored += [] if spread.isdisjoint(own) else [step.result]
+        spread |= own
+    return max(map(bytes_of, stored), default=0)
 
 
 def _as_chain(code: Code, calls: Sequence[Call], region: Region, judge: Judge) -> float:

@@ -88,7 +88,7 @@ def may_recompute(linear: Any) -> bool:
     )
 
 
-def sources(steps: Sequence[Step], pairs: Collection[Value] = ()) -> Iterator[Step]:
+def sources(steps: Sequence[Step], pairs: Collection[Value]) -> Iterator[Step]:
     """The inexact steps that lead to a pick, or to a comparison of two arrays."""
     wanted: set[Value] = set()
     for step in reversed(steps):
