@@ -3,8 +3,6 @@
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from jax import lax
-
 from jax_ops._kernels.chains.buffers import Boundary, Buffers
 from jax_ops._kernels.chains.fusions import bytes_of
 from jax_ops._kernels.chains.kernel import Kernel
@@ -50,11 +48,10 @@ def _joined(code: Code, pieces: Sequence[Piece]) -> tuple[Code, dict[Step, Piece
     calls = {}
     for piece in pieces:
         if piece.kernel:
-            (steps, made), call = piece.kernel.applied(piece.region.inputs)
+            own, call = piece.kernel.makers(piece.region.inputs, piece.region.outputs)
             calls[call] = piece
-            makers.update((x, step) for step in steps for x in step.results)
-            for x, output in zip(made, piece.region.outputs, strict=True):
-                makers.setdefault(output, Step(lax.copy_p, {}, (x,), (output,), call.source))
+            for x, step in own.items():
+                makers.setdefault(x, step)
 
     wanted = [*(step.results[0] for step in code.steps if step in in_xla), *code.outputs]
     steps = live_steps(making_in_order(makers, wanted), code.outputs)

@@ -188,11 +188,11 @@ class Crossings:
 
 def _copied(steps: Sequence[Step], outputs: Sequence[Value], same: dict[Value, Value]) -> Code:
     """The steps with new results, and with other values for some inputs."""
-    copies = []
+    copies, same = [], dict(same)
     for step in steps:
         results = tuple(value_of(x.aval) for x in step.results)
         copies.append(replace(step.substitute(same), results=results))
-        same = same | dict(zip(step.results, results, strict=True))
+        same.update(zip(step.results, results, strict=True))
     return Code(copies, [same[x] for x in outputs])
 
 

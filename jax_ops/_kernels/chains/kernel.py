@@ -5,7 +5,7 @@ import functools
 import itertools
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import jax
@@ -26,7 +26,7 @@ from jax_ops._kernels.frontend import reading
 from jax_ops._kernels.frontend.frame import NO_SUCH_ROW, Inexpressible, Obstacle, refuse
 from jax_ops._kernels.ir import jaxprs
 from jax_ops._kernels.ir.rewrite import Code
-from jax_ops._kernels.ir.steps import Step, Value, live_steps
+from jax_ops._kernels.ir.steps import Step, Value, instead_of, live_steps
 from jax_ops._kernels.jobs.fusion import Fusion, Role
 from jax_ops._kernels.passes import inexact
 
@@ -53,6 +53,14 @@ class Kernel:
         code = jaxprs.flatten(self.fast, inputs)
         (call,) = (step for step in code.steps if step.params.get("job") is self.job)
         return Code(live_steps(*code), code.outputs), call
+
+    def makers(
+        self, inputs: Sequence[Value], outputs: Sequence[Value]
+    ) -> tuple[dict[Value, Step], Step]:
+        """The step that makes each value if it computes these outputs, and the job's call."""
+        (steps, made), call = self.applied(inputs)
+        steps = instead_of(replace(call, results=tuple(outputs)), steps, made)
+        return {x: step for step in steps for x in step.results}, call
 
     @functools.cached_property
     def alone(self) -> tuple[Code, Step]:

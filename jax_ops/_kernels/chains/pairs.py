@@ -10,7 +10,7 @@ from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, 
 from typing import Any, NamedTuple
 
 import jax
-from jax import Array, lax
+from jax import Array
 
 from jax_ops._kernels import x64
 from jax_ops._kernels.chains.assembly import Piece, making_in_order
@@ -178,9 +178,6 @@ def _spliced(code: Code, survey: Survey, calls: Sequence[Call], replaced: set[St
     """The code in which kernels make the roots. Of the `replaced` steps, XLA runs the formulas."""
     makers = survey.makers | {x: s for s in code.steps if s not in replaced for x in s.results}
     for kernel, inputs, roots in calls:
-        (steps, made), call = kernel.applied(inputs)
-        makers.update((x, step) for step in steps for x in step.results)
-        for x, root in zip(made, roots, strict=True):
-            makers[root] = Step(lax.copy_p, {}, (x,), (root,), call.source)
+        makers.update(kernel.makers(inputs, roots)[0])
     wanted = [*(x for step in code.steps for x in step.results), *code.outputs]
     return Code(live_steps(making_in_order(makers, wanted), code.outputs), code.outputs)

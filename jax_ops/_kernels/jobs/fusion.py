@@ -29,11 +29,6 @@ def _elementary(program: RowProgram) -> RowProgram:
     return without_opaque(elementary(program))
 
 
-@compat.weakref_lru_cache
-def _simplified(program: RowProgram) -> RowProgram:
-    return without_guards(_elementary(program))
-
-
 def _row_last(job: "Fusion", place: Place) -> Place:
     layout = row_last(place.layout, job.program.inner) if place.layout else ()
     return dataclasses.replace(place, layout=layout)
@@ -118,7 +113,7 @@ class Fusion:
 
     @property
     def simplified(self) -> RowProgram:
-        return _simplified(self.program)
+        return without_guards(self.elementary)
 
     @property
     def is_derivative(self) -> bool:

@@ -6,12 +6,14 @@ from dataclasses import replace
 import jax.numpy as jnp
 import numpy as np
 
+from jax_ops._kernels import compat
 from jax_ops._kernels.ir.facts import Trait
 from jax_ops._kernels.ir.program import RowProgram
 from jax_ops._kernels.ir.rewrite import Code, Maker, just
 from jax_ops._kernels.ir.steps import Step, Value
 
 
+@compat.weakref_lru_cache
 def without_opaque(program: RowProgram) -> RowProgram:
     """An elementary program without `opaque` and the selects that it feeds.
 
@@ -20,6 +22,7 @@ def without_opaque(program: RowProgram) -> RowProgram:
     return program.rewritten(_seen_through, work_of)
 
 
+@compat.weakref_lru_cache
 def without_guards(program: RowProgram) -> RowProgram:
     """Such a program without idle casts and the selects of `rounded`, which keep off an FMA."""
     return program.rewritten(

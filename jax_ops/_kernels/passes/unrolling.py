@@ -104,11 +104,11 @@ class Unrolling:
         for number, x in enumerate(pairs.outputs):
             result = pairs.result_of(number)
             for at in self._each(result.axes):
-                outputs.append(part(x, at))
+                output = part(x, at)
                 if result.reducer:
-                    term, total = outputs.pop(), Value(x.dtype)
-                    steps.append(Step(result.reducer.primitive, {}, (term,), (total,), None))
-                    outputs.append(total)
+                    term, output = output, Value(x.dtype)
+                    steps.append(Step(result.reducer.primitive, {}, (term,), (output,), None))
+                outputs.append(output)
         counts = (self.shape(result.shape(self.frame))[0] for result in pairs.results)
         results = (
             Result(r.dtype, not r.reducer, {0: n})

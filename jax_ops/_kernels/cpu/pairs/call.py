@@ -7,10 +7,10 @@ import jax
 from jax import Array
 
 from jax_ops._kernels.cpu import calls
-from jax_ops._kernels.cpu.llvm import dtypes, host, image
+from jax_ops._kernels.cpu.llvm import host, image
 from jax_ops._kernels.cpu.llvm.targets import Target
 from jax_ops._kernels.cpu.pairs import loops
-from jax_ops._kernels.cpu.pairs.layout import Layout, lay_out
+from jax_ops._kernels.cpu.pairs.layout import Layout, is_whole, lay_out
 from jax_ops._kernels.cpu.rows import call as rows
 from jax_ops._kernels.dispatch import notes
 from jax_ops._kernels.dispatch.job import Place
@@ -21,8 +21,7 @@ from jax_ops._kernels.xla.replay import over_columns
 
 def refusal(program: PairProgram) -> str | None:
     """Why there is no kernel for a program, with a line for each reason, or None."""
-    stored = (x.dtype for x in (*program.inputs, *program.outputs))
-    odd = [dtype for dtype in stored if not dtypes.is_real(dtype) or dtypes.bit_width(dtype) < 8]
+    odd = [x.dtype for x in (*program.inputs, *program.outputs) if not is_whole(x)]
     return rows.refusal(program) or (f"an array of {odd[0]} among the pairs" if odd else None)
 
 

@@ -133,15 +133,10 @@ class Elements:
             bits = self.converter.to_bits(self._make(value, scope), value.dtype)
             self.code.store(self._entry(value, scope), bits)
 
-        def along(axes: Sequence[int], scope: Scope) -> None:
-            if not axes:
-                return write(scope)
-            self.each(axes[0], scope, [value], functools.partial(along, axes[1:]))
-
         if key not in scope.known:
             at = {i: x for i, x in scope.at.items() if i not in axes}
             self._filling.add(value)
-            along(axes, Scope(at, scope.tile, scope.copies, scope.known))
+            self.loops(axes, Scope(at, scope.tile, scope.copies, scope.known), [value], write)
             self._filling.remove(value)
             scope.known[key] = self.code.index(0)
 
@@ -182,6 +177,20 @@ class Elements:
             own = Scope({**scope.at, axis: i}, scope.tile, scope.copies * length, scope.known)
             carried = body(own, *carried) or ()
         return list(carried)
+
+    def loops(
+        self,
+        axes: Sequence[int],
+        scope: Scope,
+        needed: Sequence[Value],
+        body: Callable[[Scope], None],
+        tile: tuple[Position, Position] | None = None,
+    ) -> None:
+        """Run a body along some axes. Of the tiled one it takes only the `tile`."""
+        if not axes:
+            return body(scope)
+        rest = functools.partial(self.loops, axes[1:], needed=needed, body=body, tile=tile)
+        self.each(axes[0], scope, needed, rest, (), tile if axes[0] == self.layout.tiled else None)
 
     def tile_from(self, axis: int, first: Vector) -> tuple[Vector, Vector]:
         return first, (first + TILE).apply("min", self.layout.frame[axis])

@@ -128,9 +128,9 @@ class Layout:
                 is_spread = times.get(x, 0) > _CHEAP and set(own).difference(self._own(x))
                 is_shared = times.get(x, 0) > _COSTLY and users[x] > 1
                 is_looped = volume(self.frame, self._own(x)) > MOST_COPIES
-                if (is_spread or (is_shared and is_looped)) and _is_whole(x):
+                if (is_spread or (is_shared and is_looped)) and is_whole(x):
                     found[x], times[x] = self._own(x), 0
-            if own and step.reduces and _is_whole(step.result):
+            if own and step.reduces and is_whole(step.result):
                 found[step.result] = own
             elif own:
                 before = sum(times.get(x, 0) for x in set(step.operands))
@@ -195,7 +195,8 @@ class Layout:
         return replace(self, lanes=fitting) if is_free else self
 
 
-def _is_whole(x: Value) -> bool:
+def is_whole(x: Value) -> bool:
+    """Whether its elements are real numbers of whole bytes."""
     return dtypes.is_real(x.dtype) and dtypes.bit_width(x.dtype) >= 8
 
 

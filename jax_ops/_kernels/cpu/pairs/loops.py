@@ -85,19 +85,6 @@ class _Writer(Elements):
         for i in sorted(self.has_total):
             self.code.loop(0, self.layout.sums(i), 1, functools.partial(self._carry, i))
 
-    def _loops(
-        self,
-        axes: Sequence[int],
-        scope: Scope,
-        needed: Sequence[Value],
-        body: Callable[[Scope], None],
-        tile: tuple[Position, Position] | None = None,
-    ) -> None:
-        if not axes:
-            return body(scope)
-        rest = functools.partial(self._loops, axes[1:], needed=needed, body=body, tile=tile)
-        self.each(axes[0], scope, needed, rest, (), tile if axes[0] == self.layout.tiled else None)
-
     def _nested(self, scope: Scope, work: Callable[[int, Scope], None], reads: bool = True) -> None:
         """Do some work for each output, at each position along its own axes."""
         for axes, numbers in self.nests.items():
@@ -106,7 +93,7 @@ class _Writer(Elements):
                 for i in numbers:
                     work(i, scope)
 
-            self._loops(axes, scope, [self.outputs[i] for i in numbers if reads], body)
+            self.loops(axes, scope, [self.outputs[i] for i in numbers if reads], body)
 
     def _pack(
         self, inputs: Sequence[Value], scope: Scope, tile: tuple[Position, Position] | None = None
@@ -120,9 +107,7 @@ class _Writer(Elements):
 
         def of_lane(lane: Vector) -> None:
             for x in inputs:
-                self._loops(
-                    self.layout.packed[x], scope, (), functools.partial(copy, x, lane), tile
-                )
+                self.loops(self.layout.packed[x], scope, (), functools.partial(copy, x, lane), tile)
 
         if inputs:
             code.loop(0, self.layout.lanes, 1, of_lane)

@@ -41,11 +41,12 @@ def _constant(number: object, dtype: np.dtype) -> Value:
 
 
 def _power(halves: int, x: Array) -> Array:
-    whole = lax.integer_pow(x, abs(halves) // 2)
     if halves % 2:
         # The powers of -0 and of -inf are those of 0 and inf.
         x = jnp.where(x == -np.inf, np.inf, x)
         whole = lax.abs(lax.integer_pow(x, abs(halves) // 2) * lax.sqrt(x))
+    else:
+        whole = lax.integer_pow(x, abs(halves) // 2)
     return 1 / whole if halves < 0 else whole
 
 

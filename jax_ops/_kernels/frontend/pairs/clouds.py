@@ -34,8 +34,6 @@ def clouds(
     that have a `required` value. None computes a `barred` one.
     """
     roots = survey.roots
-    if not roots:
-        return []
     positions = {x: i for i, step in enumerate(survey.steps) for x in step.results}
     inside = {x: i for x, i in positions.items() if survey.is_inside(x) and x not in barred}
     depths: dict[Value, int] = defaultdict(int)
