@@ -6,13 +6,10 @@ KeOps and PyTorch compile C++ for each case; both keep it for the next.
 
 import argparse
 import importlib.util
-import re
 import sys
 from pathlib import Path
 
-import jax
-
-from benchmarks import timing
+from benchmarks import command, timing
 from benchmarks.pairs import measure, report, scaling
 from benchmarks.pairs.contenders import PEERS
 from benchmarks.pairs.problems import CASES
@@ -76,12 +73,7 @@ def _scale(names, options):
 def main(arguments=None):
     parser = _parser()
     options = parser.parse_args(arguments)
-    try:
-        cases = [case for name, case in CASES.items() if re.search(options.regex, name)]
-    except re.error as error:
-        parser.error(f"{options.regex!r} is not a regular expression: {error}")
-    if not cases:
-        parser.error(f"no case matches; they are {', '.join(CASES)}")
+    cases = [CASES[name] for name in command.matching(parser, options.regex, CASES, "case")]
     if options.rounds < 1:
         parser.error("--rounds must be at least 1")
     if not 2 <= options.points <= measure.MOST_POINTS:
@@ -90,8 +82,7 @@ def main(arguments=None):
         parser.error("--scaling needs matplotlib (pip install '.[bench]')")
 
     names = ["jit", "fuse", *_installed(options.peers)]
-    title = f"jax {jax.__version__} on {jax.devices()[0].device_kind} ({timing.THREADS} threads)"
-    print(title + (": a quick run, whose times mean nothing" if options.quick else ""), flush=True)
+    print(command.title(options.quick), flush=True)
     return _scale(names, options) if options.scaling else _compare(cases, names, options)
 
 

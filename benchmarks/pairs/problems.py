@@ -8,6 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.scipy.special import logsumexp
 
+from benchmarks.reference.pieces import with_gradients
+
 # No squared distance is over 3, so no exponential is subnormal, which would slow only some peers.
 EPS = 0.05
 LENGTH = 0.2
@@ -115,13 +117,10 @@ class Case:
         return [np.asarray(array, np.float32) for array in arrays]
 
     def transformed(self, function):
-        """A JAX function of the operands, as one from the `arguments` to the list of results."""
-
-        def with_gradients(*arguments):
-            value, pull_back = jax.vjp(function, *arguments[:-1])
-            return [value, *pull_back(arguments[-1])]
-
-        return with_gradients if self.gradients else lambda *operands: [function(*operands)]
+        """A JAX function of the operands, as one from the `arguments` to a tuple of results."""
+        if self.gradients:
+            return with_gradients(function, len(self.problem.operands))
+        return lambda *operands: (function(*operands),)
 
 
 CASES = {

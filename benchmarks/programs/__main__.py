@@ -6,13 +6,10 @@ Run `make programs` on an idle machine. A wrong result fails the command; a miss
 import argparse
 import dataclasses
 import json
-import re
 import sys
 from pathlib import Path
 
-import jax
-
-from benchmarks import timing
+from benchmarks import command, timing
 from benchmarks.programs import PROGRAMS, measure, report
 
 
@@ -28,18 +25,11 @@ def _parser():
 def main(arguments=None):
     parser = _parser()
     options = parser.parse_args(arguments)
-    try:
-        chosen = [name for name in PROGRAMS if re.search(options.regex, name)]
-    except re.error as error:
-        parser.error(f"{options.regex!r} is not a regular expression: {error}")
-    if not chosen:
-        parser.error(f"no program matches; they are {', '.join(PROGRAMS)}")
+    chosen = command.matching(parser, options.regex, PROGRAMS, "program")
     if options.rounds < 1:
         parser.error("--rounds must be at least 1")
 
-    title = f"jax {jax.__version__} on {jax.devices()[0].device_kind} ({timing.THREADS} threads)"
-    if options.quick:
-        title += ": a quick run, whose times mean nothing"
+    title = command.title(options.quick)
     print(title, report.header(), sep="\n", flush=True)
     measure.warm_up()
     measured, wrong = {}, {}

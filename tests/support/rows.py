@@ -21,6 +21,19 @@ def slow_unless(quick, *values):
     return pytest.param(*values, marks=() if quick else pytest.mark.slow)
 
 
+def on_each_architecture(cases, quick, for_sm_80):
+    """Gives a test an `architecture` and the `names` of the cases to compile for it."""
+    return pytest.mark.parametrize(
+        ("architecture", "names"),
+        [
+            ("sm_90a", quick),
+            slow_unless(False, "sm_90a", [name for name in cases if name not in quick]),
+            slow_unless(False, "sm_80", for_sm_80),
+        ],
+        ids=["sm_90a", "sm_90a-rest", "sm_80"],
+    )
+
+
 def awkward_rows(rng, width, dtype):
     """Ordinary, zero, tiny, constant and huge rows, and NaN or an infinity at either end."""
     x = sample(rng, (9, width), f32)

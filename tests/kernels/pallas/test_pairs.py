@@ -13,7 +13,7 @@ from tests.support.gpu import compiler
 from tests.support.gpu.launches import Launches
 from tests.support.interpreter import interpreted
 from tests.support.pairs import FORMULAS, INDICES, WAYS, clouds
-from tests.support.rows import in_one_kernel, slow_unless
+from tests.support.rows import in_one_kernel, on_each_architecture, slow_unless
 
 # One has a matmul beside its pairs, and one too many steps for each.
 REFUSED = "mahalanobis", "network"
@@ -53,15 +53,7 @@ WITH_SINES = "one dimension", "listed components"
 LARGE = {name: Case(on_gpu(name), pairs.types(100_000, 90_000)) for name in FUNCTIONS}
 
 
-@pytest.mark.parametrize(
-    ("architecture", "names"),
-    [
-        ("sm_90a", QUICK[:1]),
-        slow_unless(False, "sm_90a", [name for name in LARGE if name not in QUICK[:1]]),
-        slow_unless(False, "sm_80", QUICK),
-    ],
-    ids=["sm_90a", "sm_90a-rest", "sm_80"],
-)
+@on_each_architecture(LARGE, QUICK[:1], QUICK)
 def test_compiles_to_linear_memory_with_no_spills(architecture, names):
     compiler.require()
     batch = compiler.compile_cases(f"{__name__}:LARGE", architecture, names)

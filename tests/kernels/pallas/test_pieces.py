@@ -17,7 +17,7 @@ from tests.support import random_rows
 from tests.support.gpu import compiler
 from tests.support.gpu.launches import Launches
 from tests.support.interpreter import interpreted
-from tests.support.rows import in_one_kernel, slow_unless
+from tests.support.rows import in_one_kernel, on_each_architecture, slow_unless
 
 f32 = np.float32
 
@@ -93,15 +93,7 @@ for width in WIDTHS:
 QUICK = ["layer_norm-4096", "cross_entropy-32000", "rope-4096", "groups-4096", "argmax-4096"]
 
 
-@pytest.mark.parametrize(
-    ("architecture", "names"),
-    [
-        ("sm_90a", QUICK),
-        slow_unless(False, "sm_90a", [name for name in LARGE if name not in QUICK]),
-        slow_unless(False, "sm_80", QUICK),
-    ],
-    ids=["sm_90a", "sm_90a-rest", "sm_80"],
-)
+@on_each_architecture(LARGE, QUICK, QUICK)
 def test_compiles_to_one_pass_in_each_direction_with_no_spills(architecture, names):
     compiler.require()
     batch = compiler.compile_cases(f"{__name__}:LARGE", architecture, names)

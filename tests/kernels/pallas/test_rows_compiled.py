@@ -14,7 +14,14 @@ from benchmarks.reference.arrays import NEWER_FORMATS, SCHEMES, named
 from benchmarks.reference.chains import CHAINS
 from tests.support.fusing import read
 from tests.support.gpu import compiler
-from tests.support.rows import WIDTHS, in_one_kernel, slow_unless, specs, with_reductions
+from tests.support.rows import (
+    WIDTHS,
+    in_one_kernel,
+    on_each_architecture,
+    slow_unless,
+    specs,
+    with_reductions,
+)
 
 f32 = np.float32
 quantize = functools.partial(ops.dynamic_quantize, implementation="pallas")
@@ -131,15 +138,7 @@ QUICK += ["add_norm_quantize-14336", "silu_gate_quantize-14336"]
 FOR_SM_80 = [n for n in CASES if n.endswith(("4096", "14336")) and not re.search("float8|silu", n)]
 
 
-@pytest.mark.parametrize(
-    ("architecture", "names"),
-    [
-        ("sm_90a", QUICK),
-        slow_unless(False, "sm_90a", [name for name in CASES if name not in QUICK]),
-        slow_unless(False, "sm_80", FOR_SM_80),
-    ],
-    ids=["sm_90a", "sm_90a-rest", "sm_80"],
-)
+@on_each_architecture(CASES, QUICK, FOR_SM_80)
 def test_compiles_to_one_kernel_with_wide_loads_and_no_spills(architecture, names):
     compiler.require()
     batch = compiler.compile_cases(f"{__name__}:CASES", architecture, names)
