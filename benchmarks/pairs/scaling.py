@@ -1,15 +1,11 @@
 """Time and memory against the number of points, each figure from a new process. It needs Linux."""
 
-import concurrent.futures
 import dataclasses
-import multiprocessing
-import re
 import sys
-from pathlib import Path
 
 import jax
 
-from benchmarks import timing
+from benchmarks import memory, timing
 from benchmarks.pairs import measure
 from benchmarks.pairs.contenders import CONTENDERS, MEMORY_BUDGET
 from benchmarks.pairs.problems import CASES
@@ -20,8 +16,6 @@ SIZES = (1000, 2500, 6300, 16_000, 40_000, 100_000)
 CHECKED_ROWS = 64
 # A call that takes longer than this, in seconds, is timed once.
 LONG = 2
-# Linux counts resident pages in batches, so smaller figures mean nothing.
-LEAST_BYTES = 2**18
 COLOURS = {"fuse": "C0", "jit": "C1", "pykeops": "C2", "torch.compile": "C3", "ott": "C4"}
 
 
@@ -29,16 +23,6 @@ COLOURS = {"fuse": "C0", "jit": "C1", "pykeops": "C2", "torch.compile": "C3", "o
 class Cost:
     seconds: float
     bytes: int
-
-
-def _peak_bytes():
-    return 1024 * int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1])
-
-
-def _forget_the_peak():
-    """Hand freed memory back, so that the next call cannot use it unseen, and count anew."""
-    timing.release_freed_memory()
-    Path("/proc/self/clear_refs").write_text("5")
 
 
 def _check_first_rows(name, results, arguments):
@@ -50,13 +34,10 @@ def _check_first_rows(name, results, arguments):
 
 
 def _cost_of(call, rounds):
-    _forget_the_peak()
-    before = _peak_bytes()
-    seconds = timing.timed(call)[0]
-    growth = _peak_bytes() - before
+    growth, seconds = memory.peak_growth(call)[:2]
     if seconds < LONG:
         seconds = timing.race({"": call}, rounds, warm=seconds < measure.SLOW)[""]
-    return Cost(seconds, max(growth, LEAST_BYTES))
+    return Cost(seconds, max(growth, memory.LEAST_BYTES))
 
 
 def cost(name, points, rounds):
@@ -69,11 +50,6 @@ def cost(name, points, rounds):
     return min(costs, key=lambda cost: cost.seconds)
 
 
-def _in_a_new_process(function, *arguments):
-    with concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(function, *arguments).result()
-
-
 def curve(name, sizes, rounds, most_seconds):
     """The `Cost` at each size, up to one at which quadratic growth would exceed a budget."""
     costs = {}
@@ -83,7 +59,7 @@ def curve(name, sizes, rounds, most_seconds):
             if factor * last.seconds > most_seconds or factor * last.bytes > MEMORY_BUDGET:
                 break
         print(f"{name}, {points:,} points", file=sys.stderr, flush=True)
-        costs[points] = _in_a_new_process(cost, name, points, rounds)
+        costs[points] = memory.in_a_new_process(cost, name, points, rounds)
     return costs
 
 

@@ -5,6 +5,7 @@ import sys
 import numpy as np
 import pytest
 
+from benchmarks import memory
 from benchmarks.pairs import contenders, measure, report, scaling
 from benchmarks.pairs.__main__ import main
 from benchmarks.pairs.measure import Figures
@@ -86,7 +87,7 @@ def test_the_means_leave_out_what_did_not_run():
     [(scaling.Cost(1, 1), [1, 2, 4]), (scaling.Cost(2, 1), [1]), (scaling.Cost(1, 2**50), [1])],
 )
 def test_a_curve_ends_before_it_exceeds_a_budget(monkeypatch, cost, sizes):
-    monkeypatch.setattr(scaling, "_in_a_new_process", lambda *_: cost)
+    monkeypatch.setattr(memory, "in_a_new_process", lambda *_: cost)
     assert list(scaling.curve("jit", [1, 2, 4, 100], 1, most_seconds=5)) == sizes
 
 
