@@ -1,7 +1,7 @@
-"""Train a small transformer in Flax NNX with and without `fuse`: losses, time and temporaries.
+"""Train a small GPT in Flax NNX under `jit` and under `fuse`: losses, time and temporaries.
 
-The two runs share their code, weights and batches. They differ in `wrap`, which is `ops.fuse` or
-does nothing. The text is this project's manual, a byte at a time.
+The two runs share their code, weights and batches. One has `ops.fuse(step)` where the other has
+`jax.jit(step)`. The text is this project's manual, a byte at a time.
 """
 
 import argparse
@@ -17,7 +17,8 @@ from flax import nnx
 from tqdm import trange
 
 import jax_ops as ops
-from benchmarks import timing
+from benchmarks import command, timing
+from benchmarks.tables import markdown
 
 # A rounding to bfloat16 is 0.4%, and the two runs round at different steps.
 LARGEST_LOSS_GAP = 0.01
@@ -28,20 +29,18 @@ class Config:
     layers: int = 4
     width: int = 256
     heads: int = 4
-    vocabulary: int = 4096  # bytes use few of these, but the loss costs what a tokeniser's would
-    batch: int = 4
-    length: int = 256
+    vocabulary: int = 32_000  # bytes use few of these, but the loss costs what a tokeniser's would
+    batch: int = 2
+    length: int = 1024
     dtype: str = "float32"
+
+
+TINY = Config(layers=1, width=64, heads=2, vocabulary=256, batch=2, length=64)
 
 
 def rotate(x, cos, sin):
     first, second = jnp.split(x, 2, -1)
     return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], -1)
-
-
-def causal_softmax(scores):
-    visible = jnp.tri(scores.shape[-1], dtype=bool)
-    return jax.nn.softmax(scores.astype(jnp.float32), where=visible).astype(scores.dtype)
 
 
 def swiglu(x):
@@ -55,10 +54,10 @@ def mean_loss(logits, labels):
 
 
 class Block(nnx.Module):
-    def __init__(self, config, wrap, rngs):
+    def __init__(self, config, rngs):
         width, options = config.width, {"dtype": config.dtype, "rngs": rngs}
-        self.heads, self.wrap = config.heads, wrap
-        self.norms = nnx.data([wrap(nnx.RMSNorm(width, **options)) for _ in range(2)])
+        self.heads = config.heads
+        self.norms = nnx.data([nnx.RMSNorm(width, **options) for _ in range(2)])
         shapes = [(1, 1)] * 4 + [(1, 6), (3, 1)]
         self.query, self.key, self.value, self.mix, self.up, self.down = (
             nnx.Linear(width * i, width * o, use_bias=False, **options) for i, o in shapes
@@ -66,23 +65,22 @@ class Block(nnx.Module):
 
     def attend(self, x, cos, sin):
         heads = (*x.shape[:2], self.heads, -1)
-        q, k = (self.wrap(rotate)(f(x).reshape(heads), cos, sin) for f in (self.query, self.key))
-        scores = jnp.einsum("bqhd,bkhd->bhqk", q * q.shape[-1] ** -0.5, k)
-        weights = self.wrap(causal_softmax)(scores)
-        mixed = jnp.einsum("bhqk,bkhd->bqhd", weights, self.value(x).reshape(heads))
+        q, k, v = (f(x).reshape(heads) for f in (self.query, self.key, self.value))
+        q, k = rotate(q, cos, sin), rotate(k, cos, sin)
+        mixed = jax.nn.dot_product_attention(q, k, v, is_causal=True)
         return self.mix(mixed.reshape(x.shape))
 
     def __call__(self, x, cos, sin):
         x += self.attend(self.norms[0](x), cos, sin)
-        return x + self.down(self.wrap(swiglu)(self.up(self.norms[1](x))))
+        return x + self.down(swiglu(self.up(self.norms[1](x))))
 
 
 class Transformer(nnx.Module):
-    def __init__(self, config, wrap, rngs):
-        self.config, self.wrap = config, wrap
+    def __init__(self, config, rngs):
+        self.config = config
         self.embed = nnx.Embed(config.vocabulary, config.width, dtype=config.dtype, rngs=rngs)
-        self.blocks = nnx.data([Block(config, wrap, rngs) for _ in range(config.layers)])
-        self.norm = nnx.data(wrap(nnx.RMSNorm(config.width, dtype=config.dtype, rngs=rngs)))
+        self.blocks = nnx.data([Block(config, rngs) for _ in range(config.layers)])
+        self.norm = nnx.RMSNorm(config.width, dtype=config.dtype, rngs=rngs)
 
     def loss(self, tokens):
         half = self.config.width // self.config.heads // 2
@@ -91,14 +89,14 @@ class Transformer(nnx.Module):
         x = self.embed(tokens[:, :-1])
         for block in self.blocks:
             x = block(x, cos, sin)
-        return self.wrap(mean_loss)(self.embed.attend(self.norm(x)), tokens[:, 1:])
+        return mean_loss(self.embed.attend(self.norm(x)), tokens[:, 1:])
 
 
 class Run:
     """One model in training, with the loss and the seconds of each step so far."""
 
-    def __init__(self, config, wrap):
-        model, optimiser = Transformer(config, wrap, nnx.Rngs(0)), optax.adamw(1e-3)
+    def __init__(self, config, jit):
+        model, optimiser = Transformer(config, nnx.Rngs(0)), optax.adamw(1e-3)
         definition, weights = nnx.split(model)
 
         def step(weights, state, tokens):
@@ -111,7 +109,7 @@ class Run:
         self.state = weights, optimiser.init(weights)
         tokens = jax.ShapeDtypeStruct((config.batch, config.length + 1), np.int32)
         self.compile_seconds, self.compiled = timing.timed(
-            lambda: jax.jit(step, donate_argnums=(0, 1)).lower(*self.state, tokens).compile()
+            lambda: jit(step, donate_argnums=(0, 1)).lower(*self.state, tokens).compile()
         )
         self.losses, self.seconds = [], []
 
@@ -122,11 +120,11 @@ class Run:
 
 
 def train(config, steps):
-    """The plain run and the fused one, which take turns at each batch."""
+    """The run under `jit` and the one under `fuse`, which take turns at each batch."""
     pages = sorted((Path(__file__).parents[1] / "docs").glob("*.md"))
     text = np.frombuffer(b"".join(page.read_bytes() for page in pages), np.uint8)
     windows = np.lib.stride_tricks.sliding_window_view(text, config.length + 1)
-    runs, rng = [Run(config, wrap) for wrap in (lambda f: f, ops.fuse)], np.random.default_rng(0)
+    runs, rng = [Run(config, jit) for jit in (jax.jit, ops.fuse)], np.random.default_rng(0)
     for _ in trange(steps, leave=False, disable=None):
         tokens = windows[rng.integers(len(windows), size=config.batch)].astype(np.int32)
         for run in runs:
@@ -146,9 +144,8 @@ def report(plain, fused):
         "Compiling, s": lambda run: run.compile_seconds,
     }.items():
         rows[label] = figure(plain), figure(fused)
-    print("| | Plain | With `fuse` | Ratio |\n|---|---|---|---|")
-    for label, (without, within) in rows.items():
-        print(f"| {label} | {without:.4g} | {within:.4g} | {without / within:.2f} |")
+    cells = [[label, f"{a:.5g}", f"{b:.5g}", f"{a / b:.2f}"] for label, (a, b) in rows.items()]
+    print(markdown(["", "`jit`", "`fuse`", "Ratio"], cells))
     gap = np.abs(np.divide(fused.losses, plain.losses) - 1).max()
     print(f"\nThe losses differ by at most {gap:.1e} of their value.")
     return gap
@@ -156,16 +153,18 @@ def report(plain, fused):
 
 def main(arguments=None):
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=40)
+    parser.add_argument("--steps", type=int, default=24)
     parser.add_argument("--dtype", choices=["float32", "bfloat16"], default="float32")
+    parser.add_argument("--quick", action="store_true", help="a tiny model, to check the losses")
     options = parser.parse_args(arguments)
     if options.steps < 1:
         parser.error("--steps must be at least 1")
-    config = Config(dtype=options.dtype)
-    print(f"jax {jax.__version__} on {jax.devices()[0].device_kind}: {config}\n")
+    config = dataclasses.replace(TINY if options.quick else Config(), dtype=options.dtype)
+    print(f"{command.title(options.quick)}\n{config}\n")
     if not report(*train(config, options.steps)) <= LARGEST_LOSS_GAP:
         raise SystemExit("The two loss curves differ.")
 
 
 if __name__ == "__main__":
+    timing.keep_freed_memory()
     main()
