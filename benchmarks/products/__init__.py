@@ -1,0 +1,1 @@
+"""Attention, large losses and searches, whose scores are a product. `make products` runs this."""
