@@ -1,6 +1,6 @@
 """Putting pieces together: the user's own steps in their order, with the kernels among them."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from jax_ops._kernels.chains.buffers import Boundary, Buffers
@@ -9,7 +9,7 @@ from jax_ops._kernels.chains.kernel import Kernel
 from jax_ops._kernels.chains.partition import Region
 from jax_ops._kernels.frontend.frame import Obstacle
 from jax_ops._kernels.ir.rewrite import Code
-from jax_ops._kernels.ir.steps import Step, Value, live_steps
+from jax_ops._kernels.ir.steps import Step, live_steps, making_in_order
 
 # Kernels may raise the estimate of the temporaries by this factor, and by so much of the largest
 # array, which leaves room for a number for each long row.
@@ -24,21 +24,6 @@ class Piece(NamedTuple):
     kernel: Kernel | None = None
     gain: float = 0.0
     obstacles: Sequence[Obstacle] = ()
-
-
-def making_in_order(makers: Mapping[Value, Step], wanted: Sequence[Value]) -> list[Step]:
-    """The steps that make the values in this order, each as late as it can be."""
-    ordered: dict[Step, None] = {}
-    pending, begun = [makers[x] for x in reversed(wanted) if x in makers], set[Step]()
-    while pending:
-        needed = (makers[x] for x in reversed(pending[-1].operands) if x in makers)
-        if missing := [step for step in needed if step not in ordered]:
-            assert pending[-1] not in begun, "pieces wait for each other"
-            begun.add(pending[-1])
-            pending += missing
-        else:
-            ordered[pending.pop()] = None
-    return list(ordered)
 
 
 def _joined(code: Code, pieces: Sequence[Piece]) -> tuple[Code, dict[Step, Piece]]:

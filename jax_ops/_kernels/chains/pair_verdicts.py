@@ -6,25 +6,32 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import jax
+from jax import Array
+
 from jax_ops._kernels.chains import xla_time
 from jax_ops._kernels.chains.fusions import Fusions, bytes_of
-from jax_ops._kernels.chains.kernel import Kernel
+from jax_ops._kernels.chains.kernel import Kernel, one_sharding
 from jax_ops._kernels.chains.partition import Region
 from jax_ops._kernels.chains.verdicts import MARGIN, Judge, no_gain
 from jax_ops._kernels.cpu.llvm import host
 from jax_ops._kernels.cpu.pairs import call as native
 from jax_ops._kernels.cpu.pairs.layout import lay_out
-from jax_ops._kernels.dispatch import routing
+from jax_ops._kernels.dispatch import primitive, routing
 from jax_ops._kernels.dispatch.job import PLATFORMS, Backend, Place
 from jax_ops._kernels.frontend.frame import Inexpressible, Obstacle, refuse
-from jax_ops._kernels.frontend.pairs.clouds import HUGE_BYTES
+from jax_ops._kernels.frontend.pairs.assembly import Assembly
+from jax_ops._kernels.frontend.pairs.clouds import HUGE_BYTES, Cloud
 from jax_ops._kernels.ir.facts import Kind
 from jax_ops._kernels.ir.program import Shape
 from jax_ops._kernels.ir.rewrite import Code
 from jax_ops._kernels.ir.steps import Step, Value, live_steps
+from jax_ops._kernels.jobs.fusion import Role
 from jax_ops._kernels.jobs.pairs import AllPairs
 from jax_ops._kernels.passes import costs
 
+# The reader follows a formula by recursion.
+_DEEPEST = 150
 # To start a kernel, and the small loops of XLA around it.
 _LAUNCH = 5000.0
 # A cloud of so few kernels, and whose arrays could be stored, may be left to the chains.
@@ -54,6 +61,25 @@ class Call(NamedTuple):
     roots: list[Value]
 
 
+def kernel_of(
+    found: Assembly, kind: type[PairKernel], job_of: type[AllPairs], role: Role | None, judge: Judge
+) -> PairKernel:
+    """The same one for all assemblies of one form."""
+    key = found.form, backend(judge), role
+    if key not in judge.readings:
+        job = job_of(found.program, role)
+
+        def run(*arrays: Array) -> list[Array]:
+            operands = found.prepare(dict(zip(found.inputs, arrays, strict=True)))
+            return found.finish(primitive.bind(job, backend(judge), *operands))
+
+        with one_sharding():
+            judge.readings[key] = kind(jax.make_jaxpr(run)(*(x.aval for x in found.inputs)), job)
+    kernel = judge.readings[key]
+    assert isinstance(kernel, PairKernel)
+    return kernel
+
+
 def gains(code: Code, calls: Sequence[Call], region: Region, judge: Judge, insists: bool) -> bool:
     """False leaves a cloud to the chains. For any other reason it raises `Inexpressible`."""
     time = _time(calls, region, judge, insists)
@@ -78,17 +104,37 @@ def backend(judge: Judge) -> Backend | None:
     return judge.implementation or ("native" if is_cpu else None)
 
 
+def check_depth(cloud: Cloud) -> None:
+    if cloud.depth > _DEEPEST:
+        raise Inexpressible(Obstacle(f"a formula of over {_DEEPEST} levels", cloud.steps[-1]))
+
+
+def check(calls: Sequence[Call], region: Region, judge: Judge, insists: bool) -> None:
+    """Raise `Inexpressible` unless all of a cloud's kernels can run."""
+    reasons = "\n".join(filter(None, _refusals(calls, judge, insists))).splitlines()
+    refuse(Obstacle(why, region.steps[-1]) for why in dict.fromkeys(reasons))
+
+
+def edge_of(calls: Sequence[Call], fusions: Fusions) -> set[Value]:
+    """The arrays that the kernels read and write."""
+    return {fusions.owner(x) for call in calls for x in (*call.inputs, *call.roots)}
+
+
+def time_of(calls: Sequence[Call], judge: Judge) -> float:
+    """With that to store the arrays beside them which XLA alone would not."""
+    fusions = judge.fusions
+    extra = (x for x in edge_of(calls, fusions) if not fusions.is_stored(x) and x in fusions.makers)
+    stores = sum(costs.to_write(bytes_of(x)) for x in extra)
+    return sum(call.kernel.time + _LAUNCH for call in calls) + stores
+
+
 def _time(calls: Sequence[Call], region: Region, judge: Judge, insists: bool) -> float:
     """The time of a cloud's kernels, or 0 if it is no matter. Or raise `Inexpressible`."""
     last, fusions = region.steps[-1], judge.fusions
-    reasons = "\n".join(filter(None, _refusals(calls, judge, insists))).splitlines()
-    refuse(Obstacle(why, last) for why in dict.fromkeys(reasons))
+    check(calls, region, judge, insists)
     if insists or judge.insists or backend(judge) != "native":
         return 0
-    edge = {fusions.owner(x) for call in calls for x in (*call.inputs, *call.roots)}
-    extra = [bytes_of(x) for x in edge if not fusions.is_stored(x) and x in fusions.makers]
-    own = sum(call.kernel.time + _LAUNCH for call in calls) + sum(map(costs.to_write, extra))
-    xla = judge.in_xla(region)
+    own, xla, edge = time_of(calls, judge), judge.in_xla(region), edge_of(calls, fusions)
     saves_memory = _most_stored(region, fusions) >= max(HUGE_BYTES, 4 * max(map(bytes_of, edge)))
     if xla < MARGIN * own and not saves_memory:
         raise Inexpressible(no_gain(region.steps, xla, own))

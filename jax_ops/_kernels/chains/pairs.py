@@ -4,34 +4,39 @@ Each kernel computes its formula anew from the points, and all of them get the s
 roots whose formulas share an inexact step, a *cloud*, get kernels together or not at all.
 """
 
-import functools
 from collections import defaultdict
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
-
-import jax
-from jax import Array
+from typing import NamedTuple
 
 from jax_ops._kernels import x64
-from jax_ops._kernels.chains.assembly import Piece, making_in_order
-from jax_ops._kernels.chains.kernel import one_sharding
-from jax_ops._kernels.chains.pair_verdicts import Call, PairKernel, backend, gains
+from jax_ops._kernels.chains.assembly import Piece
+from jax_ops._kernels.chains.pair_verdicts import (
+    Call,
+    PairKernel,
+    backend,
+    check_depth,
+    gains,
+    kernel_of,
+)
 from jax_ops._kernels.chains.partition import Region
+from jax_ops._kernels.chains.scores import ScoreClouds
 from jax_ops._kernels.chains.verdicts import Judge
-from jax_ops._kernels.dispatch import primitive
 from jax_ops._kernels.dispatch.job import Backend
-from jax_ops._kernels.frontend.frame import Inexpressible, Obstacle
-from jax_ops._kernels.frontend.pairs.assembly import Assembly, assemble
+from jax_ops._kernels.frontend.frame import Inexpressible
+from jax_ops._kernels.frontend.pairs import matmuls
+from jax_ops._kernels.frontend.pairs.assembly import assemble
 from jax_ops._kernels.frontend.pairs.clouds import FEWEST_ELEMENTS, Cloud, clouds
 from jax_ops._kernels.frontend.pairs.reader import Formula, Reader
 from jax_ops._kernels.frontend.pairs.survey import Survey
 from jax_ops._kernels.ir.rewrite import Code
-from jax_ops._kernels.ir.steps import Step, Value, live_steps, making
+from jax_ops._kernels.ir.steps import Step, Value, live_steps, making, making_in_order
 from jax_ops._kernels.jobs.fusion import Role
 from jax_ops._kernels.jobs.pairs import AllPairs
 
-# The reader follows a formula by recursion.
-_DEEPEST = 150
+# Given the large pair values, it gives the steps that another place does too.
+Repeated = Callable[[set[Value]], Iterable[Step]]
+# Gives a cloud's kernels, or none to leave it to the chains. It may raise `Inexpressible`.
+Calls = Callable[[Cloud, Region, Role | None], list[Call]]
 
 
 class Found(NamedTuple):
@@ -50,20 +55,57 @@ def with_kernels(
     fits: Callable[[Step], bool],
     judge: Judge,
     roles: Mapping[Step, Role | None],
-    repeated: Callable[[set[Value]], Iterable[Step]],
+    repeated: Repeated,
     fewest: int,
 ) -> Found:
     """For the clouds with at least the `fewest` elements that gain.
 
-    Given the large pair values, `repeated` has the steps that another place does too. Both follow
-    one rule: a pair kernel makes the large pair values among those, and none of the others.
+    All places that have `repeated` some steps follow one rule: a kernel makes the large pair values
+    among those, and none of the others.
     """
+    wide = _wide(code, fits, judge, repeated)
+    first = (
+        _with_kernels(code, fits, judge, roles, repeated, fewest, wide) if wide else Found(code, [])
+    )
+    second = _with_kernels(first.code, fits, judge, roles, repeated, fewest, wide=set())
+    return Found(second.code, [*first.pieces, *second.pieces])
+
+
+def _wide(code: Code, fits: Callable[[Step], bool], judge: Judge, repeated: Repeated) -> set[Step]:
+    """The matmuls whose clouds may get score kernels."""
+    if backend(judge) != "native":
+        return set()
+    ratios, fewest = (matmuls.ALL, 0) if judge.insists else (matmuls.WORTH_READING, FEWEST_ELEMENTS)
+    all_of = {s.result for s in matmuls.wide(code.steps, matmuls.ALL, 0) if fits(s)}
+    twice = set(repeated(all_of)) if all_of else set()
+    found = matmuls.wide(code.steps, ratios, fewest) - twice
+    found |= matmuls.wide(code.steps, matmuls.BY_SHAPE, FEWEST_ELEMENTS) & twice
+    return set(filter(fits, found))
+
+
+def _with_kernels(
+    code: Code,
+    fits: Callable[[Step], bool],
+    judge: Judge,
+    roles: Mapping[Step, Role | None],
+    repeated: Repeated,
+    fewest: int,
+    wide: set[Step],
+) -> Found:
+    """For the clouds that have `wide` matmuls, or if there are none for all clouds."""
     stored = set[Value]()
-    while (survey := Survey(code, fits, stored=stored)).roots:
+    while (survey := Survey(code, fits, stored=stored, wide=wide)).roots:
         large = survey.inexact_pairs(fewest_for(judge.implementation))
         twice = {x for step in repeated(large) for x in step.results}
-        own = clouds(survey, code, fewest, twice & large, twice - large)
-        found, refused = _of_clouds(code, survey, own, judge, roles)
+        least = 0 if wide else fewest
+        own = clouds(survey, code, least, twice & large, twice - large)
+        own = [cloud for cloud in own if not wide or not wide.isdisjoint(cloud.steps)]
+        calls = (
+            ScoreClouds(survey, code, judge).calls
+            if wide
+            else _pair_calls(code, survey, own, judge)
+        )
+        found, refused = _of_clouds(code, survey, own, calls, roles)
         if stored or not (stored := {x for cloud in refused for x in _last_required(cloud)}):
             return found
     return Found(code, [])
@@ -88,18 +130,16 @@ def _of_clouds(
     code: Code,
     survey: Survey,
     found: Sequence[Cloud],
-    judge: Judge,
+    calls_of: Calls,
     roles: Mapping[Step, Role | None],
 ) -> tuple[Found, list[Cloud]]:
     """Also gives the clouds that are refused."""
     calls, pieces, replaced, refused = list[Call](), list[Piece](), set[Step](), list[Cloud]()
-    stages = _stages(survey, {root for cloud in found for root in cloud.roots})
     for cloud in found:
         steps = list(dict.fromkeys(survey.origins.get(step, step) for step in cloud.steps))
         region = Region(steps, cloud.roots, True)
         try:
-            own = list(_calls(cloud, survey, stages, judge, roles[steps[-1]]))
-            if not gains(code, own, region, judge, bool(cloud.required)):
+            if not (own := calls_of(cloud, region, roles[steps[-1]])):
                 continue
         except Inexpressible as error:
             obstacles = [o._replace(step=survey.origins.get(o.step, o.step)) for o in error.args]
@@ -121,30 +161,21 @@ def _stages(survey: Survey, roots: Collection[Value]) -> dict[Value, int]:
     return stages
 
 
-def _calls(
-    cloud: Cloud, survey: Survey, stages: Mapping[Value, int], judge: Judge, role: Role | None
-) -> Iterator[Call]:
-    if cloud.depth > _DEEPEST:
-        raise Inexpressible(Obstacle(f"a formula of over {_DEEPEST} levels", cloud.steps[-1]))
-    with x64.mode_for(x for step in cloud.steps for x in step.values):
-        reader = Reader(survey, cloud.given)
-        for formulas in _shared_sweeps(reader, cloud.roots, stages):
-            found = assemble(reader, formulas)
-            key = found.form, backend(judge), role
-            if key not in judge.readings:
-                job = AllPairs(found.program, role)
-                run = functools.partial(_run, found, job, backend(judge))
-                with one_sharding():
-                    fast = jax.make_jaxpr(run)(*(x.aval for x in found.inputs))
-                judge.readings[key] = PairKernel(fast, job)
-            kernel = judge.readings[key]
-            assert isinstance(kernel, PairKernel)
-            yield Call(kernel, found.inputs, [formula.root for formula in formulas])
+def _pair_calls(code: Code, survey: Survey, found: Sequence[Cloud], judge: Judge) -> Calls:
+    stages = _stages(survey, {root for cloud in found for root in cloud.roots})
 
+    def of_cloud(cloud: Cloud, region: Region, role: Role | None) -> list[Call]:
+        check_depth(cloud)
+        calls = []
+        with x64.mode_for(x for step in cloud.steps for x in step.values):
+            reader = Reader(survey, cloud.given)
+            for formulas in _shared_sweeps(reader, cloud.roots, stages):
+                own = assemble(reader, formulas)
+                kernel = kernel_of(own, PairKernel, AllPairs, role, judge)
+                calls.append(Call(kernel, own.inputs, [formula.root for formula in formulas]))
+        return calls if gains(code, calls, region, judge, bool(cloud.required)) else []
 
-def _run(found: Assembly, job: AllPairs, implementation: Backend | None, *arrays: Array) -> Any:
-    operands = found.prepare(dict(zip(found.inputs, arrays, strict=True)))
-    return found.finish(primitive.bind(job, implementation, *operands))
+    return of_cloud
 
 
 def _shared_sweeps(

@@ -4,7 +4,9 @@ import functools
 from collections.abc import Collection, Iterable, Sequence
 
 from jax_ops._kernels.chains.outline import Outline
+from jax_ops._kernels.frontend.pairs import matmuls
 from jax_ops._kernels.frontend.pairs.clouds import FEWEST_ELEMENTS
+from jax_ops._kernels.frontend.pairs.formulas import sides
 from jax_ops._kernels.frontend.pairs.survey import Survey
 from jax_ops._kernels.ir.facts import Trait
 from jax_ops._kernels.ir.rewrite import Code
@@ -14,6 +16,17 @@ from jax_ops._kernels.passes import costs
 
 def is_large(x: Value) -> bool:
     return isinstance(x.size, int) and x.size >= FEWEST_ELEMENTS
+
+
+def _surveyed(steps: Sequence[Step], outline: Outline) -> Survey:
+    """A matmul is not repeated if XLA needs its scores whole, as that would save no memory."""
+    wide = matmuls.wide(steps, matmuls.WORTH_REPEATING, FEWEST_ELEMENTS)
+    while True:
+        survey = Survey(Code(steps, ()), outline.fits_pairs, may_store=False, wide=wide)
+        places = {x: i for i, s in enumerate(survey.steps) for x in s.results if x in survey.scores}
+        if wide.isdisjoint(whole := making(survey.steps, places, survey.needed)):
+            return survey
+        wide = wide.difference(whole)
 
 
 class Transients:
@@ -27,11 +40,11 @@ class Transients:
     ) -> None:
         has_large = any(is_large(x) for step in steps for x in step.results)
         parts = [part for step in steps for part in outline.inside(step)] if has_large else []
-        self._survey = survey = Survey(Code(parts, ()), outline.fits_pairs, may_store=False)
+        self._survey = survey = _surveyed(parts, outline)
         self.pairs = {
             x for x, own in survey.pairs.items() if own.peak >= FEWEST_ELEMENTS or is_large(x)
         }
-        self.sums = {x for x in survey.reduced if survey.makers[x].operands[0] in self.pairs}
+        self.sums = {x for x in survey.reduced if self.pairs & {*survey.makers[x].operands}}
         for step in survey.steps:
             if step.rearranges and step.operands[0] in self.sums:
                 self.sums.add(step.result)
@@ -71,6 +84,7 @@ class Transients:
     def time(self, value: Value) -> float:
         """That of the formula, for each element of a value."""
         steps, size = self._survey.steps, self._survey.size
-        work = (s for s in making(steps, self._places(steps), [value]) if not s.rearranges)
+        work = [s for s in making(steps, self._places(steps), [value]) if not s.rearranges]
         times = (max(map(size, s.values)) * costs.for_each_element(s).kernel for s in work)
-        return sum(times) / value.size
+        terms = (s.result.size * sides(s)[2] for s in work if s.name == "dot_general")
+        return (sum(times) + costs.MULTIPLY_ADD * sum(terms)) / value.size

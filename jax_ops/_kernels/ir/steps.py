@@ -190,6 +190,21 @@ def making(
     return [steps[position] for position in sorted(found)]
 
 
+def making_in_order(makers: Mapping[Value, Step], wanted: Sequence[Value]) -> list[Step]:
+    """The steps that make the values in this order, each as late as it can be."""
+    ordered: dict[Step, None] = {}
+    pending, begun = [makers[x] for x in reversed(wanted) if x in makers], set[Step]()
+    while pending:
+        needed = (makers[x] for x in reversed(pending[-1].operands) if x in makers)
+        if missing := [step for step in needed if step not in ordered]:
+            assert pending[-1] not in begun, "pieces wait for each other"
+            begun.add(pending[-1])
+            pending += missing
+        else:
+            ordered[pending.pop()] = None
+    return list(ordered)
+
+
 def inputs_of(steps: Sequence[Step], outputs: Iterable[Value] = ()) -> list[Value]:
     """The values that are used and that no step makes, apart from numbers."""
     made = {x for step in steps for x in step.results}

@@ -64,8 +64,7 @@ def clouds(
     given = {x for s in in_xla if s in numbers for x in s.results if x not in survey.pairs}
     given, found = given | barred, []
     for _, own, steps in sets:
-        reductions = (step for step in steps if step.reduces and not step.rearranges)
-        peaks = [survey.pairs[step.operands[0]].peak for step in reductions]
+        peaks = [survey.pairs[x].peak for x in map(survey.reduced_pair, steps) if x]
         peaks += (survey.pairs[x].peak for x in own if peaks and x in survey.pairs)
         held = required.intersection(x for step in steps for x in step.results)
         if held or (peaks and max(peaks) >= fewest):

@@ -73,6 +73,16 @@ def _divided(index: Index, length: int) -> tuple[Index, Index]:
     raise Cut(variable, inner if splits else 1)
 
 
+def digits_of(index: Index) -> tuple[Variable, ...] | None:
+    """The variables, slowest first, if the index counts up by one as they run."""
+    terms, step = sorted(index.terms, key=lambda term: term[1]), 1
+    for variable, factor in terms:
+        if factor != step:
+            return None
+        step *= variable.length
+    return tuple(variable for variable, _ in reversed(terms))
+
+
 def groups(first: Sequence[int], second: Sequence[int]) -> Iterator[tuple[list[int], list[int]]]:
     """The shortest runs of axes of two shapes that hold the same elements. None has length 1."""
     ours, theirs = ([i for i, n in enumerate(shape) if n != 1] for shape in (first, second))

@@ -155,10 +155,12 @@ class Reader:
         varying = self.survey.varying(value)
         at = tuple(index if axis in varying else Index() for axis, index in enumerate(at))
         if (value, at) not in self._found:
-            is_inside = self.survey.is_inside(value) and value not in self._given
-            is_inside = is_inside or self._is_number(value)
+            is_inside = self._is_inside(value) or self._is_number(value)
             self._found[value, at] = self._made(value, at) if is_inside else self._load(value, at)
         return self._found[value, at]
+
+    def _is_inside(self, value: Value) -> bool:
+        return self.survey.is_inside(value) and value not in self._given
 
     def _is_number(self, value: Value) -> bool:
         """Whether it folds to one, as the exponent in the derivative of `r ** 1.5` does."""

@@ -3,6 +3,9 @@
 Such a *pair value* begins where two arrays are broadcast against each other. Two of its axes then
 count points. It passes through maps, moves and reductions of other axes, and ends in a *root*: a
 reduction over points, or an array that some other step needs whole.
+
+The result of a wide matmul is a pair value too, and makes a *score* of each one that it enters. Any
+reduction of a score is a root, and so is a matmul of one.
 """
 
 import math
@@ -14,7 +17,7 @@ import jax
 
 from jax_ops._kernels import compat, x64
 from jax_ops._kernels.frontend.decompose import odd_type
-from jax_ops._kernels.frontend.pairs import formulas, indices
+from jax_ops._kernels.frontend.pairs import formulas, indices, matmuls
 from jax_ops._kernels.ir import jaxprs
 from jax_ops._kernels.ir.facts import Kind
 from jax_ops._kernels.ir.reducers import PROD
@@ -46,7 +49,8 @@ class Survey:
     `steps` has formulas in place of some steps, which are their `origins`. `repeats` has the axes
     along which a value does not vary, and `reduced` the results of reductions of pair values. To
     all that use them, the `stored` values are arrays like any other. It stores those that other
-    steps have `needed` whole, if they are `rounded`: costly, or inexact.
+    steps have `needed` whole, if they are `rounded`: costly, or inexact. The `wide` matmuls begin
+    `scores`, and `maps` has the steps that a formula could follow element by element.
     """
 
     def __init__(
@@ -55,7 +59,9 @@ class Survey:
         fits: Callable[[Step], bool],
         may_store: bool = True,
         stored: Collection[Value] = (),
+        wide: Collection[Step] = (),
     ) -> None:
+        self._wide = wide
         self._fits, self._formulas = fits, dict[Step, list[Step]]()
         self._products: set[Value] = set()
         self.origins: dict[Step, Step] = {}
@@ -68,6 +74,8 @@ class Survey:
             self.reduced: set[Value] = set()
             self.rounded: set[Value] = set()
             self.needed: set[Value] = set()
+            self.scores: set[Value] = set()
+            self.maps: set[Step] = set()
             known = len(self.stored)
             for step in code.steps:
                 self._add(step)
@@ -87,6 +95,16 @@ class Survey:
 
     def is_pair(self, value: Value) -> bool:
         return value in self.pairs and value not in self.stored
+
+    def is_score(self, value: Value) -> bool:
+        return value in self.scores and value not in self.stored
+
+    def reduced_pair(self, step: Step) -> Value | None:
+        """The pair value that a reduction or a matmul takes. Of two it is the larger."""
+        reduces = step.name == "dot_general" or (step.reduces and not step.rearranges)
+        if not reduces or step.results[0] not in self.reduced:
+            return None
+        return max(step.operands, key=lambda x: (self.is_score(x), x.size))
 
     def is_inside(self, value: Value) -> bool:
         """Whether a formula that uses a value computes it too. So it does a broadcast array."""
@@ -112,16 +130,22 @@ class Survey:
         fits = step in self.origins or self._fits(step)
         fits = fits and not (odd_type(step) or step.acts) and all(x.size for x in step.values)
         is_map = step.kind in _MAPS or step.rearranges
-        if fits and not is_map and (parts := self._spelt_out(step)):
+        is_scored = any(map(self.is_score, step.operands))
+        is_matmul = fits and (is_scored or step in self._wide) and matmuls.is_plain(step)
+        is_kept = is_map or is_matmul or (is_scored and step.name == "dot_general")
+        if fits and not is_kept and (parts := self._spelt_out(step)):
             for part in parts:
                 self._add(part)
             return
         self.steps.append(step)
         self.makers.update(dict.fromkeys(step.results, step))
         paired = [x for x in step.operands if self.is_pair(x)]
-        if fits and step.kind is Kind.IOTA:
+        if is_matmul:
+            self._multiply(step, paired)
+        elif fits and step.kind is Kind.IOTA:
             self._vary(step.result, [step.params["dimension"]])
         elif fits and is_map and (step.name != "bitcast_convert_type" or _keeps_shape(step)):
+            self.maps.add(step)
             for result in step.results:
                 self._map(step, result, paired)
         elif fits and paired and step.kind is Kind.REDUCTION:
@@ -161,6 +185,26 @@ class Survey:
         parts, outputs = jaxprs.flatten(jaxpr, step.operands)
         return instead_of(step, [replace(part, source=step.source) for part in parts], outputs)
 
+    def _multiply(self, step: Step, paired: Sequence[Value]) -> None:
+        """A matmul that makes scores or sums them. Its factors are stored arrays."""
+        result, scores = step.result, [x for x in paired if x in self.scores]
+        if step in self._wide and all(x.size < result.size for x in scores):
+            free = (
+                [matmuls.result_axes(step, n)[i] for i in matmuls.free_axes(step, n)]
+                for n in (0, 1)
+            )
+            longest = [max(axes, key=result.shape.__getitem__) for axes in free]
+            points = tuple(int(axis in longest) for axis in range(len(result.shape)))
+            self.pairs[result] = Pairs(points, max(x.size for x in step.operands), result.size)
+            self.scores.add(result)
+            self.needed.update(paired)
+            return
+        self.reduced.add(result)
+        if formulas.sides(step)[:2] != (1, 1):
+            others = list(step.operands)
+            others.remove(self.reduced_pair(step))  # type: ignore[arg-type]
+            self.needed.update(x for x in others if x in paired)
+
     def _vary(self, value: Value, axes: Collection[int]) -> None:
         long = (axis for axis, length in enumerate(value.shape) if length != 1)
         if repeats := frozenset(long).difference(axes):
@@ -190,11 +234,13 @@ class Survey:
             length = min((shape[i] for i, count in enumerate(counts[x]) if count), default=0)
             if _FEWEST_POINTS * length <= shortest and _FEWEST_POINTS * self.size(x) <= size:
                 self.stored.add(x)
-        if peak and arrays >= _AS_LARGE * peak:
+        is_score = not self.scores.isdisjoint(paired)
+        if sum(points) < 2 if is_score else peak and arrays >= _AS_LARGE * peak:
             self.needed.update(paired)
             self.repeats.pop(result, None)
         elif sum(points) >= 2:
             self.pairs[result] = Pairs(points, base, max(peak, own))
+            self.scores.update([result] if is_score else ())
         else:  # a slice of one row
             self.reduced.add(result)
 
@@ -208,7 +254,7 @@ class Survey:
         self._vary(result, [i for i, axis in enumerate(kept) if axis in self.varying(x)])
         self.reduced.add(result)
         points, size = tuple(points[axis] for axis in kept), self.size(result)
-        if sum(points) >= 2 and 2 * size > base:
+        if sum(points) >= 2 and 2 * size > base and x not in self.scores:
             self.pairs[result] = Pairs(points, base, max(peak, size))
 
 

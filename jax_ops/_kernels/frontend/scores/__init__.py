@@ -1,0 +1,1 @@
+"""Reading the work between wide matmuls as score programs."""
