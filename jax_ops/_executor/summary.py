@@ -84,6 +84,7 @@ def _chain(chain: Record, routes: Sequence[Route], around: str | None) -> Iterat
     for ran, lines in outcomes or [(otherwise, [])]:
         yield chain.title, ran
         yield from ((f"  {line}", "") for line in dict.fromkeys(lines))
+    yield from ((f"  {line}", "") for line in chain.log.blocks)
     if own:
         ran_one = [route.ran != STEPWISE for route in own]
         alone = all(ran_one) and not chain.log.obstacles and not any(map(any, beside.values()))

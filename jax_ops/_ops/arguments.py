@@ -1,6 +1,7 @@
 """Turning what callers pass into clean arrays, axes, dtypes and options, or into a clear error."""
 
 import array
+import contextlib
 import operator as builtin
 from collections.abc import Collection, Sequence
 from typing import Any, SupportsIndex
@@ -120,6 +121,19 @@ def as_integer(operator: str, name: str, value: Any) -> int:
         pass
     raise ArgumentError(
         f"{operator}: {name} must be an integer that is known while tracing, but got {value!r}."
+    )
+
+
+def as_bytes(operator: str, name: str, value: Any) -> int:
+    """A positive whole number, which may be written as a float such as 1e9."""
+    is_float = isinstance(value, float | np.floating)
+    with contextlib.suppress(ArgumentError):
+        whole = int(value) if is_float and float(value).is_integer() else value
+        if (count := as_integer(operator, name, whole)) > 0:
+            return count
+    raise ArgumentError(
+        f"{operator}: {name} must be a positive whole number of bytes, such as 2**30 or 1e9, but "
+        f"got {value!r}."
     )
 
 

@@ -25,16 +25,24 @@ _R = TypeVar("_R")
 
 @overload
 def fuse(
-    fn: Callable[_P, _R], *, implementation: str | None = None, **options: Unpack[Options]
+    fn: Callable[_P, _R],
+    *,
+    implementation: str | None = None,
+    max_temporary: float | None = None,
+    **options: Unpack[Options],
 ) -> Fused[_P, _R]: ...
 @overload
 def fuse(
-    *, implementation: str | None = None, **options: Unpack[Options]
+    *,
+    implementation: str | None = None,
+    max_temporary: float | None = None,
+    **options: Unpack[Options],
 ) -> Callable[[Callable[_P, _R]], Fused[_P, _R]]: ...
 def fuse(
     fn: Any = None,
     *,
     implementation: str | None = None,
+    max_temporary: float | None = None,
     static_argnums: Numbers = (),
     static_argnames: Names = (),
     donate_argnums: Numbers = None,
@@ -55,6 +63,8 @@ def fuse(
         implementation: With None any function works: the chains that would gain get kernels, and
             printing a `plan` shows what ran. "native" or "pallas" makes one kernel, or those for
             all pairs, or raises and names what it cannot express. "xla" is `jax.jit`.
+        max_temporary: Bytes. A larger intermediate is made in blocks of rows, where its rows are
+            independent. None means a quarter of the device's memory, or with "xla" no limit.
         static_argnums: As in `jax.jit`.
         static_argnames: As in `jax.jit`.
         donate_argnums: As in `jax.jit`. A module's weights are not counted, and never donated.
@@ -74,6 +84,7 @@ def fuse(
     [[-1.0, 1.0]]
     """
     backend = arguments.as_implementation("fuse", implementation)
+    limit = _as_limit(max_temporary, backend)
     given = Options(
         static_argnums=static_argnums,
         static_argnames=static_argnames,
@@ -86,18 +97,29 @@ def fuse(
         compiler_options=compiler_options,
     )
     if fn is None:
-        return functools.partial(fuse, implementation=backend, **given)
+        return functools.partial(fuse, implementation=backend, max_temporary=limit, **given)
     if not callable(fn):
         raise ArgumentError(f"fuse: fn must be a function, but got {type(fn).__name__}.")
     static, options = jit_options.checked(fn, given)
     name, parameters = getattr(fn, "__name__", type(fn).__name__), signature(fn)
     call: Callable[..., Any]
     if (module := modules.holder(fn)) is None:
-        call = _fused(fn, name, parameters, backend, static, options)
+        call = _fused(fn, name, parameters, backend, limit, static, options)
     else:
         kind = FusedMethod if inspect.ismethod(fn) else FusedModule
-        call = kind(_programs(name, parameters, backend, static, options), module)
+        call = kind(_programs(name, parameters, backend, limit, static, options), module)
     return functools.update_wrapper(call, fn, updated=())
+
+
+def _as_limit(value: Any, backend: Backend | None) -> int | None:
+    if value is None:
+        return None
+    if backend not in (None, "xla"):
+        raise ArgumentError(
+            f"fuse: implementation {backend!r} makes kernels and no blocks of rows, so it takes no "
+            "max_temporary. Leave that out, or pass implementation=None or 'xla'."
+        )
+    return arguments.as_bytes("fuse", "max_temporary", value)
 
 
 def _fused(
@@ -105,6 +127,7 @@ def _fused(
     name: str,
     parameters: inspect.Signature,
     backend: Backend | None,
+    limit: int | None,
     static: Static,
     options: dict[str, Any],
 ) -> Fused[..., Any]:
@@ -118,9 +141,9 @@ def _fused(
             return modules.call_keeping_state(fn, *own, **named)
 
         with chain(f"fuse({describe(arrays)}) of {name}") as record:
-            is_python = compat.seeks_culprit() or (compat.jit_is_off() and not backend)
-            if backend != "xla" and not (record.for_report or is_python):
-                return stage(run, backend, record.log)
+            is_python = compat.seeks_culprit() or (compat.jit_is_off() and backend in (None, "xla"))
+            if (backend != "xla" or limit) and not (record.for_report or is_python):
+                return stage(run, backend, record.log, limit)
             record.log.leave_to_xla("implementation is 'xla'")
             # Inlined steps would lose their source lines, which a report gives.
             return jax.jit(run)() if record.for_report else run()
@@ -135,6 +158,7 @@ def _programs(
     name: str,
     parameters: inspect.Signature,
     backend: Backend | None,
+    limit: int | None,
     static: Static,
     options: dict[str, Any],
 ) -> Programs:
@@ -144,9 +168,11 @@ def _programs(
     def make(count: int) -> Fused[..., Any]:
         traced, _ = static.others(range(count), {})
         shifted = jit_options.after_weights(options, len(traced))
-        return _fused(modules.Module.__call__, name, longer, backend, static.after_one(), shifted)
+        return _fused(
+            modules.Module.__call__, name, longer, backend, limit, static.after_one(), shifted
+        )
 
     def hold(module: modules.Module) -> Fused[..., Any]:
-        return _fused(module, name, parameters, backend, static, options)
+        return _fused(module, name, parameters, backend, limit, static, options)
 
     return Programs(make, hold)

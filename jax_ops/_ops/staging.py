@@ -19,15 +19,16 @@ from jax_ops._kernels.dispatch.job import Backend
 from jax_ops._kernels.frontend.frame import Inexpressible
 
 
-def stage(call: Callable[[], Any], backend: Backend | None, log: Log) -> Any:
+def stage(call: Callable[[], Any], backend: Backend | None, log: Log, limit: int | None) -> Any:
     """The results of `call`, whose arguments are tracers that it has captured."""
     traced, results = jax.make_jaxpr(call, return_shape=True)()
     # The arguments count as captured. All are operands, as any may be being differentiated.
     jaxpr, captured = compat.open_jaxpr(traced)
     operands = [x for x in captured if not isinstance(x, np.ndarray)]
     plain = jax.make_jaxpr(functools.partial(_evaluate, jaxpr, captured))(*operands)
-    compiler = Compiler(backend, log)
-    if backend and not _is_one_kernel(plain, compiler):
+    named = None if backend == "xla" else backend
+    compiler = Compiler(named, log, max_temporary=limit, in_xla=backend == "xla")
+    if named and not _is_one_kernel(plain, compiler):
         outputs = jaxpr_as_fun(plain)(*operands)
     else:
         outputs = fused.bind(plain, compiler, *operands)

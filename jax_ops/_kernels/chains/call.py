@@ -14,8 +14,9 @@ from jax.extend.core import Primitive, jaxpr_as_fun
 from jax.interpreters import ad, batching, mlir
 
 from jax_ops._kernels import compat
-from jax_ops._kernels.chains import derivative, site, thresholds
+from jax_ops._kernels.chains import blocking, derivative, site, thresholds
 from jax_ops._kernels.chains.compiler import Compiler, compiled
+from jax_ops._kernels.chains.outline import Outline
 from jax_ops._kernels.dispatch import bodies, devices
 from jax_ops._kernels.ir import jaxprs
 
@@ -72,8 +73,15 @@ def _forward(compiler: Compiler, jaxpr: Any) -> Compiler:
 
 def _partial_eval(trace: Any, *tracers: Any, call_jaxpr: Any, compiler: Compiler) -> list[Any]:
     unknowns = tuple(not tracer.is_known() for tracer in tracers)
-    split = derivative.split(call_jaxpr, unknowns, compiler.implementation, bool(compiler.before))
-    compiler = replace(compiler, thresholds=compiler.thresholds or split.thresholds)
+    # The platform is not known yet.
+    limit = compiler.limit(devices.memory(devices.default_platform()))
+    options = compiler.implementation, bool(compiler.before), limit
+    split = derivative.split(call_jaxpr, unknowns, *options)
+    compiler = replace(
+        compiler,
+        thresholds=compiler.thresholds or split.thresholds,
+        is_compared=compiler.is_compared or split.is_compared,
+    )
     known = [tracer.pval.get_known() for tracer in tracers if tracer.is_known()]
     results = bind(split.known, _forward(compiler, split.known), *known)
     available, later = [*known, *results], []
@@ -88,7 +96,10 @@ def _partial_eval(trace: Any, *tracers: Any, call_jaxpr: Any, compiler: Compiler
 def _under_remat(residuals: int, known: Any, staged: Any) -> tuple[dict[str, Any], ...]:
     compiler, forward = staged["compiler"], known["call_jaxpr"]
     if residuals and thresholds.are_saved(forward):
-        compiler = replace(compiler, thresholds=True)
+        later, outline = staged["call_jaxpr"], Outline(None, lowered=True)
+        steps, _ = jaxprs.flatten(later, jaxprs.inputs_for(later))
+        is_compared = compiler.is_compared or blocking.compares_arrays(steps, outline)
+        compiler = replace(compiler, thresholds=True, is_compared=is_compared)
     return known | {"compiler": _forward(compiler, forward)}, staged | {"compiler": compiler}
 
 

@@ -1,26 +1,24 @@
 """Compiling a jaxpr when it is lowered: a kernel for each of its chains that gains from one."""
 
 import functools
-from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from jax_ops._kernels import compat
-from jax_ops._kernels.chains import assembly, kernel, pairs, thresholds, verdicts
+from jax_ops._kernels.blocks import sizes
+from jax_ops._kernels.chains import assembly, blocking, bodies, kernel, pairs, thresholds, verdicts
 from jax_ops._kernels.chains.allowance import Allowance
 from jax_ops._kernels.chains.assembly import Piece
 from jax_ops._kernels.chains.buffers import Boundary
 from jax_ops._kernels.chains.crossings import Crossings
 from jax_ops._kernels.chains.log import Decision, Log, takes_time
-from jax_ops._kernels.chains.outline import Outline, draws_numbers
+from jax_ops._kernels.chains.outline import Outline
 from jax_ops._kernels.chains.partition import Region
 from jax_ops._kernels.chains.pieces import Cutter
 from jax_ops._kernels.chains.site import Site
 from jax_ops._kernels.chains.transients import Transients
-from jax_ops._kernels.cpu.llvm import host
-from jax_ops._kernels.dispatch import routing
-from jax_ops._kernels.dispatch.job import PLATFORMS, Backend, untimed
+from jax_ops._kernels.dispatch.job import PLATFORMS, Backend
 from jax_ops._kernels.frontend import reading
 from jax_ops._kernels.frontend.frame import Inexpressible, Obstacle, refuse
 from jax_ops._kernels.ir import jaxprs, source
@@ -30,7 +28,7 @@ from jax_ops._kernels.jobs.fusion import Role
 from jax_ops._kernels.passes.cse import cse
 
 # Gives a jaxpr like the first, which is one call that the compiler will compile.
-Wrap = Callable[[Any, "Compiler"], Any]
+Wrap = Callable[..., Any]
 
 
 @dataclass(frozen=True, repr=False)
@@ -39,7 +37,8 @@ class Compiler:
 
     A derivative that is not yet split remembers the role and the arithmetic from `before`. One that
     `is_body` is all of a branch or the like, and XLA runs the `pinned` equations in it. With
-    `thresholds`, it is one of two passes that may compare values which both compute.
+    `thresholds`, it is one of two passes that may compare values which both compute. If one
+    surely compares arrays, it `is_compared`, and gets no blocks. One `in_xla` gets nothing else.
     """
 
     implementation: Backend | None
@@ -49,10 +48,17 @@ class Compiler:
     is_body: bool = False
     pinned: frozenset[Any] = frozenset()
     thresholds: bool = False
+    is_compared: bool = False
+    max_temporary: int | None = None
+    in_xla: bool = False
     readings: verdicts.Readings = field(default_factory=dict, compare=False)
 
     def __repr__(self) -> str:
         return f"Compiler({self.implementation!r})"
+
+    def limit(self, memory: int) -> int | None:
+        """The bytes of the largest value to store, on a device with so much memory."""
+        return None if self.implementation else self.max_temporary or memory // 4
 
     def record(
         self, pieces: Sequence[Piece], obstacles: Sequence[Obstacle], has_rest: bool
@@ -123,17 +129,6 @@ def _read(
     return Code(steps, outputs), {step: compiler for step, compiler in found if compiler}
 
 
-def _no_kernels(site: Site) -> str | None:
-    """Why `implementation=None` leaves all of a function to XLA here."""
-    if site.is_exported:
-        return "an exported function is portable StableHLO"
-    if site.platform == PLATFORMS["native"]:
-        return host.problem()
-    if routing.unavailable("pallas", site.platform):
-        return "no kernel serves this platform"
-    return None if site.tuned else untimed()
-
-
 @compat.weakref_lru_cache
 def compiled(jaxpr: Any, own: Compiler | None, site: Site, wrap: Wrap) -> Any:
     """A closed jaxpr with the same results and kernels in it, or None to lower it as it is.
@@ -145,11 +140,14 @@ def compiled(jaxpr: Any, own: Compiler | None, site: Site, wrap: Wrap) -> Any:
     inputs, outline = jaxprs.inputs_for(jaxpr), Outline(implementation, lowered=True)
     code, owners = _read(jaxpr, inputs, own, outline)
     compilers = dict.fromkeys([own] if own else owners.values())
-    why = None if implementation else _no_kernels(site)
+    why = None if implementation else site.why_no_kernels()
+    why = "implementation is 'xla'" if any(c.in_xla for c in compilers) else why
     why = why if owners else "a function that computes nothing"
     for compiler in compilers if why else ():
         compiler.log.leave_to_xla(str(why))
-    if why:
+    limit = next(iter(compilers)).limit(site.memory) if owners else None
+    limit = limit if limit and sizes.largest_in(jaxpr) > limit else None
+    if why and not (own and limit):
         return None
     looped = Crossings(code, outline, owners.__contains__)
     for step, parts in looped.steps.items():
@@ -162,12 +160,26 @@ def compiled(jaxpr: Any, own: Compiler | None, site: Site, wrap: Wrap) -> Any:
     compares = compares or (
         thresholds.may_recompute(jaxpr) and thresholds.are_handed_on(code.steps)
     )
+    shared = bodies.shared(code.steps, owners, outline)
+    is_compared = any(c.is_compared for c in compilers)
+    if limit and (compares or any(sizes.bytes_of(s.results[0]) > limit for s in shared)):
+        is_compared = is_compared or blocking.compares_arrays(code.steps, outline)
+    enter = functools.partial(_entered, owners, outline, wrap, shared, compares, is_compared)
+    if why:
+        assert limit
+        blocked = _in_blocks(code, limit, site, owners, is_compared)
+        steps, outputs = blocked or code
+        entered = dict(enter(s for s in steps if blocking.may_need_blocks(s, limit, site, outline)))
+        if not (blocked or entered):
+            return None
+        return jaxprs.as_jaxpr([entered.get(step, step) for step in steps], inputs, outputs)
     large = Transients(outline, code.steps).inexact if compares else ()
     required = set(thresholds.sources(code.steps, large) if compares else ())
     judge = verdicts.Judge(code, boundary, site, implementation, readings)
-    shared = _shared(code.steps, owners, outline)
     with_pairs = functools.partial(_paired, code, owners, outline, judge, shared, compares)
-    paired = with_pairs(pairs.fewest_for(implementation))
+    paired = with_pairs(fewest := pairs.fewest_for(implementation))
+    if limit and not (site.is_sharded or is_compared):
+        paired = blocking.storing_less(paired, functools.partial(with_pairs, fewest), code, limit)
     pieces, obstacles = list[Piece](), list[Obstacle]()
     if own and implementation and not paired.has_kernels:
         try:
@@ -175,21 +187,34 @@ def compiled(jaxpr: Any, own: Compiler | None, site: Site, wrap: Wrap) -> Any:
         except Inexpressible as error:
             paired = with_pairs(0)
             obstacles = [] if paired.has_kernels else list(error.args)
-    if paired.has_kernels:
-        code = paired.code
+    code = paired.code if paired.has_kernels else code
+    blocked = _in_blocks(code, limit, site, owners, is_compared) if limit else None
+    if paired.has_kernels or blocked:
+        code = blocked or code
         judge = verdicts.Judge(code, boundary, site, implementation, readings)
         if implementation == "pallas":
             pieces = [Piece(Region([*code.steps], [*code.outputs], False))]
     if not pieces:
         roles = {step: c.role for step, c in owners.items() if step.equation not in c.pinned}
         pieces = Cutter(code, outline, judge, roles, required).cut()
-    entered = dict(_entered(code.steps, owners, outline, wrap, shared, compares))
+    entered = dict(enter(code.steps))
     for compiler in compilers:
         _record(compiler, code, [*paired.pieces, *pieces], obstacles, owners, entered)
     if own and not (entered or paired.has_kernels or any(piece.kernel for piece in pieces)):
         return None
     steps, outputs = assembly.assemble(code, pieces, boundary)
     return jaxprs.as_jaxpr([entered.get(step, step) for step in steps], inputs, outputs)
+
+
+def _in_blocks(
+    code: Code, limit: int, site: Site, owners: dict[Step, Compiler], is_compared: bool
+) -> Code | None:
+    """The code with its loops over blocks if it gets any, whose steps are added to `owners`."""
+    logs = {compiler.log for compiler in owners.values()}
+    blocked = blocking.in_blocks(code, limit, site, owners, is_compared, logs)
+    new = set(blocked.steps) - set(code.steps) if blocked else ()
+    owners.update(dict.fromkeys(new, next(iter(owners.values()))))
+    return blocked
 
 
 def _paired(
@@ -200,6 +225,7 @@ def _paired(
     shared: set[Step],
     compares: bool,
     fewest: int,
+    barred: Container[Step] = (),
 ) -> pairs.Found:
     """The code with kernels for its reductions over all pairs."""
 
@@ -208,7 +234,7 @@ def _paired(
         yield from thresholds.sources(code.steps, large) if compares else ()
 
     def fits(step: Step) -> bool:
-        return step in owners and outline.fits_pairs(step)
+        return step in owners and step not in barred and outline.fits_pairs(step)
 
     roles = {step: compiler.role for step, compiler in owners.items()}
     return pairs.with_kernels(code, fits, judge, roles, repeated, fewest)
@@ -236,50 +262,23 @@ def _record(
 
 
 def _entered(
-    steps: Sequence[Step],
     owners: Mapping[Step, Compiler],
     outline: Outline,
     wrap: Wrap,
     shared: set[Step],
     compares: bool,
+    is_compared: bool,
+    steps: Iterable[Step],
 ) -> Iterator[tuple[Step, Step]]:
     """Each step that holds code, such as a loop, and the same with its bodies as fused calls.
 
     Each body is compiled apart. So XLA keeps any inexact value that one has `shared` with other
     steps, unless pair kernels make it.
     """
-    for step in filter(functools.partial(_is_entered, owners), steps):
+    for step in filter(functools.partial(bodies.is_entered, owners), steps):
         pinned = owners[step].pinned | {
             s.equation for s in outline.with_bodies(step) if s in shared
         }
         compiler = replace(owners[step], is_body=True, pinned=pinned, thresholds=compares)
-        params = dict(step.params)
-        for key in _holders(step):
-            held = params[key]
-            is_many = isinstance(held, tuple)
-            params[key] = (
-                tuple(wrap(x, compiler) for x in held) if is_many else wrap(held, compiler)
-            )
-        yield step, replace(step, params=params, equation=step.equation.replace(params=params))
-
-
-def _is_entered(owners: Mapping[Step, Compiler], step: Step) -> bool:
-    return step in owners and bool(_holders(step)) and not draws_numbers(step)
-
-
-def _shared(steps: Sequence[Step], owners: Mapping[Step, Compiler], outline: Outline) -> set[Step]:
-    """The inexact steps, here or in a body, whose work a body and another place both do."""
-    holders = [step for step in steps if _is_entered(owners, step)]
-    numbers = outline.numbered(steps) if holders else {}
-    inside = {
-        step: {numbers[s] for s in outline.with_bodies(step) if s in numbers} for step in steps
-    }
-    counts = Counter(number for found in inside.values() for number in found)
-    twice = {number for step in holders for number in inside[step] if counts[number] > 1}
-    return {step for step, number in numbers.items() if number in twice}
-
-
-def _holders(step: Step) -> tuple[str, ...]:
-    """The parameters of a step that hold code which may have kernels."""
-    is_call = step.name in jaxprs.CALLS and step.name != jaxprs.FUSED_CALL
-    return (jaxprs.CALLS[step.name],) if is_call else jaxprs.BODIES.get(step.name, ())
+        compiler = replace(compiler, is_compared=is_compared)
+        yield step, bodies.with_each(step, functools.partial(wrap, compiler=compiler))

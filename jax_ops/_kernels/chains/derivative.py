@@ -8,7 +8,8 @@ from jax import Array
 from jax.extend.core import jaxpr_as_fun
 
 from jax_ops._kernels import compat
-from jax_ops._kernels.chains import partition, thresholds
+from jax_ops._kernels.blocks import sizes
+from jax_ops._kernels.chains import blocking, partition, thresholds
 from jax_ops._kernels.chains import residuals as saving
 from jax_ops._kernels.chains.crossings import Crossings
 from jax_ops._kernels.chains.outline import Outline
@@ -25,7 +26,8 @@ class Split(NamedTuple):
     """`known` takes the known operands, and `later` those that are `saved` and then the others.
 
     `saved` numbers the known operands followed by the results of `known`. Each result of the call
-    is the next of one of the two, as `is_later` says. `later` may compare with saved `thresholds`.
+    is the next of one of the two, as `is_later` says. `later` may compare with saved `thresholds`,
+    and if it `is_compared` it does compare two arrays.
     """
 
     known: Any
@@ -33,13 +35,20 @@ class Split(NamedTuple):
     saved: list[int]
     is_later: list[bool]
     thresholds: bool
+    is_compared: bool
 
 
 @compat.weakref_lru_cache
 def split(
-    jaxpr: Any, unknowns: tuple[bool, ...], implementation: Backend | None, is_derivative: bool
+    jaxpr: Any,
+    unknowns: tuple[bool, ...],
+    implementation: Backend | None,
+    is_derivative: bool,
+    limit: int | None,
 ) -> Split:
-    """JAX's own split. A derivative computes its residuals again where that is cheap."""
+    """JAX's own split. A derivative computes its residuals again where that is cheap, or where
+    they would take more bytes than the `limit`.
+    """
     known, unknown, is_later, _ = compat.partial_eval_jaxpr_nounits(jaxpr, unknowns, False)
     operands, outline = jaxprs.inputs_for(known), Outline(implementation)
     steps, (*outputs, token) = cse(outline.of(known, operands))
@@ -55,10 +64,13 @@ def split(
         residuals = inputs_of(later, linear)
 
     stored, transients = {x for step in steps for x in step.results}, Transients(outline, steps)
-    if is_derivative or transients.pairs:
+    blocked: Sequence[set[Value]] = set(), set()
+    if limit and sizes.largest_in(known) > limit:
+        blocked = blocking.not_to_save(steps, outline, limit)
+    if is_derivative or transients.pairs or any(blocked):
         kept = _between_chains(outline, steps, [*results, token]) if is_derivative else stored
         stored = saving.saved(
-            outline, live_steps(steps, residuals), later, linear, kept, transients
+            outline, live_steps(steps, residuals), later, linear, kept, transients, blocked
         )
     backward = live_steps([*steps, *later], linear, stored)
     needed = {*linear, *(x for step in backward for x in step.operands)}
@@ -66,15 +78,15 @@ def split(
     results += (x for step in steps for x in step.results if x in extra)
     given = {x: i for i, x in enumerate([*operands, *results]) if x in stored or i < len(operands)}
     saved = {x: i for x, i in given.items() if x in needed}
-    compares = thresholds.may_recompute(unknown) and thresholds.are_saved(
-        known, len(outputs) - count
-    )
+    by_rule = thresholds.may_recompute(unknown)
+    compares = looped.thresholds or (by_rule and thresholds.are_saved(known, len(outputs) - count))
     return Split(
         jaxprs.as_jaxpr(steps, operands, [*results, token]),
         jaxprs.as_jaxpr(backward, [*saved, *others], linear),
         list(saved.values()),
         list(is_later),
-        looped.thresholds or compares,
+        compares,
+        compares and blocking.compares_arrays(backward, outline),
     )
 
 

@@ -26,9 +26,13 @@ class Decision(NamedTuple):
 
 @dataclass(eq=False)
 class Log:
-    """The distinct decisions for a function, its transformations and its loops."""
+    """The distinct decisions for a function, its transformations and its loops.
+
+    `blocks` says what became of each value over its `max_temporary`.
+    """
 
     decisions: dict[Decision, None] = field(default_factory=dict)
+    blocks: dict[str, None] = field(default_factory=dict)
 
     @property
     def kernels(self) -> list[Kernel]:

@@ -24,7 +24,7 @@ class Outline:
     """
 
     def __init__(self, implementation: Backend | None, lowered: bool = False) -> None:
-        self.implementation, self._joins = implementation, reading.joins(implementation)
+        self.implementation, self._agrees = implementation, reading.joins(implementation)
         self._lowered = lowered
         self._inside: dict[Step, list[Step]] = {}
         self._with_bodies: dict[Step, list[Step]] = {}
@@ -34,6 +34,12 @@ class Outline:
         """Whether a call is replaced by its steps."""
         is_plain = step.name in _PLAIN_CALLS or (self._lowered and not is_barrier(step))
         return is_plain and not _is_for_xla(step) and self._joins(step)
+
+    def _joins(self, step: Step) -> bool:
+        """A fused function with a `max_temporary` of its own is compiled apart."""
+        compiler = step.params["compiler"] if step.name == FUSED_CALL else None
+        has_limit = compiler and compiler.max_temporary and not compiler.is_body
+        return self._agrees(step) and not (has_limit and not self.implementation)
 
     def of(self, jaxpr: Any, arguments: Sequence[Value]) -> Code:
         """The steps and outputs of a jaxpr. The last output is the token of its side effects."""

@@ -24,10 +24,12 @@ def saved(
     outputs: Sequence[Value],
     given: Collection[Value],
     transients: Transients,
+    blocked: Sequence[set[Value]],
 ) -> set[Value]:
     """The values of `forward` that the `linear` steps, which make `outputs`, do not repeat.
 
-    The `given` ones are among them, unless they are `transients` or come straight from those.
+    The `given` ones are among them, unless they are `transients` or come straight from those. The
+    same goes for the `blocked` values that are too large, and for those picked from them.
     """
     numbers = outline.numbered(forward)
     work = {
@@ -39,7 +41,10 @@ def saved(
     counts = Counter(work[step] for step in forward if step.reduces)
     twins = (step for step in forward if step.reduces and work[step] and counts[work[step]] > 1)
     repeated, kept = {x for step in twins for x in step.results}, set(given)
-    over_pairs = transients.values | transients.sums if transients.pairs else set()
+    unsaved, picked = blocked
+    if transients.pairs:
+        unsaved, picked = unsaved | transients.values, picked | transients.sums
+    over_pairs = unsaved | picked
     parts = ((step, part) for step in forward if not step.acts for part in outline.inside(step))
     of_pairs = {step for step, part in parts if not over_pairs.isdisjoint(part.results)}
     kept -= over_pairs
@@ -51,7 +56,7 @@ def saved(
         return picker in of_pairs or _stays_in_rows(outline, picker)
 
     while True:
-        stored = kept | (_costly(fits, forward, repeated) - (over_pairs & transients.values))
+        stored = kept | (_costly(fits, forward, repeated) - unsaved)
         backward = live_steps([*forward, *linear], outputs, stored)
         meetings = list(_Copies(work, stored).meetings(backward, casts))
         if not meetings:

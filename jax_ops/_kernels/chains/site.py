@@ -6,7 +6,9 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from jax_ops._kernels import compat
-from jax_ops._kernels.dispatch import routing
+from jax_ops._kernels.cpu.llvm import host
+from jax_ops._kernels.dispatch import devices, routing
+from jax_ops._kernels.dispatch.job import PLATFORMS, untimed
 
 # The whole "program", the body of a "loop" or of other control flow, or a "part" of either, whose
 # neighbours XLA might merge with it.
@@ -29,6 +31,21 @@ class Site:
     scope: Scope = "part"
     homes: tuple[tuple[int, int], ...] = ()
     invariant: int = 0
+
+    @property
+    def memory(self) -> int:
+        """That of a device. An export may run on any."""
+        return devices.ASSUMED_MEMORY if self.is_exported else devices.memory(self.platform)
+
+    def why_no_kernels(self) -> str | None:
+        """Why `implementation=None` leaves all of a function to XLA here."""
+        if self.is_exported:
+            return "an exported function is portable StableHLO"
+        if self.platform == PLATFORMS["native"]:
+            return host.problem()
+        if routing.unavailable("pallas", self.platform):
+            return "no kernel serves this platform"
+        return None if self.tuned else untimed()
 
 
 def of_module(ctx: Any, scope: Scope, **fields: Any) -> Site:
