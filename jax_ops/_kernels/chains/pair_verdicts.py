@@ -19,6 +19,7 @@ from jax_ops._kernels.cpu.pairs import call as native
 from jax_ops._kernels.cpu.pairs.layout import lay_out
 from jax_ops._kernels.dispatch import primitive, routing
 from jax_ops._kernels.dispatch.job import PLATFORMS, Backend, Place
+from jax_ops._kernels.dispatch.sharding import is_partly_automatic
 from jax_ops._kernels.frontend.frame import Inexpressible, Obstacle, refuse
 from jax_ops._kernels.frontend.pairs.assembly import Assembly
 from jax_ops._kernels.frontend.pairs.clouds import HUGE_BYTES, Cloud
@@ -36,6 +37,7 @@ _DEEPEST = 150
 _LAUNCH = 5000.0
 # A cloud of so few kernels, and whose arrays could be stored, may be left to the chains.
 _MOST_ROUNDS, _SMALL_BYTES = 3, 2**24
+_MIXED_MESH = "a mesh that has automatic axes beside others"
 _TUNED_APART = "kernels over all pairs that must agree, and would be tuned one by one"
 
 
@@ -92,6 +94,8 @@ def _refusals(calls: Sequence[Call], judge: Judge, insists: bool) -> Iterator[st
     if backend(judge) == "native":
         yield host.obstacle(Place(site.platform, exported=site.is_exported))
         yield from (kernel.refusal for kernel in kernels)
+        meshes = {aval.sharding.mesh for kernel in kernels for aval in kernel.fast.in_avals}
+        yield _MIXED_MESH if any(map(is_partly_automatic, meshes)) else None
     elif not judge.implementation:
         yield _TUNED_APART if insists or calls[1:] else None
     elif not routing.unavailable("pallas", PLATFORMS["pallas"]):

@@ -25,7 +25,7 @@ from jax_ops._kernels.dispatch.job import Backend
 from jax_ops._kernels.frontend.frame import Inexpressible
 from jax_ops._kernels.frontend.pairs import matmuls
 from jax_ops._kernels.frontend.pairs.assembly import assemble
-from jax_ops._kernels.frontend.pairs.clouds import FEWEST_ELEMENTS, Cloud, clouds
+from jax_ops._kernels.frontend.pairs.clouds import FEWEST_ELEMENTS, Cloud, clouds, of_scores
 from jax_ops._kernels.frontend.pairs.reader import Formula, Reader
 from jax_ops._kernels.frontend.pairs.survey import Survey
 from jax_ops._kernels.ir.rewrite import Code
@@ -44,6 +44,7 @@ class Found(NamedTuple):
 
     code: Code
     pieces: list[Piece]
+    lent: frozenset[Step] = frozenset()
 
     @property
     def has_kernels(self) -> bool:
@@ -63,11 +64,12 @@ def with_kernels(
     All places that have `repeated` some steps follow one rule: a kernel makes the large pair values
     among those, and none of the others.
     """
-    wide = _wide(code, fits, judge, repeated)
-    first = (
-        _with_kernels(code, fits, judge, roles, repeated, fewest, wide) if wide else Found(code, [])
+    first = Found(code, [])
+    if wide := _wide(code, fits, judge, repeated):
+        first = _with_kernels(code, fits, judge, roles, repeated, 0, wide)
+    second = _with_kernels(
+        first.code, fits, judge, roles, lambda large: [*repeated(large), *first.lent], fewest, set()
     )
-    second = _with_kernels(first.code, fits, judge, roles, repeated, fewest, wide=set())
     return Found(second.code, [*first.pieces, *second.pieces])
 
 
@@ -97,14 +99,12 @@ def _with_kernels(
     while (survey := Survey(code, fits, stored=stored, wide=wide)).roots:
         large = survey.inexact_pairs(fewest_for(judge.implementation))
         twice = {x for step in repeated(large) for x in step.results}
-        least = 0 if wide else fewest
-        own = clouds(survey, code, least, twice & large, twice - large)
-        own = [cloud for cloud in own if not wide or not wide.isdisjoint(cloud.steps)]
-        calls = (
-            ScoreClouds(survey, code, judge).calls
-            if wide
-            else _pair_calls(code, survey, own, judge)
-        )
+        own = clouds(survey, code, fewest, twice & large, twice - large)
+        if wide:
+            own = [of_scores(survey, x, large) for x in own if not wide.isdisjoint(x.steps)]
+            calls = ScoreClouds(survey, code, judge).calls
+        else:
+            calls = _pair_calls(code, survey, own, judge)
         found, refused = _of_clouds(code, survey, own, calls, roles)
         if stored or not (stored := {x for cloud in refused for x in _last_required(cloud)}):
             return found
@@ -135,6 +135,7 @@ def _of_clouds(
 ) -> tuple[Found, list[Cloud]]:
     """Also gives the clouds that are refused."""
     calls, pieces, replaced, refused = list[Call](), list[Piece](), set[Step](), list[Cloud]()
+    lent = frozenset[Step]()
     for cloud in found:
         steps = list(dict.fromkeys(survey.origins.get(step, step) for step in cloud.steps))
         region = Region(steps, cloud.roots, True)
@@ -147,9 +148,10 @@ def _of_clouds(
             refused.append(cloud)
             continue
         calls += own
+        lent |= cloud.lent
         pieces += (Piece(region, call.kernel) for call in own)
         replaced.update(survey.origins[step] for step in cloud.steps if step in survey.origins)
-    return Found(_spliced(code, survey, calls, replaced) if calls else code, pieces), refused
+    return Found(_spliced(code, survey, calls, replaced) if calls else code, pieces, lent), refused
 
 
 def _stages(survey: Survey, roots: Collection[Value]) -> dict[Value, int]:

@@ -1,7 +1,7 @@
 """Kernels for the clouds that hold wide matmuls, and whether they would gain."""
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from jax_ops._kernels import x64
@@ -11,14 +11,13 @@ from jax_ops._kernels.chains.pair_verdicts import Call, PairKernel
 from jax_ops._kernels.chains.partition import Region
 from jax_ops._kernels.chains.verdicts import MARGIN, Judge, no_gain
 from jax_ops._kernels.cpu.scores.layout import Layout, lay_out
-from jax_ops._kernels.frontend.frame import Inexpressible
+from jax_ops._kernels.frontend.frame import Inexpressible, Obstacle
 from jax_ops._kernels.frontend.pairs.clouds import HUGE_BYTES, Cloud
 from jax_ops._kernels.frontend.pairs.formulas import sides
 from jax_ops._kernels.frontend.pairs.survey import Survey
 from jax_ops._kernels.frontend.scores.assembly import ScoreAssembly
 from jax_ops._kernels.frontend.scores.sharing import Sharing
 from jax_ops._kernels.ir.rewrite import Code
-from jax_ops._kernels.ir.steps import Step
 from jax_ops._kernels.jobs.fusion import Role
 from jax_ops._kernels.jobs.scores import Scores
 from jax_ops._kernels.passes import costs
@@ -66,21 +65,22 @@ class ScoreClouds:
         return calls
 
 
-def _matmul_times(steps: Sequence[Step]) -> Iterator[float]:
-    for step in (step for step in steps if step.name == "dot_general"):
+def _in_xla(region: Region, scores: int, judge: Judge) -> float:
+    """Even where it runs the steps in tiles, XLA fills and reads an array of these bytes."""
+    time = max(judge.in_xla(region), costs.to_write(scores) + costs.to_read(scores))
+    for step in (step for step in region.steps if step.name == "dot_general"):
         size = max(4, *(x.dtype.itemsize for x in step.values))
-        yield step.result.size * sides(step)[2] * _XLA_MULTIPLY_ADD * size / 4
+        time += step.result.size * sides(step)[2] * _XLA_MULTIPLY_ADD * size / 4
+    return time
 
 
 def _check_gain(calls: Sequence[Call], region: Region, judge: Judge) -> None:
-    own = pair_verdicts.time_of(calls, judge)
-    xla = judge.in_xla(region) + sum(_matmul_times(region.steps))
-    # Where XLA runs the steps in tiles, it still fills and reads an array of the scores.
-    scores = max(bytes_of(x) for step in region.steps for x in step.results)
-    xla = max(
-        xla, sum(_matmul_times(region.steps)) + costs.to_write(scores) + costs.to_read(scores)
-    )
-    kept = max(map(bytes_of, pair_verdicts.edge_of(calls, judge.fusions)))
-    if xla < MARGIN * own and scores < max(HUGE_BYTES, 4 * kept):
-        raise Inexpressible(no_gain(region.steps, xla, own))
-    judge.allowance.admit_pairs([call.kernel.job.program for call in calls], region.steps[-1])
+    last, scores = region.steps[-1], max(bytes_of(x) for s in region.steps for x in s.results)
+    largest = max(map(bytes_of, pair_verdicts.edge_of(calls, judge.fusions)))
+    if scores < max(HUGE_BYTES, 4 * largest):
+        if all(step.rearranges or step.name == "dot_general" for step in region.steps):
+            raise Inexpressible(Obstacle("nothing but matmuls", last))
+        own, xla = pair_verdicts.time_of(calls, judge), _in_xla(region, scores, judge)
+        if xla < MARGIN * own:
+            raise Inexpressible(no_gain(region.steps, xla, own))
+    judge.allowance.admit_pairs([call.kernel.job.program for call in calls], last)

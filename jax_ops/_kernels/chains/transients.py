@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Collection, Iterable, Sequence
 
+from jax_ops._kernels.chains.holders import is_holder
 from jax_ops._kernels.chains.outline import Outline
 from jax_ops._kernels.frontend.pairs import matmuls
 from jax_ops._kernels.frontend.pairs.clouds import FEWEST_ELEMENTS
@@ -21,10 +22,11 @@ def is_large(x: Value) -> bool:
 def _surveyed(steps: Sequence[Step], outline: Outline) -> Survey:
     """A matmul is not repeated if XLA needs its scores whole, as that would save no memory."""
     wide = matmuls.wide(steps, matmuls.WORTH_REPEATING, FEWEST_ELEMENTS)
+    handed_on = {x for step in filter(is_holder, steps) for x in step.operands}
     while True:
         survey = Survey(Code(steps, ()), outline.fits_pairs, may_store=False, wide=wide)
         places = {x: i for i, s in enumerate(survey.steps) for x in s.results if x in survey.scores}
-        if wide.isdisjoint(whole := making(survey.steps, places, survey.needed)):
+        if wide.isdisjoint(whole := making(survey.steps, places, survey.needed - handed_on)):
             return survey
         wide = wide.difference(whole)
 

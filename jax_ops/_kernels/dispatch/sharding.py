@@ -70,6 +70,12 @@ def lower(
         return mlir.lower_fun(lambda *args: function(*args), multiple_results=True)(ctx, *values)
 
 
+def is_partly_automatic(mesh: Any) -> bool:
+    """On such a mesh no kernel can address its shard."""
+    is_split = any(mesh.shape[axis] > 1 for axis in mesh.auto_axes)
+    return is_split and bool(mesh.explicit_axes or mesh.manual_axes)
+
+
 def _plain(avals: Sequence[Any]) -> list[ShapedArray]:
     return [ShapedArray(aval.shape, aval.dtype) for aval in avals]
 

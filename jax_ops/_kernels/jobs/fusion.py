@@ -16,7 +16,7 @@ from jax_ops._kernels.cpu.rows import call as native
 from jax_ops._kernels.dispatch.job import Kernel, Place, traced_types, untimed
 from jax_ops._kernels.ir.program import Result, RowProgram, in_memory, row_last
 from jax_ops._kernels.passes.elementary import elementary
-from jax_ops._kernels.passes.simplify import without_guards, without_opaque
+from jax_ops._kernels.passes.simplify import as_choice, without_guards, without_opaque
 from jax_ops._kernels.xla.replay import joined, replay, viewed
 
 # What a transformation has made of a fused function.
@@ -26,7 +26,7 @@ STEPWISE = "xla, step by step"
 
 @compat.weakref_lru_cache
 def _elementary(program: RowProgram) -> RowProgram:
-    return without_opaque(elementary(program))
+    return without_opaque(elementary(program).rewritten(as_choice))
 
 
 def _row_last(job: "Fusion", place: Place) -> Place:

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from jax_ops._kernels import compat
 from jax_ops._kernels.ir.facts import Trait
@@ -28,6 +29,20 @@ def without_guards(program: RowProgram) -> RowProgram:
     return program.rewritten(
         lambda step, maker: _unguarded(step, maker) or _without_widening(step, maker), work_of
     )
+
+
+def as_choice(step: Step, maker: Maker) -> Code | None:
+    """`x * mask` as `where(mask, x, 0)`. In `jnp` too that is 0 for an infinity under the mask."""
+    if step.name != "mul" or not jnp.issubdtype(step.result.dtype, jnp.floating):
+        return None
+    for x, factor in (step.operands, step.operands[::-1]):
+        cast, dtype = maker(factor), step.result.dtype
+        is_mask = cast and cast.name == "convert_element_type" and cast.operands[0].dtype == bool
+        if cast and is_mask and x.dtype == dtype:
+            operands = cast.operands[0], Value(dtype, (), np.zeros((), dtype)), x
+            choice = Step(lax.select_n_p, {}, operands, step.results, step.source)
+            return Code([choice], step.results)
+    return None
 
 
 def work_of(step: Step) -> Hashable:

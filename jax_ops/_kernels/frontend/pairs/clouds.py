@@ -25,6 +25,8 @@ class Cloud(NamedTuple):
     given: set[Value]
     required: set[Value]
     depth: int
+    # The steps that a pair kernel must do too, for roots that this cloud has left out.
+    lent: frozenset[Step] = frozenset()
 
 
 def clouds(
@@ -72,3 +74,21 @@ def clouds(
             own.sort(key=positions.__getitem__)
             found.append(Cloud(own, ordered, given, held, max(depths[x] for x in own)))
     return found
+
+
+def of_scores(survey: Survey, cloud: Cloud, large: set[Value]) -> Cloud:
+    """A cloud without its roots that hold no score, such as a sum of smoothed labels.
+
+    Pair kernels give the same bits for the `large` maps that those share with the scores. Any other
+    shared value comes from outside.
+    """
+    made = {x: survey.makers[x] for x in cloud.roots}
+    roots = [x for x, step in made.items() if (survey.reduced_pair(step) or x) in survey.scores]
+    others, numbers = set(cloud.roots).difference(roots), inexact.numbered(cloud.steps)
+    theirs = {numbers.get(step) for step in live_steps(cloud.steps, others, set(roots))} - {None}
+    steps = live_steps(cloud.steps, roots, others)
+    shared = {step for step in steps if numbers.get(step) in theirs}
+    lent = frozenset(step for step in shared if not step.reduces and step.results[0] in large)
+    given = cloud.given.union(x for step in shared - lent for x in step.results)
+    required = cloud.required.intersection(x for step in steps for x in step.results)
+    return Cloud(roots, steps, given, required, cloud.depth, lent)

@@ -1,16 +1,19 @@
 """Steps on all pairs that are neither maps nor reductions, said with those."""
 
 import functools
+import itertools
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jax_ops._kernels.formats import accumulating_dtype
 from jax_ops._kernels.frontend import decompose
 from jax_ops._kernels.frontend.moves import MOST_PARTS
 from jax_ops._kernels.ir.steps import JobStep, Step, Value
+from jax_ops._kernels.passes import inexact
 
 # A matmul is a formula if its rows, its columns or its terms are at most so many.
 FEW = 16
@@ -77,6 +80,40 @@ def _listed(step: Step, axis: int, x: Array, indices: Array, *updates: Array) ->
     return found
 
 
+def _windows(step: Step) -> list[list[range]]:
+    """The positions along each axis that a slice or a split takes, for each result."""
+    params, shape = step.params, step.operands[0].shape
+    if step.name == "slice":
+        strides = params["strides"] or [1] * len(shape)
+        return [list(map(range, params["start_indices"], params["limit_indices"], strides))]
+    ends = itertools.pairwise(itertools.accumulate(params["sizes"], initial=0))
+    return [
+        [range(*own) if i == params["axis"] else range(n) for i, n in enumerate(shape)]
+        for own in ends
+    ]
+
+
+def thins(step: Step, axes: Collection[int]) -> bool:
+    """Whether a step cuts a single position of floats out of one of these axes."""
+    is_cut = step.name in ("slice", "split") and inexact.is_float(step.operands[0])
+    return is_cut and any(x.shape[axis] == 1 for x in step.results for axis in axes)
+
+
+def _cut(step: Step, x: Array) -> list[Array]:
+    """A single position is the maximum along its axis, where all the others are -inf."""
+
+    def window(x: Array, cuts: Sequence[range]) -> Array:
+        for axis, cut in sorted(enumerate(cuts), key=lambda own: len(own[1]) == 1):
+            if len(cut) == 1 and x.shape[axis] > FEW:
+                is_taken = lax.broadcasted_iota(np.int32, x.shape, axis) == cut.start
+                x = jnp.where(is_taken, x, -np.inf).max(axis, keepdims=True)
+            elif len(cut) != x.shape[axis]:
+                x = lax.slice_in_dim(x, cut.start, cut.stop, cut.step, axis)
+        return x
+
+    return [window(x, cuts) for cuts in _windows(step)]
+
+
 def formula(step: Step, makers: Mapping[Value, Step]) -> Callable[..., Array | list[Array]] | None:
     """A function of its operands that does the work of a step, if there is one."""
     if step.name == "dot_general":
@@ -86,6 +123,8 @@ def formula(step: Step, makers: Mapping[Value, Step]) -> Callable[..., Array | l
         is_number = all(jnp.issubdtype(x.dtype, jnp.number) for x in step.values)
         is_narrow = is_plain and is_number and min(sides(step)) <= FEW
         return functools.partial(_matmul, step) if is_narrow else None
+    if step.name in ("slice", "split"):
+        return functools.partial(_cut, step)
     if step.name in ("gather", "scatter-add") and (axis := _listed_axis(step)) is not None:
         return functools.partial(_listed, step, axis)
     if isinstance(step, JobStep):

@@ -28,6 +28,7 @@ from jax_ops._kernels.ir.reducers import Reducer
 from jax_ops._kernels.ir.rewrite import Rewriter
 from jax_ops._kernels.ir.steps import Step, Value
 from jax_ops._kernels.passes import inexact
+from jax_ops._kernels.passes.simplify import as_choice
 
 _MOST_PARTS, _MOST_STEPS = 4 * MOST_PARTS, 4000
 # One factor of an axis: a loop, or the length of one that is unrolled.
@@ -189,6 +190,9 @@ class Reader:
         operands = []
         for x in step.operands:
             operands.append(self._at(x, indices.before(step, x, at)))
+        own = replace(step, operands=tuple(operands), results=(Value(value.dtype),))
+        if value not in self.survey.products and (code := as_choice(own, self.rewriter.maker)):
+            return self._emit(code.steps[0], code.steps[0].operands, value.dtype)
         return self._emit(step, self._in_order(step, operands), value.dtype)
 
     def _in_order(self, step: Step, operands: list[Value]) -> list[Value]:

@@ -18,6 +18,7 @@ import jax
 from jax_ops._kernels import compat, x64
 from jax_ops._kernels.frontend.decompose import odd_type
 from jax_ops._kernels.frontend.pairs import formulas, indices, matmuls
+from jax_ops._kernels.frontend.pairs.formulas import FEW
 from jax_ops._kernels.ir import jaxprs
 from jax_ops._kernels.ir.facts import Kind
 from jax_ops._kernels.ir.reducers import PROD
@@ -46,7 +47,8 @@ class Pairs(NamedTuple):
 class Survey:
     """Of some code, in which only the steps that `fit` may make pair values.
 
-    `steps` has formulas in place of some steps, which are their `origins`. `repeats` has the axes
+    `steps` has formulas in place of some steps, which are their `origins`. The `products`
+    in those are the terms of matmuls. `repeats` has the axes
     along which a value does not vary, and `reduced` the results of reductions of pair values. To
     all that use them, the `stored` values are arrays like any other. It stores those that other
     steps have `needed` whole, if they are `rounded`: costly, or inexact. The `wide` matmuls begin
@@ -63,7 +65,7 @@ class Survey:
     ) -> None:
         self._wide = wide
         self._fits, self._formulas = fits, dict[Step, list[Step]]()
-        self._products: set[Value] = set()
+        self.products: set[Value] = set()
         self.origins: dict[Step, Step] = {}
         self.stored = set(stored)
         while True:
@@ -133,6 +135,9 @@ class Survey:
         is_scored = any(map(self.is_score, step.operands))
         is_matmul = fits and (is_scored or step in self._wide) and matmuls.is_plain(step)
         is_kept = is_map or is_matmul or (is_scored and step.name == "dot_general")
+        if is_scored and self.is_score(x := step.operands[0]):
+            long = enumerate(zip(x.shape, self.pairs[x].points, strict=True))
+            is_kept &= not formulas.thins(step, [i for i, (n, own) in long if own and n > FEW])
         if fits and not is_kept and (parts := self._spelt_out(step)):
             for part in parts:
                 self._add(part)
@@ -159,7 +164,7 @@ class Survey:
         """The steps of its formula, if it has one and works on pairs or makes them."""
         if step.name == "dot_general":
             rows, columns, terms = formulas.sides(step)
-            begins = terms <= formulas.FEW and min(rows, columns) >= _FEWEST_POINTS * terms
+            begins = terms <= FEW and min(rows, columns) >= _FEWEST_POINTS * terms
         else:
             begins = step.kind is Kind.PICK and step.operands[0] in self.repeats
         is_own = step.kind is Kind.REDUCTION and not isinstance(step, JobStep)
@@ -169,7 +174,7 @@ class Survey:
             self._formulas[step] = parts = self._traced(step)
             self.origins.update(dict.fromkeys(parts, self.origins.get(step, step)))
             if step.name == "dot_general":
-                self._products.update(part.result for part in parts if part.name == "mul")
+                self.products.update(part.result for part in parts if part.name == "mul")
         return self._formulas[step]
 
     def _traced(self, step: Step) -> list[Step]:
@@ -217,7 +222,7 @@ class Survey:
         self._vary(result, set().union(*spans.values(), _joined_axes(step)))
         size, shape = self.size(result), result.shape
         arrays = max((self.size(x) for x in runs if x not in paired), default=0)
-        own = 0 if result in self._products else size
+        own = 0 if result in self.products else size
         if not paired:
             if found := _crossing(list(spans.values()), shape):
                 points = tuple(int(axis in found) for axis in range(len(shape)))

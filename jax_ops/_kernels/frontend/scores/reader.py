@@ -20,12 +20,15 @@ from jax_ops._kernels.frontend.pairs import indices, matmuls
 from jax_ops._kernels.frontend.pairs.indices import Cut, Index, Indices, Variable, variables_in
 from jax_ops._kernels.frontend.pairs.reader import Formula, Reader
 from jax_ops._kernels.frontend.pairs.survey import Survey
+from jax_ops._kernels.ir.facts import Kind
 from jax_ops._kernels.ir.reducers import SUM
 from jax_ops._kernels.ir.steps import Step, Value
 from jax_ops._kernels.passes import inexact
 
 # The variables of one axis, slowest first.
 Digits = tuple[Variable, ...]
+# What a position varies along.
+_ROW, _COLUMN, _BOTH = 1, 2, 3
 
 
 class Elsewhere(Exception):
@@ -112,7 +115,18 @@ class ScoreReader(Reader):
         at = self._within(value, at)
         if value in self.tainted and not self.survey.is_pair(value):
             return self._local.get((value, at)) or self._of_row(value, at)
+        if self._side(at) == _BOTH and self._is_exact_map(value):
+            return self._made(value, at)
         return super()._at(value, at)
+
+    def _is_exact_map(self, value: Value) -> bool:
+        """Of a stored array, as `~mask` is. XLA would store another one for all pairs."""
+        step = self.survey.makers.get(value)
+        if not step or step not in self.survey.maps or value in self.survey.pairs:
+            return False
+        is_map = step.kind is Kind.ELEMENTWISE or step.name in ("broadcast_in_dim", "transpose")
+        others = [x for x in step.operands if x.size > 1]
+        return is_map and not inexact.may_differ(step) and len(others) == 1
 
     def _is_inside(self, value: Value) -> bool:
         if value in self.tainted and value in self._given:
@@ -148,7 +162,7 @@ class ScoreReader(Reader):
             own = {axis: at[place] for axis, place in matmuls.result_axes(step, side).items()}
             own.update(zip(contracted[side], map(position, depth), strict=True))
             factors.append(tuple(own[axis] for axis in range(len(x.shape))))
-        if {self._side(own) for own in factors} != {"row", "column"} and self.loops:
+        if {self._side(own) for own in factors} != {_ROW, _COLUMN} and self.loops:
             raise Elsewhere
         first, second = (
             self._factor(step, *own) for own in zip(step.operands, factors, strict=True)
@@ -168,7 +182,7 @@ class ScoreReader(Reader):
         score = self._as_term(step, self._at(step.operands[side], tuple(map(position, digits))))
         if not any(depth):
             factor = self._as_term(step, self._at(y, at))
-        elif self.loops and self._side(at) not in ("row", "column"):
+        elif self.loops and self._side(at) not in (_ROW, _COLUMN):
             raise Elsewhere
         else:
             factor = self._factor(step, y, at)
@@ -184,10 +198,10 @@ class ScoreReader(Reader):
         variables = iter(self.depths.setdefault(long, new))
         return [() if length == 1 else (next(variables),) for length in lengths]
 
-    def _side(self, at: Indices) -> str:
+    def _side(self, at: Indices) -> int:
         own = variables_in(at)
         row, columns = self.loops or (None, ())
-        return "row" * (row in own) + "column" * any(variable in own for variable in columns)
+        return _ROW * (row in own) + _COLUMN * any(variable in own for variable in columns)
 
     def _as_term(self, step: Step, x: Value) -> Value:
         for dtype in matmuls.dtypes(step):
