@@ -3,7 +3,8 @@
 Needs an NVIDIA GPU and jax[cuda13] 0.11.2 or newer; nothing has to be built or installed.
 The exit status is 0 only if every kernel ran and was right.
 
-With --compiled, needs no GPU: compiles the timed cases and prints what the compilers made of them.
+With --compiled, needs no GPU: compiles the timed cases and prints what the compilers made of them,
+and then the memory of some programs that need blocks of rows.
 """
 
 import argparse
@@ -23,7 +24,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 import jax_ops as ops
 from benchmarks import timing
 from benchmarks.gpu import offline
-from benchmarks.gpu.cases import CHECKED, TIMED
+from benchmarks.gpu.cases import CHECKED, IN_BLOCKS, TIMED
 from benchmarks.gpu.workers import Failure, isolated
 from benchmarks.reference import arrays as support
 
@@ -114,6 +115,12 @@ def compile_both(case, architecture):
     return figures
 
 
+def temporaries(case, architecture):
+    """The bytes that the default route needs, and plain jnp."""
+    functions = case.ours(None), case.peer(jnp)
+    return [offline.temporary_bytes(offline.Case(f, case.specs()), architecture) for f in functions]
+
+
 def print_row(*cells):
     print("|", " | ".join(map(str, cells)), "|", flush=True)
 
@@ -175,6 +182,16 @@ def report_compiled(cases, deadline, architecture, jobs):
     return print_table(titles, isolated(task, cases, deadline, jobs), cells)
 
 
+def report_memory(cases, deadline, architecture, jobs):
+    os.environ["TF_CPP_MIN_LOG_LEVEL"] = "3"  # XLA says again and again that jnp does not fit
+    task = functools.partial(temporaries, architecture=architecture)
+    return print_table(
+        ["Temporary GiB, by default", "In jnp"],
+        isolated(task, cases, deadline, jobs),
+        lambda _, sizes: [f"{size / 2**30:.1f}" for size in sizes],
+    )
+
+
 def run(checked, timed, deadline, parts=None, jobs=1, implementation="pallas", device="cuda"):
     """Print the tables of `parts`, or of all. Gives the number of cases that failed.
 
@@ -203,7 +220,7 @@ def shard(text):
 
 
 def parse(arguments):
-    """The options, with the cases that they leave `checked` and `timed`."""
+    """The options, with the cases that they leave `checked`, `timed` and `in_blocks`."""
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
@@ -224,7 +241,8 @@ def parse(arguments):
 
     options.checked = chosen(CHECKED) if "check" in parts else []
     options.timed = chosen(TIMED) if parts - {"check"} else []
-    if not options.checked and not options.timed:
+    options.in_blocks = chosen(IN_BLOCKS) if options.compiled else []
+    if not (options.checked or options.timed or options.in_blocks):
         parser.error(f"no case of these parts and this shard has {options.only!r} in its name")
     return options
 
@@ -249,8 +267,10 @@ def main(arguments=None):
         if reason := offline.missing():
             sys.exit(reason)
         os.environ.update(offline.ENVIRONMENT)  # for the children
-        passed = report_compiled(options.timed, deadline, options.compiled, options.jobs)
-        sys.exit(len(passed) < len(options.timed))
+        tables = (report_compiled, options.timed), (report_memory, options.in_blocks)
+        settings = deadline, options.compiled, options.jobs
+        missed = [len(own) - len(report(own, *settings)) for report, own in tables if own]
+        sys.exit(any(missed))
 
     print(f"{jax.devices()[0].device_kind}, jax {jax.__version__}", flush=True)
     sys.exit(bool(run(options.checked, options.timed, deadline, options.parts, options.jobs)))

@@ -1,5 +1,6 @@
 """What gpu_check.py checks, times and compiles."""
 
+from benchmarks.gpu.blocks import PROGRAMS, Blocks
 from benchmarks.gpu.kinds import (
     ArgReduce,
     Batched,
@@ -57,6 +58,18 @@ CHECKED = [
     Sliced(Fuse("softmax", (67, 100))),
     InPlace(Rounding("add a number", dtype="float32")),
     InPlace(Fuse("softmax", (67, 1076))),
+    *(Blocks(name, 1009, 2**20) for name in PROGRAMS),
+    # By default. Its distances would take 149 GiB.
+    Blocks("neighbours", 200_003),
+]
+
+# These are only compiled. `jit` needs most of an H100's memory or more for each.
+IN_BLOCKS = [
+    Blocks("neighbours", 200_003),
+    Blocks("attention", 32768),
+    Blocks("cross_entropy", 131072),
+    Blocks("soft_minimum", 200_000),
+    Blocks("chamfer", 200_000),
 ]
 
 # 512 MiB of bfloat16 or a little less: ten times the L2 cache of an H100.

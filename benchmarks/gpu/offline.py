@@ -123,18 +123,27 @@ def _device(architecture):
     return topology.devices[0]
 
 
+def _lowered(case, architecture):
+    device = _device(architecture)
+    where = jax.NamedSharding(jax.sharding.Mesh([device], ("device",)), jax.P())
+    specs = [jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=where) for x in case.specs]
+    return jax.jit(lambda *arrays: case.fn(*arrays), keep_unused=True).lower(*specs)
+
+
+def temporary_bytes(case, architecture):
+    with case.mode():
+        return _lowered(case, architecture).compile().memory_analysis().temp_size_in_bytes
+
+
 def compile_here(case, architecture, dump):
     """`Compiled`, by a process that may abort. `dump` is a new folder for the compilers' files."""
     device = _device(architecture)
     os.environ["MOSAIC_GPU_DUMP_TO"] = str(dump / "mosaic")
     (dump / "mosaic").mkdir(parents=True)
-    where = jax.NamedSharding(jax.sharding.Mesh([device], ("device",)), jax.P())
-    specs = [jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=where) for x in case.specs]
     # Mosaic takes the architecture from the default device.
     with case.mode(), jax.default_device(device), _compiled_afresh(str(dump)):
-        lowered = jax.jit(lambda *arrays: case.fn(*arrays), keep_unused=True).lower(*specs)
         options = {"xla_dump_to": str(dump / "xla"), "xla_dump_emitter_re": "ptx"}
-        executable = lowered.compile(options)
+        executable = _lowered(case, architecture).compile(options)
 
     kernels = _kernels(executable.as_text())
     mosaic = re.findall(r'custom_call_target="mosaic_gpu.*', executable.as_text())

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import math
 import os
 import re
@@ -16,7 +17,8 @@ import pytest
 
 from benchmarks import gpu_check
 from benchmarks.gpu import offline, workers
-from benchmarks.gpu.cases import CHECKED, TIMED
+from benchmarks.gpu.blocks import PROGRAMS, Blocks
+from benchmarks.gpu.cases import CHECKED, IN_BLOCKS, TIMED
 from benchmarks.gpu.kinds import (
     ArgReduce,
     Fuse,
@@ -96,6 +98,29 @@ def test_xla_passes_what_a_wrong_result_fails(rng, case):
 def test_those_cases_pass_in_the_interpreter(case):
     with interpreted():
         gpu_check.check(case, "pallas")
+
+
+@pytest.mark.sampled
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_a_case_in_blocks_passes_what_a_wrong_result_fails(rng, name):
+    case = Blocks(name, 131, 2**16)
+    inputs = case.inputs(rng)
+    compiled = case.ours("pallas").lower(*inputs).compile()
+    assert "while" in compiled.as_text()
+    first, *others = jax.tree.leaves(compiled(*inputs))
+    gpu_check.verify(case, [first, *others], inputs)
+    with pytest.raises(AssertionError):
+        gpu_check.verify(case, [first + 2, *others], inputs)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("case", IN_BLOCKS, ids=str)
+def test_on_an_h100_blocks_fit_where_jnp_does_not(case):
+    compiler.require()
+    task = functools.partial(gpu_check.temporaries, architecture="sm_90a")
+    [(_, (ours, plain))] = workers.isolated(task, [case], math.inf)
+    assert ours < 5 * 2**30
+    assert plain > 60 * 2**30
 
 
 def test_a_lost_rounding_to_fp8_is_noticed(rng):

@@ -18,14 +18,17 @@ class Choice(NamedTuple):
     stuck: dict[Value, Step]
 
 
-def choose(code: Code, limit: int, foreign: Collection[Step]) -> Choice:
+def choose(
+    code: Code, limit: int, foreign: Collection[Step] = (), unstored: Collection[Value] = ()
+) -> Choice:
+    """The `foreign` steps stay as they are, and kernels would not store the `unstored` values."""
     wanted = sizes.too_large(code.steps, limit) - {*code.outputs}
     wanted -= {x for step in foreign for x in step.results}
     stuck: dict[Value, Step] = {}
     while True:
         plain = Survey(code.steps, wanted, limit, {}, foreign)
-        stuck |= plain.stuck
-        if lost := {*plain.stuck, *plain.harmless()}:
+        stuck |= {x: step for x, step in plain.stuck.items() if x not in unstored}
+        if lost := {*plain.stuck, *plain.harmless(unstored)}:
             wanted -= lost
         elif isinstance(found := _with_ties(code, plain, foreign), Choice):
             return found._replace(stuck=stuck)

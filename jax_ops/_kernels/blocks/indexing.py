@@ -1,4 +1,4 @@
-"""The axes along which a gather or a scatter can be cut."""
+"""The axes along which a gather, a scatter or a dynamic slice can be cut."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -55,6 +55,22 @@ def of_scatter(step: Step) -> Iterator[Link]:
         for own in indexed:
             if own in numbers.inserted_window_dims:
                 yield Link((own, None, None), (own,), run=_scatter_here)
+
+
+def of_stored_slice(step: Step) -> Iterator[Link]:
+    """A block of a slice is read straight from the array, of which a block may be far larger."""
+    x, *starts = step.operands
+    for axis, length in enumerate(x.shape):
+        if step.result.shape[axis] == length and _is_wide(starts[axis]):
+            yield Link((None,) * len(step.operands), (axis,), run=_slice_here)
+
+
+def _slice_here(step: Step, link: Link, span: Span, operands: Sequence[Any]) -> list[Array]:
+    (x, *starts), axis = operands, link.results[0]
+    assert axis is not None
+    starts[axis] = span.along(x.shape[axis])[0].astype(step.operands[1].dtype)
+    sizes = resized(step.result.shape, axis, span)
+    return [lax.dynamic_slice(x, starts, sizes, allow_negative_indices=False)]
 
 
 def _gather_window(step: Step, link: Link, span: Span, operands: Sequence[Any]) -> list[Array]:

@@ -142,7 +142,8 @@ _BY_NAME: dict[str, _Rule] = {
     **dict.fromkeys(("top_k", "split"), _one_axis("axis")),
     **dict.fromkeys(("sort", "concatenate"), _one_axis("dimension")),
     "approx_top_k": _one_axis("reduction_dimension"),
-    **dict.fromkeys(("slice", "dynamic_slice", "tile"), _along(_changed)),
+    **dict.fromkeys(("slice", "tile"), _along(_changed)),
+    "dynamic_slice": lambda step: (*_all_but(_changed, step), *indexing.of_stored_slice(step)),
     "dynamic_update_slice": _along(_updated),
     "pad": _along(_padded),
     "rev": _along(lambda step: step.params["dimensions"]),
@@ -156,7 +157,7 @@ _BY_NAME: dict[str, _Rule] = {
 def is_map(step: Step) -> bool:
     """Whether XLA computes it element by element, inside whatever reads its result."""
     is_cheap = step.kind in (Kind.ELEMENTWISE, Kind.POLYNOMIAL, Kind.MOVE, Kind.IOTA)
-    return is_cheap or step.rearranges or step.name in _MAPS
+    return is_cheap or step.rearranges or step.name in (*_MAPS, "dynamic_slice")
 
 
 def _is_plain(x: Value) -> bool:

@@ -1,16 +1,15 @@
 """Code in which loops over blocks stand for the values that are too large to store."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
 from jax_ops._kernels.blocks import choice, loops, schedule, sizes
 from jax_ops._kernels.blocks.links import links
 from jax_ops._kernels.blocks.schedule import Loop
-from jax_ops._kernels.ir import jaxprs
 from jax_ops._kernels.ir.facts import Trait
 from jax_ops._kernels.ir.printing import sized
 from jax_ops._kernels.ir.rewrite import Code
-from jax_ops._kernels.ir.steps import Step, Value, instead_of, live_steps
+from jax_ops._kernels.ir.steps import Step, Value
 
 # The loops may hold so many times the steps of the code, and so many more. Each computes its values
 # from stored ones, so their length can grow with the square of the code's.
@@ -24,11 +23,11 @@ class Blocked(NamedTuple):
     notes: list[str]
 
 
-def in_blocks(code: Code, limit: int, platform: str, foreign: Collection[Step]) -> Blocked:
-    """The `foreign` steps stay as they are."""
-    each = ([s] if s in foreign else _chosen(s, platform, limit) for s in code.steps)
-    code = Code(live_steps([part for own in each for part in own], code.outputs), code.outputs)
-    survey, fenced, stuck = choice.choose(code, limit, foreign)
+def in_blocks(
+    code: Code, limit: int, foreign: Collection[Step], unstored: Collection[Value]
+) -> Blocked:
+    """The `foreign` steps stay as they are, and kernels would not store the `unstored` values."""
+    survey, fenced, stuck = choice.choose(code, limit, foreign, unstored)
     notes = list(_why_stored(stuck, limit, foreign))
     if not survey.transient:
         return Blocked(None, notes)
@@ -37,7 +36,7 @@ def in_blocks(code: Code, limit: int, platform: str, foreign: Collection[Step]) 
         order.append(item)
         room -= len(item.members) if isinstance(item, Loop) else 0
         if room < 0:
-            return left_whole(code, limit, "the loops would repeat too many steps")
+            return left_whole(code, limit, unstored, "the loops would repeat too many steps")
     found = [item for item in order if isinstance(item, Loop)]
     schedule.set_sizes(found, fenced, limit)
     steps, needed = list[Step](), set(code.outputs)
@@ -52,22 +51,11 @@ def in_blocks(code: Code, limit: int, platform: str, foreign: Collection[Step]) 
     return Blocked(steps[::-1], [*(_described(loop, survey.makers) for loop in found), *notes])
 
 
-def left_whole(code: Code, limit: int, reason: str) -> Blocked:
+def left_whole(code: Code, limit: int, unstored: Collection[Value], reason: str) -> Blocked:
     """The code as it is, with a reason if it stores more than the limit."""
-    makers = {x: s for s in code.steps if not s.rearranges for x in s.results}
+    makers = {x: s for s in code.steps if not s.rearranges for x in s.results if x not in unstored}
     large = [x for x in makers if sizes.bytes_of(x) > limit and x not in code.outputs]
     return Blocked(None, [_stored(x := sizes.largest(large), makers[x], reason)] if large else [])
-
-
-def _chosen(step: Step, platform: str, limit: int) -> Sequence[Step]:
-    """For a choice by platform, as in `jnp.diagonal`, the steps of the branch that runs."""
-    options = step.params.get("branches_platforms") if step.name == "cond" else None
-    is_large = any(sizes.bytes_of(x) > limit for x in step.values)
-    if options is None or step.acts or not (is_large and platform.isalpha()):
-        return [step]
-    number = next(i for i, own in enumerate(options) if own is None or platform in own)
-    branch = step.params["branches"][number]
-    return instead_of(step, *jaxprs.flatten(branch, step.operands[1:], step.source))
 
 
 def _described(loop: Loop, makers: dict[Value, Step]) -> str:

@@ -42,6 +42,12 @@ class Loop:
         cuts = (cut for member in self.members for cut in given(member) if cut[1] is not None)
         return max(cuts, key=lambda cut: bytes_of(cut[0]))
 
+    @property
+    def peak(self) -> int:
+        """The bytes of the largest value of which it takes blocks, be that stored or not."""
+        cuts = (cut for member in self.members for cut in (*taken(member), *given(member)))
+        return max(bytes_of(x) for x, axis in cuts if axis is not None)
+
     def making(self, wanted: Collection[Member]) -> list[Member]:
         """Some members, and those that they need."""
         needed, found = set[Cut](), []
@@ -55,7 +61,8 @@ class Loop:
 class _Growth:
     """A loop that starts with one root, and takes in the `later` steps that can join it.
 
-    Steps on small values join too, as the next root may need their blocks.
+    Steps on small values join on trial, and so do roots that share nothing with it yet. They stay
+    if a later root needs their blocks.
     """
 
     def __init__(
@@ -64,7 +71,7 @@ class _Growth:
         self.survey, self.loop = survey, Loop()
         self._made, self._inside, self._peak = set[Cut](), set[Value](), 0
         self._late = {x for step in later for x in step.results}
-        self._add(first, self._needs(first) or [])
+        self._add(first, self._needs(first) or [], True)
         self._late.difference_update(x for x in first[0].results if x in survey.ways)
         for step in later:
             if step is first[0] or not self._late.isdisjoint(step.operands):
@@ -89,19 +96,20 @@ class _Growth:
             if (is_root or not link.fold) and (new := self._needs(member)) is not None:
                 cuts = (cut for own in (*new, member) for cut in taken(own) if cut[1] is not None)
                 shares = any(cut in self._made and not self._is_view(cut[0]) for cut in cuts)
-                if shares and math.gcd(self.loop.rows, _rows([*new, member])) >= enough:
-                    options.append((member, new))
+                fits = math.gcd(self.loop.rows, _rows([*new, member])) >= enough
+                if fits and (shares or (is_root and not link.fold)):
+                    options.append((member, new, is_root and shares))
         if options:
-            self._add(*min(options, key=lambda option: len(option[1])))
+            self._add(*min(options, key=lambda option: (not option[2], len(option[1]))))
 
     def _is_view(self, x: Value) -> bool:
         return x in self.survey.ways and x not in self.survey.transient and x not in self._inside
 
-    def _add(self, member: Member, new: Sequence[Member]) -> None:
+    def _add(self, member: Member, new: Sequence[Member], stays: bool) -> None:
         step, link = member
         assert link
         self.loop.members += [*new, member]
-        self.loop.roots += [member] * self.survey.is_root(step)
+        self.loop.roots += [member] * stays
         self.loop.rows = math.gcd(self.loop.rows, _rows([*new, member]))
         cuts = [cut for own in (new if link.fold else [*new, member]) for cut in given(own)]
         self._made.update(cuts)
@@ -145,7 +153,7 @@ def _rows(members: Sequence[Member]) -> int:
 
 def _merit(loop: Loop, limit: int) -> tuple[int, ...]:
     """Each further loop repeats work, and each block reads and writes the totals."""
-    row = bytes_of(loop.largest[0]) // loop.rows
+    row = loop.peak // loop.rows
     totals = sum(bytes_of(step.results[0]) for step, link in loop.roots if link and link.fold)
     cuts = {cut for member in loop.members for cut in taken(member)}
     reread = sum(bytes_of(x) for x, axis in cuts if axis is None)
@@ -190,7 +198,7 @@ def set_sizes(loops: Sequence[Loop], fenced: Collection[Value], limit: int) -> N
         groups.append((own.union(*(values for values, _ in joined)), [*others, loop]))
     for _, group in groups:
         rows = math.gcd(*(loop.rows for loop in group))
-        peak = max(bytes_of(loop.largest[0]) for loop in group)
+        peak = max(loop.peak for loop in group)
         size = _size(rows, min(rows * sizes.block_bytes(limit) // peak, rows // 2))
         for loop in group:
             loop.rows, loop.size = rows, size

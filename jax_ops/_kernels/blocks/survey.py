@@ -90,6 +90,7 @@ class Survey:
                 self._store([x], step)
 
     def _by_axis(self, step: Step, number: int) -> dict[int, Way]:
+        """The ways of one result. Of two along one axis, the later is taken."""
         found = ((way.link.results[number], way) for way in self.usable(step))
         only = self._pinned.get(step.results[number])
         return {axis: way for axis, way in found if axis is not None and only in (None, axis)}
@@ -126,10 +127,11 @@ class Survey:
             found[numbers[step]].append(step)
         return list(found.values())
 
-    def harmless(self) -> Iterator[Value]:
+    def harmless(self, unstored: Collection[Value]) -> Iterator[Value]:
         """The transient values of regions that would take no less memory in blocks.
 
         XLA stores nothing between element-wise steps, and lets a result overwrite its operand.
+        Kernels keep the `unstored` values to themselves.
         """
         for steps in self.regions():
             own = {x for step in steps for x in step.results if x in self.transient}
@@ -138,5 +140,6 @@ class Survey:
             others = [step for step in steps if not is_map(step)]
             made = [bytes_of(x) for step in others for x in step.results if x in own]
             is_read = any(not own.isdisjoint(step.operands) for step in others)
-            if max(map(bytes_of, own)) <= self.limit or not (is_read or sum(made) > room):
+            is_large = any(bytes_of(x) > self.limit for x in own if x not in unstored)
+            if not (is_large and (is_read or sum(made) > room)):
                 yield from own

@@ -73,9 +73,7 @@ def _forward(compiler: Compiler, jaxpr: Any) -> Compiler:
 
 def _partial_eval(trace: Any, *tracers: Any, call_jaxpr: Any, compiler: Compiler) -> list[Any]:
     unknowns = tuple(not tracer.is_known() for tracer in tracers)
-    # The platform is not known yet.
-    limit = compiler.limit(devices.memory(devices.default_platform()))
-    options = compiler.implementation, bool(compiler.before), limit
+    options = compiler.implementation, bool(compiler.before), compiler.limit(call_jaxpr)
     split = derivative.split(call_jaxpr, unknowns, *options)
     compiler = replace(
         compiler,

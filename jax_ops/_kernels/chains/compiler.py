@@ -56,9 +56,8 @@ class Compiler:
     def __repr__(self) -> str:
         return f"Compiler({self.implementation!r})"
 
-    def limit(self, memory: int) -> int | None:
-        """The bytes of the largest value to store, on a device with so much memory."""
-        return None if self.implementation else self.max_temporary or memory // 4
+    def limit(self, jaxpr: Any, site: Site | None = None) -> int | None:
+        return None if self.implementation else blocking.limit(self.max_temporary, jaxpr, site)
 
     def record(
         self, pieces: Sequence[Piece], obstacles: Sequence[Obstacle], has_rest: bool
@@ -145,14 +144,14 @@ def compiled(jaxpr: Any, own: Compiler | None, site: Site, wrap: Wrap) -> Any:
     why = why if owners else "a function that computes nothing"
     for compiler in compilers if why else ():
         compiler.log.leave_to_xla(str(why))
-    limit = next(iter(compilers)).limit(site.memory) if owners else None
-    limit = limit if limit and sizes.largest_in(jaxpr) > limit else None
+    limit = next(iter(compilers)).limit(jaxpr, site) if owners else None
     if why and not (own and limit):
         return None
     looped = Crossings(code, outline, owners.__contains__)
-    for step, parts in looped.steps.items():
-        owners.update(dict.fromkeys(parts, owners[step]))
-    code = Code(live_steps(looped.of(code.steps), code.outputs), code.outputs)
+    parts = {s: looped.steps.get(s) or blocking.chosen(s, site, limit) for s in owners}
+    owners.update({part: owners[step] for step in parts for part in parts[step]})
+    steps: Sequence[Step] = [part for step in code.steps for part in parts.get(step, [step])]
+    code = Code(live_steps(steps, code.outputs), code.outputs)
     homes = {code.outputs[output]: inputs[home] for output, home in site.homes}
     boundary = Boundary(homes, inputs[: site.invariant] if site.scope == "loop" else None)
     readings = next(iter(compilers)).readings
@@ -165,9 +164,9 @@ def compiled(jaxpr: Any, own: Compiler | None, site: Site, wrap: Wrap) -> Any:
     if limit and (compares or any(sizes.bytes_of(s.results[0]) > limit for s in shared)):
         is_compared = is_compared or blocking.compares_arrays(code.steps, outline)
     enter = functools.partial(_entered, owners, outline, wrap, shared, compares, is_compared)
-    if why:
-        assert limit
-        blocked = _in_blocks(code, limit, site, owners, is_compared)
+    in_blocks = functools.partial(_in_blocks, site, owners, {*code.steps} - {*owners}, is_compared)
+    if why and limit:
+        blocked = in_blocks(code, limit, ())
         steps, outputs = blocked or code
         entered = dict(enter(s for s in steps if blocking.may_need_blocks(s, limit, site, outline)))
         if not (blocked or entered):
@@ -187,16 +186,15 @@ def compiled(jaxpr: Any, own: Compiler | None, site: Site, wrap: Wrap) -> Any:
         except Inexpressible as error:
             paired = with_pairs(0)
             obstacles = [] if paired.has_kernels else list(error.args)
-    code = paired.code if paired.has_kernels else code
-    blocked = _in_blocks(code, limit, site, owners, is_compared) if limit else None
-    if paired.has_kernels or blocked:
-        code = blocked or code
+    if paired.has_kernels:
+        code = paired.code
         judge = verdicts.Judge(code, boundary, site, implementation, readings)
         if implementation == "pallas":
             pieces = [Piece(Region([*code.steps], [*code.outputs], False))]
-    if not pieces:
-        roles = {step: c.role for step, c in owners.items() if step.equation not in c.pinned}
-        pieces = Cutter(code, outline, judge, roles, required).cut()
+    pieces = pieces or Cutter(code, outline, judge, _roles(owners), required).cut()
+    if limit and (blocked := in_blocks(code, limit, pieces)):
+        code, judge = blocked, verdicts.Judge(blocked, boundary, site, implementation, readings)
+        pieces = Cutter(code, outline, judge, _roles(owners), required).cut()
     entered = dict(enter(code.steps))
     for compiler in compilers:
         _record(compiler, code, [*paired.pieces, *pieces], obstacles, owners, entered)
@@ -206,12 +204,22 @@ def compiled(jaxpr: Any, own: Compiler | None, site: Site, wrap: Wrap) -> Any:
     return jaxprs.as_jaxpr([entered.get(step, step) for step in steps], inputs, outputs)
 
 
+def _roles(owners: Mapping[Step, Compiler]) -> dict[Step, Role | None]:
+    return {step: c.role for step, c in owners.items() if step.equation not in c.pinned}
+
+
 def _in_blocks(
-    code: Code, limit: int, site: Site, owners: dict[Step, Compiler], is_compared: bool
+    site: Site,
+    owners: dict[Step, Compiler],
+    foreign: set[Step],
+    is_compared: bool,
+    code: Code,
+    limit: int,
+    pieces: Sequence[Piece],
 ) -> Code | None:
     """The code with its loops over blocks if it gets any, whose steps are added to `owners`."""
     logs = {compiler.log for compiler in owners.values()}
-    blocked = blocking.in_blocks(code, limit, site, owners, is_compared, logs)
+    blocked = blocking.in_blocks(code, limit, site, foreign, is_compared, logs, pieces)
     new = set(blocked.steps) - set(code.steps) if blocked else ()
     owners.update(dict.fromkeys(new, next(iter(owners.values()))))
     return blocked

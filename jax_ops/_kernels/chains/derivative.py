@@ -8,7 +8,6 @@ from jax import Array
 from jax.extend.core import jaxpr_as_fun
 
 from jax_ops._kernels import compat
-from jax_ops._kernels.blocks import sizes
 from jax_ops._kernels.chains import blocking, partition, thresholds
 from jax_ops._kernels.chains import residuals as saving
 from jax_ops._kernels.chains.crossings import Crossings
@@ -65,7 +64,7 @@ def split(
 
     stored, transients = {x for step in steps for x in step.results}, Transients(outline, steps)
     blocked: Sequence[set[Value]] = set(), set()
-    if limit and sizes.largest_in(known) > limit:
+    if limit:
         blocked = blocking.not_to_save(steps, outline, limit)
     if is_derivative or transients.pairs or any(blocked):
         kept = _between_chains(outline, steps, [*results, token]) if is_derivative else stored
