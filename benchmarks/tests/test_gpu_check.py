@@ -100,7 +100,7 @@ def test_those_cases_pass_in_the_interpreter(case):
         gpu_check.check(case, "pallas")
 
 
-@pytest.mark.sampled
+@pytest.mark.thorough
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_a_case_in_blocks_passes_what_a_wrong_result_fails(rng, name):
     case = Blocks(name, 131, 2**16)

@@ -20,16 +20,16 @@ WAYS = {
     "fuse of grad": lambda fuse, program: fuse(program.gradient()),
     "grad of fuse": lambda fuse, program: program.gradient(fuse),
 }
+QUICK = ("neighbours", "grad of fuse", None), ("attention", "forward", "xla")
 CASES = [
-    (name, way)
+    pytest.param(*case, marks=[pytest.mark.thorough] * (case not in QUICK))
     for name, program in PROGRAMS.items()
     for way in list(WAYS)[: 3 if program.differentiable else 1]
+    for case in [(name, way, None), (name, way, "xla")]
 ]
 
 
-@pytest.mark.sampled
-@pytest.mark.parametrize("implementation", [None, "xla"], indirect=True)
-@pytest.mark.parametrize(("name", "way"), CASES)
+@pytest.mark.parametrize(("name", "way", "implementation"), CASES, indirect=["implementation"])
 def test_a_program_stores_nothing_large(rng, name, way, implementation):
     program = PROGRAMS[name]
     arrays = program.arrays(rng)
@@ -42,7 +42,7 @@ def test_a_program_stores_nothing_large(rng, name, way, implementation):
     assert_near(plan(*arrays), exact)
 
 
-@pytest.mark.sampled
+@pytest.mark.thorough
 @pytest.mark.parametrize("seed", range(36))
 def test_a_random_program_gives_what_jit_gives(seed):
     function, arrays, limit = random_blocks.draw(seed)
@@ -209,6 +209,7 @@ def test_a_plan_says_why_a_value_is_stored(function, reason):
     assert f"over max_temporary: float32[211,211] (178,084 bytes), as {reason}" in str(plan)
 
 
+@pytest.mark.thorough
 def test_loops_that_would_repeat_ever_more_steps_are_not_made():
     def balanced(x):
         table = x @ x.T

@@ -96,6 +96,7 @@ def test_an_export_holds_its_blocks_unless_a_shape_is_symbolic(points):
         assert_same(exported.call(*points), best(*points))
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("name", ["attention", "sinkhorn", "chamfer"])
 def test_below_the_limit_a_gpu_gets_the_function_as_it_was_written(name, monkeypatch):
     program = PROGRAMS[name]
@@ -176,7 +177,7 @@ def test_a_sharded_function_is_left_alone(rng, devices):
     assert_same(plan(x, y), sums(x, y))
 
 
-@pytest.mark.sampled
+@pytest.mark.thorough
 @pytest.mark.parametrize("implementation", [None, "xla"])
 @pytest.mark.parametrize("inside", [True, False], ids=["inside", "outside"])
 @pytest.mark.parametrize("name", ["neighbours", "chamfer", "indexed, with a batch of 2"])

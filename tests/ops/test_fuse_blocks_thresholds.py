@@ -33,7 +33,7 @@ def points(rng):
     return [rng.standard_normal((n, 33), np.float32) for n in (N, M)]
 
 
-@pytest.mark.sampled
+@pytest.mark.thorough
 @pytest.mark.parametrize("implementation", [None, "xla"], indirect=True)
 @pytest.mark.parametrize("inside", [True, False], ids=["fuse of grad", "grad of fuse"])
 @pytest.mark.parametrize("name", PICKS)
@@ -60,10 +60,10 @@ def test_each_row_and_each_column_holds_its_maximum(points):
     assert both == jax.jit(mutual)(*points)[2]
 
 
-def test_what_is_compared_along_both_axes_is_made_behind_barriers():
+def test_what_is_compared_along_both_axes_is_made_in_a_loop_of_its_own():
     """On a GPU, XLA would merge it with its neighbours, which differ from loop to loop."""
     text = lowered(in_xla(mutual), *specs((256, 3), (160, 3)))
-    assert text.count("stablehlo.optimization_barrier") == 4  # two for each of two loops
+    assert text.count("stablehlo.while") == 4  # two, with one of a single round in each
 
 
 @jax.custom_vjp
@@ -84,6 +84,7 @@ def _backward(saved, cotangent):
 largest.defvjp(_forward, _backward)
 
 
+@pytest.mark.thorough
 def test_a_rule_that_compares_with_a_saved_maximum_gets_no_blocks(points):
     def loss(x, y):
         return (largest(x, y) ** 2).sum()

@@ -102,11 +102,7 @@ class _Writer:
                 found.append(link.fold.add(step, link, span, total, operands))
             else:
                 assert axis is not None
-                first, _ = span.along(x.shape[axis])
-                update = lax.dynamic_update_slice_in_dim
-                found.append(
-                    update(total, arrays[x, axis], first, axis, allow_negative_indices=False)
-                )
+                found.append(_written(total, arrays[x, axis], axis, span))
         return found
 
     def _evaluate(
@@ -153,3 +149,12 @@ class _Writer:
 def _sliced(whole: Any, axis: int, span: Span) -> Array:
     first, size = span.along(whole.shape[axis])
     return lax.dynamic_slice_in_dim(whole, first, size, axis, allow_negative_indices=False)
+
+
+def _written(whole: Array, block: Array, axis: int, span: Span) -> Array:
+    """Without the barrier, XLA for GPUs merges the update with the call of `top_k(x @ y.T, 8)[0]`,
+    and then fails with "Slice not assigned".
+    """
+    first, _ = span.along(whole.shape[axis])
+    block = lax.optimization_barrier(block)
+    return lax.dynamic_update_slice_in_dim(whole, block, first, axis, allow_negative_indices=False)
