@@ -20,7 +20,7 @@ WAYS = {
     "fuse of grad": lambda fuse, program: fuse(program.gradient()),
     "grad of fuse": lambda fuse, program: program.gradient(fuse),
 }
-QUICK = ("neighbours", "grad of fuse", None), ("attention", "forward", "xla")
+QUICK = ("neighbours", "forward", None), ("attention", "forward", "xla")
 CASES = [
     pytest.param(*case, marks=[pytest.mark.thorough] * (case not in QUICK))
     for name, program in PROGRAMS.items()
@@ -156,6 +156,7 @@ def test_a_nan_or_an_infinity_reaches_only_its_own_results(rng):
     assert_same(in_xla(both)(x, y), jax.jit(both)(x, y))
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("mode", ["fill", "clip"])
 def test_an_index_out_of_bounds_acts_as_under_jit(rng, mode):
     def picked(x, y, rows):
@@ -195,6 +196,7 @@ def test_a_derivative_saves_nothing_large():
     assert max(x.size for x in jax.tree.leaves(saved)) == 3 * N
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     ("function", "reason"),
     [
