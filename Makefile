@@ -15,7 +15,7 @@ NATIVE := $(wildcard $(addprefix jax_ops/_kernels/cpu/src/,*.cc *.h CMakeLists.t
 export JAX_OPS_REQUIRE_NATIVE = 1
 MAKEFLAGS += --no-print-directory
 
-.PHONY: demo test test-thorough test-slow lint bench programs pairs products sinkhorn llama encoder performance training sanitize arm
+.PHONY: demo test test-thorough test-slow lint bench programs pairs scores sinkhorn llama encoder performance training sanitize arm
 
 demo: $(VENV)/built
 	$(RUN) jax_ops demo
@@ -48,8 +48,8 @@ pairs: $(VENV)/has-$(PEERS:peers=pairs)
 	$(RUN) benchmarks.pairs $(ARGS)
 
 # PEERS=bench leaves PyTorch out. The losses still need optax.
-products: $(VENV)/has-$(if $(filter peers,$(PEERS)),products,training)
-	$(RUN) benchmarks.products $(ARGS)
+scores: $(VENV)/has-$(if $(filter peers,$(PEERS)),scores,training)
+	$(RUN) benchmarks.scores $(ARGS)
 
 sinkhorn: $(VENV)/has-examples
 	$(RUN) examples.sinkhorn $(ARGS)

@@ -52,8 +52,10 @@ def from_memory(program: ScoreProgram, place: Place, arrays: Sequence[Array]) ->
     found, orders = [], program.orders[-len(program.results) :]
     for result, order, x in zip(program.results, orders, arrays, strict=False):
         x = over_columns(result, place, x, tuple(map(order.index, result.reduced)))
-        x = lax.transpose(x, np.argsort(order).tolist())
-        found.append(lax.expand_dims(x, _others(program, order)))
+        # XLA does not cancel two transposes if one has further axes of length 1.
+        x = lax.squeeze(x, [i for i, axis in enumerate(order) if axis not in result.axes])
+        x = lax.transpose(x, np.argsort([axis for axis in order if axis in result.axes]).tolist())
+        found.append(lax.expand_dims(x, _others(program, result.axes)))
     return found
 
 

@@ -22,7 +22,7 @@ from jax_ops._kernels.passes.masks import Mask, masks
 from jax_ops._kernels.passes.rounds import Rounds, table_size
 
 _GROUP_BYTES, _MOST_ROWS = 128, 256
-_TILE, _LONG_TILE = 4 * ROW_MULTIPLE, 16 * ROW_MULTIPLE
+_TILE = 8 * ROW_MULTIPLE
 # The columns of a matmul's result are padded to this, and the rows of scores are kept so far apart.
 PADDING = 16
 # A thread's scratch memory is within this much, or this share of the scores.
@@ -89,7 +89,7 @@ class Layout:
 
     @property
     def tile(self) -> int:
-        return _TILE if self.whole else _LONG_TILE
+        return min(_TILE, -(-self.columns // ROW_MULTIPLE) * ROW_MULTIPLE)
 
     @property
     def tiles(self) -> int:
@@ -277,5 +277,5 @@ def lay_out(program: ScoreProgram, shapes: Sequence[Shape]) -> Layout:
         return alone
     far = _with_block(far, max(scores * _TABLE_SHARE, _SMALL_SCRATCH) / for_row)
     widths = sum(far.frame[matmul.depth] for matmul in program.row_matmuls.values())
-    segments = max(far.columns // (PADDING * max(widths, 1)), _FEWEST_UNITS)
+    segments = max(far.columns // (8 * max(widths, 1)), _FEWEST_UNITS)
     return replace(far, segments=min(ceil_power_of_two(segments), _MOST_SEGMENTS, far.tiles))

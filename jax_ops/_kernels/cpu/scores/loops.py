@@ -44,12 +44,13 @@ class _Writer(Places):
         outer = self.layout.outer
         return dict(zip(outer, _digits(number, [self.layout.frame[i] for i in outer]), strict=True))
 
-    def _block(self, at: At, number: Vector, segment: Count = 0) -> Block:
+    def _block(self, at: At, number: Vector, segment: Count, chunk: Count) -> Block:
         layout = self.layout
         *stacked, own = _digits(number, layout.block_grid)
         first = (own * layout.block).apply("min", layout.rows - layout.block)
         at = {**at, **dict(zip(layout.stacked, stacked, strict=True)), self.program.row_axis: first}
-        return Block(at, own * layout.block - first if layout.rows % layout.block else 0, segment)
+        repeated = own * layout.block - first if layout.rows % layout.block else 0
+        return Block(at, repeated, segment, chunk)
 
     def _tiles(self, block: Block, body: Callable[[Tile], None]) -> None:
         tiles, segments = self.layout.tiles, self.layout.segments
@@ -61,11 +62,11 @@ class _Writer(Places):
         layout, code = self.layout, self.code
         lengths = layout.positions, layout.blocks, len(layout.rounds.all) + 1
         position, block_number, stage = _digits(code.argument("stage"), lengths)
-        block = self._block(self._position(position), block_number, number)
+        block = self._block(self._position(position), block_number, number, 0)
         for i, own in enumerate(layout.rounds.all):
             with code.when(stage.equals(i)):
                 rows.prepare(self, block, own)
-                self._round(block, own, 0, block_number.equals(0))
+                self._round(block, own, block_number.equals(0))
         with code.when(stage.equals(len(layout.rounds.all))):
             rows.finish(self, block)
 
@@ -83,15 +84,15 @@ class _Writer(Places):
 
         def end(tile: Tile) -> None:
             for i in outputs:
-                tile.flush(i, chunk)
+                tile.flush(i)
 
         def run(block_number: Vector) -> None:
-            block, is_first = self._block(at, block_number), block_number.equals(chunk)
+            block, is_first = self._block(at, block_number, 0, chunk), block_number.equals(chunk)
             if layout.masks:
                 self._with_masks(block)
             for own in () if layout.masks else layout.rounds.all:
                 rows.prepare(self, block, own)
-                self._round(block, own, chunk, is_first)
+                self._round(block, own, is_first)
             rows.finish(self, block)
 
         if layout.masks:
@@ -100,9 +101,9 @@ class _Writer(Places):
             self._tiles(Block(at), begin)
         self.code.loop(chunk, layout.blocks, layout.chunks, run)
         if layout.whole and outputs:
-            self._tiles(Block(at), end)
+            self._tiles(Block(at, chunk=chunk), end)
 
-    def _round(self, block: Block, own: Round, chunk: Count, is_first: Vector) -> None:
+    def _round(self, block: Block, own: Round, is_first: Vector) -> None:
         is_last = own is self.layout.rounds.all[-1]
         outputs = self.program.column_outputs if is_last and not self.layout.whole else []
 
@@ -111,7 +112,7 @@ class _Writer(Places):
                 tile.clear(i)
             tile.run(own, tile.length)
             for i in outputs:
-                tile.flush(i, chunk, is_first)
+                tile.flush(i, is_first)
 
         self._tiles(block, run)
 

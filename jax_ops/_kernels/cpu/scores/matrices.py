@@ -63,11 +63,13 @@ def multiply(
     columns: int,
     terms: tuple[Count, Count],
     adds: bool,
+    before: Callable[[int], None],
 ) -> None:
     """`c = a @ b`, or with `adds` `c += a @ b`, over a range of `terms` that is not empty.
 
     Each element sums its terms in order and from zero, so the shape of a register block changes no
-    bit. The columns of `b` and `c` are neighbours, and `a` may lie in any way.
+    bit. The columns of `b` and `c` are neighbours, and `a` may lie in any way. Each block first
+    calls `before` with the number of its elements.
     """
     code, target = c.code, c.code.target
     lanes = min(2 * target.register_bytes // c.dtype.itemsize, columns & -columns)
@@ -75,6 +77,7 @@ def multiply(
     most = 6 if target.architecture == "x86_64" and target.register_bytes < 64 else ROW_MULTIPLE
 
     def block(column: Vector, count: int, row: Vector) -> None:
+        before(count * lanes)
         own_a, own_b, own_c = a.part(row, 0), b.part(0, column), c.part(row, column)
 
         def add(k: Vector, *sums: Vector) -> list[Vector]:

@@ -27,6 +27,7 @@ class Block(NamedTuple):
     at: At
     repeated: Count = 0
     segment: Count = 0
+    chunk: Count = 0
 
 
 def held(x: Value) -> np.dtype:

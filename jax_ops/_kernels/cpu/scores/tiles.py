@@ -8,6 +8,7 @@ from jax_ops._kernels.cpu.llvm.vector import INDEX, Vector
 from jax_ops._kernels.cpu.rows.accumulators import Accumulator
 from jax_ops._kernels.cpu.scores.matrices import ROW_MULTIPLE, Count, Matrix, copy, multiply
 from jax_ops._kernels.cpu.scores.places import At, Block, Places, accumulator
+from jax_ops._kernels.cpu.scores.prefetch import Prefetch
 from jax_ops._kernels.ir.steps import Value, inputs_of, making
 from jax_ops._kernels.passes.rounds import Round
 
@@ -38,20 +39,24 @@ class Tile:
         sums = self.places.column_sums(output, self.number)
         self.places.fill(sums, count, self._combiner(output).identity)
 
-    def flush(self, output: int, chunk: Count, is_first: Vector | None = None) -> None:
-        """Write a column output, or unless a block `is_first` combine it with what is there."""
-        program, code, sums = self.program, self.code, self._combiner(output)
+    def _target(self, output: int) -> Matrix:
+        program = self.program
         axes = program.column_axis, self.places.depth(program.outputs[output])
-        target = self.places.result(output, {**self.at, program.row_axis: chunk}, *axes)
-        source = self.places.column_sums(output, self.number)
+        return self.places.result(output, {**self.at, program.row_axis: self.block.chunk}, *axes)
 
-        def put(address: str, x: Vector) -> None:
-            if is_first is not None:
-                combined = sums.combine(code.load(address, x.dtype, x.count), x)
-                x = is_first.select(x, combined)
-            code.store(address, x)
+    def flush(self, output: int, is_first: Vector | None = None) -> None:
+        """Write a column output, or unless a block `is_first` combine it with what is there."""
+        code, sums = self.code, self._combiner(output)
+        matrices = self._target(output), self.places.column_sums(output, self.number)
+        write = functools.partial(copy, *matrices, (self.length, self.layout.width(output)))
 
-        copy(target, source, (self.length, self.layout.width(output)), put)
+        def add(address: str, x: Vector) -> None:
+            code.store(address, sums.combine(code.load(address, x.dtype, x.count), x))
+
+        if is_first is None:
+            write(code.store)
+        else:
+            code.either(~is_first, lambda: write(add), lambda: write(code.store))
 
     def _group_at(self, row: Vector) -> At:
         return {**self.at, self.program.row_axis: row + self.at[self.program.row_axis]}
@@ -106,31 +111,53 @@ class Tile:
         whole = (length + (ROW_MULTIPLE - 1)) // ROW_MULTIPLE * ROW_MULTIPLE
         return whole.apply("min", code.index(self.length))
 
+    def _prefetch(self, factors: Sequence[Value], outputs: Sequence[int], terms: int) -> Prefetch:
+        """Of the next tile's factors, and of where this one's column outputs go."""
+        places, layout, column = self.places, self.layout, self.program.column_axis
+        following, found = {**self.at, column: (self.number + 1) * layout.tile}, []
+        for x in factors:
+            source = places.operand(self.program.source(x), following, column, places.depth(x))
+            found.append((source, (layout.tile, layout.column_factors[x])))
+        found += ((self._target(i), (layout.tile, layout.width(i))) for i in outputs)
+        return Prefetch(
+            self.code, [] if layout.whole else found, terms * layout.tile * layout.block
+        )
+
     def run(self, own: Round, length: Count) -> None:
         """A round's work for so many of the columns."""
         places, program, layout = self.places, self.program, self.layout
         is_last = own is layout.rounds.all[-1]
-        matmuls = [program.scores[x] for x in own.makes if x in program.scores]
-        matmuls += program.row_matmuls.values() if is_last else ()
-        for x in () if layout.whole else dict.fromkeys(matmul.factor for matmul in matmuls):
+        of_rows, of_columns = (program.row_matmuls, program.column_matmuls) if is_last else ({}, {})
+        matmuls = [
+            *(program.scores[x] for x in own.makes if x in program.scores),
+            *of_rows.values(),
+        ]
+        factors = list(dict.fromkeys(matmul.factor for matmul in matmuls))
+        for x in () if layout.whole else factors:
             self.pack(x)
-        self.code.loop(0, layout.block, layout.lanes, functools.partial(self._group, own, length))
-        for x, matmul in program.row_matmuls.items() if is_last else ():
+        terms = sum(layout.frame[matmul.depth] for matmul in (*matmuls, *of_columns.values()))
+        ahead = self._prefetch(factors, list(of_columns), terms)
+        group = functools.partial(self._group, own, length, ahead)
+        self.code.loop(0, layout.block, layout.lanes, group)
+        for x, matmul in of_rows.items():
             a, b = places.packed(matmul.factor, self.number).turned, places.factor(matmul.first)
             c, depth = places.row_product(x, self.block.segment), layout.frame[matmul.depth]
-            multiply(c, a, b, depth, layout.block, (0, length), adds=True)
-        for i, matmul in program.column_matmuls.items() if is_last else ():
-            c, terms = places.column_sums(i, self.number), (self.block.repeated, layout.block)
+            multiply(c, a, b, depth, layout.block, (0, length), True, ahead.each(layout.tile))
+        for i, matmul in of_columns.items():
             a, b = places.factor(matmul.first), places.straight(i)
-            multiply(c, a, b, self.code.index(length), layout.padded_width(i), terms, adds=True)
+            c, rows = places.column_sums(i, self.number), (self.block.repeated, layout.block)
+            shape = self.code.index(length), layout.padded_width(i)
+            multiply(c, a, b, *shape, rows, True, ahead.each(layout.block))
 
-    def _group(self, own: Round, length: Count, row: Vector) -> None:
+    def _group(self, own: Round, length: Count, ahead: Prefetch, row: Vector) -> None:
         places, program, layout, code = self.places, self.program, self.layout, self.code
         for x in (x for x in own.makes if x in program.scores):
-            matmul = program.scores[x]
+            matmul, c = program.scores[x], places.of_tile(x)
             a, b = places.packed(matmul.factor, self.number), places.turned(matmul.first, row)
-            terms = 0, layout.frame[matmul.depth]
-            multiply(places.of_tile(x), a, b, code.index(length), layout.lanes, terms, adds=False)
+            depth = layout.frame[matmul.depth]
+            multiply(
+                c, a, b, code.index(length), layout.lanes, (0, depth), False, ahead.each(depth)
+            )
         reader = self._reader(
             row, own.row_values, [x for x in own.makes if not program.maker(x)], own
         )

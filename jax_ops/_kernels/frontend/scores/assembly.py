@@ -6,7 +6,7 @@ in the kernel's call or in the user's code, and XLA drops both.
 
 import itertools
 import math
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -26,7 +26,7 @@ from jax_ops._kernels.ir.steps import Value
 class ScoreAssembly(Assembly):
     """The program's axes after the first are the `groups` of variables.
 
-    Each root lies in memory with its `varying` axes in the order of its `permutations`.
+    Each root lies in memory with its axes in the order of its `permutations`.
     """
 
     program: ScoreProgram
@@ -67,7 +67,7 @@ class ScoreAssembly(Assembly):
         digits, wanted = self._digits(order), _in_memory(formula, varying, permutation)
         x = lax.reshape(x, [variable.length for variable in digits])
         x = lax.transpose(x, [digits.index(variable) for variable in wanted])
-        x = lax.reshape(x, [formula.root.shape[varying[i]] for i in permutation])
+        x = lax.reshape(x, [formula.root.shape[i] if i in varying else 1 for i in permutation])
         return as_root(formula.root, varying, lax.transpose(x, np.argsort(permutation).tolist()))
 
 
@@ -75,12 +75,11 @@ def _in_memory(
     formula: Formula, varying: Sequence[int], permutation: Sequence[int]
 ) -> list[Variable]:
     """The variables of a root, slowest first."""
-    rest, digits = iter(formula.variables), list[list[Variable]]()
-    for axis in varying:
-        digits.append([])
-        while math.prod(v.length for v in digits[-1]) < formula.root.shape[axis]:
-            digits[-1].append(next(rest))
-    return [variable for i in permutation for variable in digits[i]]
+    rest, digits = iter(formula.variables), {axis: list[Variable]() for axis in varying}
+    for axis, own in digits.items():
+        while math.prod(v.length for v in own) < formula.root.shape[axis]:
+            own.append(next(rest))
+    return [variable for axis in permutation for variable in digits.get(axis, ())]
 
 
 def _as_stored(operand: Operand) -> list[Variable]:
@@ -107,19 +106,15 @@ def _rows(
 
 
 def assemble(
-    reader: ScoreReader, formulas: Sequence[Formula], transposes: Mapping[Value, Sequence[int]]
+    reader: ScoreReader, formulas: Sequence[Formula], permutations: Sequence[Sequence[int]]
 ) -> ScoreAssembly:
-    """The user's code takes some roots through these `transposes`."""
+    """The user's code takes the roots through transposes by these `permutations`."""
     assert reader.loops
     (row, columns), survey = reader.loops, reader.survey
     outputs = [formula.outputs[0] for formula in formulas]
     needed = [row, *(variable for formula in formulas for variable in formula.variables)]
     reads = Reads(reader, outputs, needed, survey.makers[formulas[0].root])
     varying = [survey.varying(formula.root) for formula in formulas]
-    permutations = [
-        [own.index(i) for i in transposes.get(formula.root, own) if i in own]
-        for formula, own in zip(formulas, varying, strict=True)
-    ]
     kept = list(map(_in_memory, formulas, varying, permutations))
     stored = list(map(_as_stored, reads.operands))
     present = set(itertools.chain(*stored))

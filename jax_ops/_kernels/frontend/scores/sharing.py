@@ -73,7 +73,7 @@ class Sharing:
         formulas += reader.exports.values()
         made = {formula.root for formula in formulas}
         if formulas := [own for own in formulas if self._is_needed(own.root, made, cloud)]:
-            transposes = {formula.root: self._transposed(formula.root) for formula in formulas}
+            transposes = [self._transposed(formula.root) for formula in formulas]
             yield made.intersection(roots), assemble(reader, formulas, transposes)
 
     def _is_needed(self, root: Value, made: Collection[Value], cloud: Cloud) -> bool:

@@ -5,7 +5,7 @@ import functools
 import torch
 import torch.nn.functional as F
 
-from benchmarks.products.problems import CAP, TEMPERATURE, WINDOW
+from benchmarks.scores.problems import CAP, TEMPERATURE, WINDOW
 
 
 def unmasked(q, k, v, **options):

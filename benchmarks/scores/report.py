@@ -1,6 +1,6 @@
 """A table with a row for each case, and another row where `fuse` is also inside the gradient."""
 
-from benchmarks.products.contenders import INSIDE
+from benchmarks.scores.contenders import INSIDE
 from benchmarks.tables import markdown
 
 TIMES = "x: the speed of fuse over the other's."

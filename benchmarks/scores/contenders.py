@@ -33,7 +33,7 @@ def fuse_inside(case, arguments):
 def eager_torch(case, arguments):
     import torch
 
-    from benchmarks.products import in_torch
+    from benchmarks.scores import in_torch
 
     torch.set_num_threads(THREADS)
     function = getattr(in_torch, case.function.__name__)

@@ -8,8 +8,8 @@ import numpy as np
 from benchmarks import memory, timing
 from benchmarks.pairs import measure as pairs
 from benchmarks.pairs.measure import Mismatch
-from benchmarks.products.contenders import CONTENDERS, in_numpy
-from benchmarks.products.problems import cases
+from benchmarks.scores.contenders import CONTENDERS, in_numpy
+from benchmarks.scores.problems import cases
 from benchmarks.programs.measure import allowed_error
 from benchmarks.reference.pieces import in_float64
 

@@ -8,11 +8,11 @@ import importlib.util
 import sys
 
 from benchmarks import command, timing
-from benchmarks.products import contenders, measure, problems, report
+from benchmarks.scores import contenders, measure, problems, report
 
 
 def _parser():
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.products", description=__doc__)
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.scores", description=__doc__)
     parser.add_argument("regex", nargs="?", default="", help="for names like 'causal long grad'")
     parser.add_argument("--peers", nargs="*", choices=contenders.PEERS, default=contenders.PEERS)
     parser.add_argument("--rounds", type=int, default=5)

@@ -7,10 +7,10 @@ import jax
 import numpy as np
 import pytest
 
-from benchmarks.products import contenders, measure, problems, report
-from benchmarks.products.__main__ import main
-from benchmarks.products.contenders import INSIDE
-from benchmarks.products.measure import Figures
+from benchmarks.scores import contenders, measure, problems, report
+from benchmarks.scores.__main__ import main
+from benchmarks.scores.contenders import INSIDE
+from benchmarks.scores.measure import Figures
 from benchmarks.tests.test_pairs import cells
 
 CASES = problems.cases(quick=True)
