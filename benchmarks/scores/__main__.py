@@ -1,6 +1,6 @@
 """Time attention, large losses and searches under `jit`, under `fuse` and in PyTorch.
 
-Run `make products` on an idle machine. A result that is not float64's fails the command.
+Run `make scores` on an idle machine. A result that is not float64's fails the command.
 """
 
 import argparse
@@ -40,7 +40,7 @@ def main(arguments=None):
         parser.error("--rounds must be at least 1")
     peers = [name for name in dict.fromkeys(options.peers) if importlib.util.find_spec(name)]
     for name in set(options.peers) - set(peers):
-        print(f"Skipping {name}: not installed (pip install '.[products]').")
+        print(f"Skipping {name}: not installed (pip install '.[scores]').")
 
     print(command.title(options.quick), flush=True)
     measured = {}

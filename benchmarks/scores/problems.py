@@ -85,7 +85,7 @@ class Case:
 
     Attributes:
         inputs: An `Input` for each operand.
-        scores: How many elements the first product has.
+        scores: How many elements the first matmul has.
         trained: If it is not 0, the value is followed by the gradients of so many operands.
         both_ways: `jit(grad(fuse(f)))` runs too, beside `fuse(grad(f))`.
         batched: The first axis of every operand and of the value is a batch.

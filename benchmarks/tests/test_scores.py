@@ -1,4 +1,4 @@
-"""benchmarks/products, at its quick sizes."""
+"""benchmarks/scores, at its quick sizes."""
 
 import dataclasses
 import sys

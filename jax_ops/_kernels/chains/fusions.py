@@ -67,15 +67,13 @@ def _is_alone(step: Step) -> bool:
 
 
 def _folded(steps: Sequence[Step]) -> Iterator[Step]:
-    """The transposes of a matmul's result, for which XLA swaps its operands."""
+    """The transposes of a matmul's result for which XLA swaps its operands, or reduces other axes."""
     uses = Counter(x for step in steps for x in step.operands)
-    products = {s.result for s in steps if s.name == "dot_general" and len(s.result.shape) == 2}
-    for step in steps:
-        if (
-            step.name == "transpose"
-            and step.operands[0] in products
-            and uses[step.operands[0]] == 1
-        ):
+    reductions = Counter(step.operands[0] for step in steps if step.reduces)
+    products = {step.result for step in steps if step.name == "dot_general"}
+    for step in (s for s in steps if s.name == "transpose" and s.operands[0] in products):
+        is_reduced = uses[step.result] == reductions[step.result] == 1
+        if uses[step.operands[0]] == 1 and (len(step.result.shape) == 2 or is_reduced):
             yield step
 
 

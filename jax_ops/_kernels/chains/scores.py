@@ -22,8 +22,10 @@ from jax_ops._kernels.jobs.fusion import Role
 from jax_ops._kernels.jobs.scores import Scores
 from jax_ops._kernels.passes import costs
 
-# XLA's matmul is taken to be as fast as ours, so one that is only a matmul never gains.
-_XLA_MULTIPLY_ADD = MARGIN * costs.MULTIPLY_ADD
+# Scores of so many bytes, and so many times any array beside them, need only a tie.
+_LARGE_BYTES, _SAVING, _TIE = 2**24, 3, 0.95
+# Nanoseconds for each element of a matmul's small arrays, and to start one.
+_XLA_PACKING, _XLA_LAUNCH = 0.8, 10_000
 # A mask is taken to leave this share of the columns.
 _UNMASKED = 0.7
 
@@ -65,22 +67,36 @@ class ScoreClouds:
         return calls
 
 
-def _in_xla(region: Region, scores: int, judge: Judge) -> float:
-    """Even where it runs the steps in tiles, XLA fills and reads an array of these bytes."""
-    time = max(judge.in_xla(region), costs.to_write(scores) + costs.to_read(scores))
-    for step in (step for step in region.steps if step.name == "dot_general"):
-        size = max(4, *(x.dtype.itemsize for x in step.values))
-        time += step.result.size * sides(step)[2] * _XLA_MULTIPLY_ADD * size / 4
+def _layouts(calls: Sequence[Call]) -> list[Layout]:
+    return [call.kernel.layout for call in calls if isinstance(call.kernel, ScoreKernel)]
+
+
+def _otherwise(calls: Sequence[Call], region: Region, scores: int, judge: Judge) -> float:
+    """The time with XLA's matmuls, which are as fast as ours, and with the better of XLA and row
+    kernels between them. Even in tiles, each matmul's scores are written, packed and read.
+    """
+    matmuls = [step for step in region.steps if step.name == "dot_general"]
+    as_chains = sum(own.sweeping * own.score_count for own in _layouts(calls))
+    time = len(matmuls) * (costs.to_write(scores) + 2 * costs.to_read(scores) + _XLA_LAUNCH)
+    time += min(as_chains, judge.in_xla(region))
+    for step in matmuls:
+        scale = max(4, *(x.dtype.itemsize for x in step.values)) / 4
+        time += scale * step.result.size * sides(step)[2] * costs.MULTIPLY_ADD
+        time += scale * sum(sorted(x.size for x in step.values)[:2]) * _XLA_PACKING
     return time
 
 
 def _check_gain(calls: Sequence[Call], region: Region, judge: Judge) -> None:
-    last, scores = region.steps[-1], max(bytes_of(x) for s in region.steps for x in s.results)
-    largest = max(map(bytes_of, pair_verdicts.edge_of(calls, judge.fusions)))
-    if scores < max(HUGE_BYTES, 4 * largest):
+    last, edge = region.steps[-1], pair_verdicts.edge_of(calls, judge.fusions)
+    made = (x for step in region.steps for x in step.results if judge.fusions.owner(x) not in edge)
+    scores = max(map(bytes_of, made), default=0)
+    saved = scores if scores >= _SAVING * max(map(bytes_of, edge)) else 0
+    if saved < HUGE_BYTES:
         if all(step.rearranges or step.name == "dot_general" for step in region.steps):
             raise Inexpressible(Obstacle("nothing but matmuls", last))
-        own, xla = pair_verdicts.time_of(calls, judge), _in_xla(region, scores, judge)
-        if xla < MARGIN * own:
+        if max(layout.workspace[1] for layout in _layouts(calls)) > scores:
+            raise Inexpressible(Obstacle("a kernel that would store more than XLA does", last))
+        own, xla = pair_verdicts.time_of(calls, judge), _otherwise(calls, region, scores, judge)
+        if xla < (_TIE if saved >= _LARGE_BYTES else MARGIN) * own:
             raise Inexpressible(no_gain(region.steps, xla, own))
     judge.allowance.admit_pairs([call.kernel.job.program for call in calls], last)

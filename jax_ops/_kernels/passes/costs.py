@@ -20,8 +20,8 @@ _FRESH_STORE = 1.7
 # Each step on a narrow float rounds its result. XLA does so without the processor's help.
 _ROUNDING = {2: Time(0.09, 0.2), 1: Time(0.15, 0.5)}
 _INTEGER_DIVISION, _FLOAT64_IN_C = Time(0.45, 0.4), Time(12, 5)
-# One term of a float32 matmul.
-MULTIPLY_ADD = 0.022
+# One term of a float32 matmul, and copying an element of a factor to where that reads it.
+MULTIPLY_ADD, PACKING = 0.023, 0.2
 
 
 def to_compile(steps: Iterable[Step], buffers: int) -> float:

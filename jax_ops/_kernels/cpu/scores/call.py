@@ -51,6 +51,16 @@ def from_memory(program: ScoreProgram, place: Place, arrays: Sequence[Array]) ->
     """The results, from what the kernel wrote."""
     found, orders = [], program.orders[-len(program.results) :]
     for result, order, x in zip(program.results, orders, arrays, strict=False):
+        if (
+            result.reducer
+            and program.column_axis in result.axes
+            and program.row_axis in result.reduced
+        ):
+            # XLA's loop over the few chunks is several times as fast as its reduction.
+            axis = order.index(program.row_axis)
+            x = functools.reduce(
+                result.reducer.combine.bind, lax.split(x, [1] * x.shape[axis], axis)
+            )
         x = over_columns(result, place, x, tuple(map(order.index, result.reduced)))
         # XLA does not cancel two transposes if one has further axes of length 1.
         x = lax.squeeze(x, [i for i, axis in enumerate(order) if axis not in result.axes])

@@ -21,19 +21,21 @@ from jax_ops._kernels.passes import costs
 from jax_ops._kernels.passes.masks import Mask, masks
 from jax_ops._kernels.passes.rounds import Rounds, table_size
 
-_GROUP_BYTES, _MOST_ROWS = 128, 256
+_GROUP_BYTES, _MOST_ROWS = 128, 128
 _TILE = 8 * ROW_MULTIPLE
-# The columns of a matmul's result are padded to this, and the rows of scores are kept so far apart.
+# The columns of a matmul's result are padded to this.
 PADDING = 16
 # A thread's scratch memory is within this much, or this share of the scores.
 _SMALL_SCRATCH, _SCRATCH_SHARE = 2**21, 1 / 32
-# The shares for the tables that all threads use, and for partial results.
-_TABLE_SHARE, _PARTIAL_SHARE = 1 / 8, 1 / 16
+# And partial results within this share.
+_PARTIAL_SHARE = 1 / 16
 # Factors of so many bytes stay in the last level of the cache, and in the second.
 _CACHED, _NEAR = 2**23, 2**20
 _FEWEST_UNITS, _ENOUGH_UNITS, _MOST_SEGMENTS = 4, 32, 64
-# Nanoseconds to copy an element.
-_COPYING = 0.15
+# Factors of over so many bytes for each column leave the first level of the cache.
+_DEEP, _SLOWER = 1024, 1.1
+# A copy that transposes takes so many times as long.
+_TURNING = 2
 
 
 @compat.weakref_lru_cache
@@ -103,12 +105,14 @@ class Layout:
 
     @functools.cached_property
     def stacked(self) -> tuple[int, ...]:
-        """The axes whose blocks add to the same results for each column, as grouped heads do."""
+        """The axes whose blocks share the columns' factors and results, as grouped heads do."""
         program = self.program
-        reduced = [set(program.results[i].reduced) for i in program.column_outputs]
         varying = {axis for x in self.column_factors for axis in program.varies[x]}
+        found = set(program.shared_axes) - varying - {0, program.row_axis}
         return tuple(
-            sorted(set.intersection(*reduced) - varying - {program.row_axis} if reduced else ())
+            sorted(
+                found.intersection(*(program.results[i].reduced for i in program.column_outputs))
+            )
         )
 
     @functools.cached_property
@@ -162,7 +166,9 @@ class Layout:
         """And of what lies along the columns."""
         program, columns = self.program, self.tile * (self.tiles if self.whole else 1)
         factors = self.column_factors.items()
-        sizes: dict[Hashable, int] = {("packed", x): n * x.dtype.itemsize for x, n in factors}
+        sizes: dict[Hashable, int] = {
+            ("packed", x): spaced(n) * x.dtype.itemsize for x, n in factors
+        }
         for i in program.column_outputs:
             sizes["sums", i] = self.padded_width(i) * table_size(program.outputs[i])
         return {key: size * columns for key, size in sizes.items()}
@@ -177,10 +183,10 @@ class Layout:
             sizes["turned", matmul.first] = block * depth * matmul.first.dtype.itemsize
         for i, matmul in program.column_matmuls.items():
             sizes["straight", matmul.factor] = (
-                block * self.padded_width(i) * table_size(matmul.factor)
+                block * spaced(self.padded_width(i)) * table_size(matmul.factor)
             )
         for x in self.rounds.factors:
-            sizes["factor", x] = tile * (block + PADDING) * x.dtype.itemsize
+            sizes["factor", x] = tile * spaced(block) * x.dtype.itemsize
         pairs = (
             x
             for x in program.inputs
@@ -209,28 +215,40 @@ class Layout:
         return volume(self.frame, (*self.program.shared_axes, self.program.column_axis))
 
     @functools.cached_property
+    def sweeping(self) -> float:
+        """The time of the steps on one score, in the nanoseconds of `passes/costs.py`."""
+        rounds, program = self.rounds.all, self.program
+        made = (filter(None, map(program.maker, own.makes)) for own in rounds)
+        steps = itertools.chain(program.row_reductions, *made)
+        return sum(costs.for_each_element(step).kernel for step in steps)
+
+    @functools.cached_property
     def time(self) -> float:
-        """In the nanoseconds of `passes/costs.py`, if no column is skipped."""
-        program, rounds = self.program, self.rounds
+        """If no column is skipped."""
+        program, scale = self.program, self.itemsize / 4
         matmuls = *program.scores.values(), *program.row_matmuls.values()
         terms = sum(self.frame[matmul.depth] for matmul in matmuls)
         terms += sum(map(self.padded_width, program.column_outputs))
-        each = terms * costs.MULTIPLY_ADD * self.itemsize / 4
-        for own in rounds.all:
-            steps = *own.reductions, *filter(None, map(program.maker, own.makes))
-            each += sum(costs.for_each_element(step).kernel for step in steps)
-            each += _COPYING * sum(("tile", x) in self._working for x in own.makes)
-        each += _COPYING * (len(program.stored_outputs) + terms / self.columns)
-        each += costs.to_write(sum(self._state.values())) / (self.block * self.columns) / 2
+        made = [x for own in self.rounds.all for x in own.makes]
+        copies = sum(("tile", x) in self._working for x in made) + 3 * len(program.stored_outputs)
         visits = self.block * (self.blocks / self.chunks if self.whole else 1)
-        each += _COPYING * terms / visits
-        lanes = max(self.lanes, _GROUP_BYTES // self.itemsize // 2) / self.lanes
-        time = each * lanes * self.positions * self.blocks * self.block * self.columns
+        copies += terms / self.columns * _TURNING + terms / visits
+        scale *= _SLOWER if max(self.column_factors.values()) * self.itemsize > _DEEP else 1
+        each = self.sweeping + scale * (terms * costs.MULTIPLY_ADD + copies * costs.PACKING)
+        each += costs.to_write(sum(self._state.values())) / (self.block * self.columns) / 2
+        # Half a group still fills a register block.
+        each *= max(1, _GROUP_BYTES / self.itemsize / 2 / self.lanes)
+        time = each * self.positions * self.blocks * self.block * self.columns
         for i, x in enumerate(program.outputs):
             time += costs.to_write(math.prod(self.result_shape(i)) * x.dtype.itemsize)
         read = dict(zip((view.array for view in program.views), program.inputs, strict=True))
         sizes = (math.prod(self.shapes[i]) * x.dtype.itemsize for i, x in read.items())
         return time + sum(map(costs.to_read, sizes))
+
+
+def spaced(length: int) -> int:
+    """The distance between rows. At a large power of two they would share few sets of the cache."""
+    return length + PADDING if length > 6 * PADDING and not length % (2 * PADDING) else length
 
 
 def _placed(sizes: dict[Hashable, int]) -> tuple[dict[Hashable, int], int]:
@@ -273,9 +291,9 @@ def lay_out(program: ScoreProgram, shapes: Sequence[Shape]) -> Layout:
     far = replace(near, whole=False, chunks=1)
     for_row = sum(map(table_size, set(far.rounds.tables.values()))) * far.columns or 1
     alone = _in_chunks(_with_block(far, budget / 2 / for_row), scores)
-    if is_shared_out(alone) and 2 * alone.block >= min(alone.rows, _MOST_ROWS):
+    if is_shared_out(alone) and alone.block == _with_block(far, _MOST_ROWS).block:
         return alone
-    far = _with_block(far, max(scores * _TABLE_SHARE, _SMALL_SCRATCH) / for_row)
+    far = _with_block(far, _MOST_ROWS)
     widths = sum(far.frame[matmul.depth] for matmul in program.row_matmuls.values())
     segments = max(far.columns // (8 * max(widths, 1)), _FEWEST_UNITS)
     return replace(far, segments=min(ceil_power_of_two(segments), _MOST_SEGMENTS, far.tiles))

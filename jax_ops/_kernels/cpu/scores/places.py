@@ -11,7 +11,7 @@ from jax_ops._kernels.cpu.llvm.function import Function
 from jax_ops._kernels.cpu.llvm.vector import BOOL, Vector
 from jax_ops._kernels.cpu.rows import steps
 from jax_ops._kernels.cpu.rows.accumulators import Accumulator
-from jax_ops._kernels.cpu.scores.layout import PADDING, Layout
+from jax_ops._kernels.cpu.scores.layout import PADDING, Layout, spaced
 from jax_ops._kernels.cpu.scores.matrices import Count, Matrix, copy
 from jax_ops._kernels.ir.steps import Step, Value
 from jax_ops._kernels.passes.bounds import bounds
@@ -93,7 +93,7 @@ class Places:
 
     def factor(self, x: Value) -> Matrix:
         """Scores for a matmul, for a tile's columns and all the rows of a block."""
-        return self.slot(("factor", x), x.dtype, (self.layout.tile, self.layout.block + PADDING))
+        return self.slot(("factor", x), x.dtype, (self.layout.tile, spaced(self.layout.block)))
 
     def total(self, step: Step, segment: Count) -> Matrix:
         """Those of a row reduction."""
@@ -111,7 +111,7 @@ class Places:
 
     def straight(self, output: int) -> Matrix:
         x = self.program.column_matmuls[output].factor
-        shape = self.layout.block, self.layout.padded_width(output)
+        shape = self.layout.block, spaced(self.layout.padded_width(output))
         return self.slot(("straight", x), x.dtype, shape)
 
     def packed(self, x: Value, tile: Vector) -> Matrix:
@@ -120,7 +120,7 @@ class Places:
         order = self.program.orders[self._views[self.program.source(x)].array]
         number, shape = tile if layout.whole else 0, (layout.tile, layout.frame[depth])
         if order.index(self.program.column_axis) < order.index(depth):
-            return self.slot(("packed", x), x.dtype, shape, number)
+            return self.slot(("packed", x), x.dtype, (shape[0], spaced(shape[1])), number)
         return self.slot(("packed", x), x.dtype, shape[::-1], number).turned
 
     def column_sums(self, output: int, tile: Vector) -> Matrix:

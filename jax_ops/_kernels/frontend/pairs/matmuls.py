@@ -37,9 +37,9 @@ class Ratios(NamedTuple):
 
 
 # A dense layer leads to sums and matmuls too, and is too common to read each one for nothing.
-WORTH_READING, ALL = Ratios(1 / 8, 2, 8), Ratios(0, 0, 1)
+WORTH_READING, ALL = Ratios(1 / 8, 2, 16), Ratios(0, 0, 1)
 # To compute these again is cheaper than to store them.
-WORTH_REPEATING = Ratios(4, 4, 8)
+WORTH_REPEATING = Ratios(4, 4, 16)
 # Two places that must agree on a value see the same shapes, but other uses.
 BY_SHAPE = Ratios(*[min(WORTH_REPEATING)] * 3)
 
