@@ -24,8 +24,8 @@ from jax_ops._kernels.passes import costs
 
 # Scores of so many bytes, and so many times any array beside them, need only a tie.
 _LARGE_BYTES, _SAVING, _TIE = 2**24, 3, 0.95
-# Nanoseconds for each element of a matmul's small arrays, and to start one.
-_XLA_PACKING, _XLA_LAUNCH = 0.8, 10_000
+# Nanoseconds for each term of a matmul, for each element of its small arrays, and to start it.
+_XLA_MULTIPLY_ADD, _XLA_PACKING, _XLA_LAUNCH = 0.024, 0.8, 10_000
 # A mask is taken to leave this share of the columns.
 _UNMASKED = 0.7
 
@@ -72,8 +72,9 @@ def _layouts(calls: Sequence[Call]) -> list[Layout]:
 
 
 def _otherwise(calls: Sequence[Call], region: Region, scores: int, judge: Judge) -> float:
-    """The time with XLA's matmuls, which are as fast as ours, and with the better of XLA and row
-    kernels between them. Even in tiles, each matmul's scores are written, packed and read.
+    """The time with XLA's matmuls, and with the better of XLA and row kernels between them.
+
+    Even in tiles, each matmul's scores are written, packed and read.
     """
     matmuls = [step for step in region.steps if step.name == "dot_general"]
     as_chains = sum(own.sweeping * own.score_count for own in _layouts(calls))
@@ -81,20 +82,20 @@ def _otherwise(calls: Sequence[Call], region: Region, scores: int, judge: Judge)
     time += min(as_chains, judge.in_xla(region))
     for step in matmuls:
         scale = max(4, *(x.dtype.itemsize for x in step.values)) / 4
-        time += scale * step.result.size * sides(step)[2] * costs.MULTIPLY_ADD
+        time += scale * step.result.size * sides(step)[2] * _XLA_MULTIPLY_ADD
         time += scale * sum(sorted(x.size for x in step.values)[:2]) * _XLA_PACKING
     return time
 
 
 def _check_gain(calls: Sequence[Call], region: Region, judge: Judge) -> None:
-    last, edge = region.steps[-1], pair_verdicts.edge_of(calls, judge.fusions)
-    made = (x for step in region.steps for x in step.results if judge.fusions.owner(x) not in edge)
-    scores = max(map(bytes_of, made), default=0)
-    saved = scores if scores >= _SAVING * max(map(bytes_of, edge)) else 0
+    last, layouts = region.steps[-1], _layouts(calls)
+    scores = max(layout.score_count * layout.itemsize for layout in layouts)
+    largest = max(bytes_of(x) for call in calls for x in call.kernel.alone[1].values)
+    saved = scores if scores >= _SAVING * largest else 0
     if saved < HUGE_BYTES:
         if all(step.rearranges or step.name == "dot_general" for step in region.steps):
             raise Inexpressible(Obstacle("nothing but matmuls", last))
-        if max(layout.workspace[1] for layout in _layouts(calls)) > scores:
+        if max(layout.workspace[1] for layout in layouts) > scores:
             raise Inexpressible(Obstacle("a kernel that would store more than XLA does", last))
         own, xla = pair_verdicts.time_of(calls, judge), _otherwise(calls, region, scores, judge)
         if xla < (_TIE if saved >= _LARGE_BYTES else MARGIN) * own:
