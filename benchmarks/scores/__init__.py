@@ -1,1 +1,1 @@
-"""Attention, large losses and searches, whose scores come from a matmul. `make scores` runs this."""
+"""Attention, large losses and searches, whose scores come from a matmul. See `make scores`."""

@@ -8,10 +8,10 @@ import numpy as np
 from benchmarks import memory, timing
 from benchmarks.pairs import measure as pairs
 from benchmarks.pairs.measure import Mismatch
-from benchmarks.scores.contenders import CONTENDERS, in_numpy
-from benchmarks.scores.problems import cases
 from benchmarks.programs.measure import allowed_error
 from benchmarks.reference.pieces import in_float64
+from benchmarks.scores.contenders import CONTENDERS, in_numpy
+from benchmarks.scores.problems import cases
 
 # Where every call takes longer than this, in seconds, no untimed call comes before a sample.
 LONG = 0.15

@@ -1,5 +1,7 @@
 """Matmuls inside chains: their results, against float64, and that no scores are stored."""
 
+from unittest import mock
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -41,6 +43,16 @@ def test_a_formula(kernels_at_any_cost, name, way):
 def test_no_scores_are_stored(name, way):
     function, n, m = WAYS[way](fused, (FORMULAS | LOOPS)[name]), 8192, 8192 + 512
     assert temporaries(function, *scores.types(n, m, 32)) < 0.15 * 4 * n * m
+
+
+@pytest.mark.sampled
+@pytest.mark.parametrize("way", ["forward", "fuse of grad"])
+def test_a_diagonal_is_picked_inside_the_kernel(kernels_at_any_cost, way):
+    def function(q, k, v):
+        return sum(jnp.diag(jax.nn.log_softmax(k @ v.T, axis)) for axis in (0, 1))
+
+    assert_right(function, way, scores.operands(8, 262))
+    assert temporaries(WAYS[way](fused, function), *scores.types(8, 8192)) < 0.15 * 4 * 8192**2
 
 
 @pytest.mark.sampled
@@ -177,6 +189,15 @@ def test_a_plan_names_the_kernel_and_lists_its_rounds():
 )
 def test_a_matmul_that_is_only_a_matmul_stays_with_xla(function):
     assert not scores.layouts_of(fused(function), *scores.types(1024, 2048, 128))
+
+
+def test_a_gpu_by_default_repeats_no_matmul_in_its_backward_pass(monkeypatch):
+    def matmuls_in(wrap):
+        lowered = WAYS["grad of fuse"](wrap, scores.causal).trace(*scores.types(1024, 1024))
+        return lowered.lower(lowering_platforms=("cuda",)).as_text().count("dot_general ")
+
+    monkeypatch.setattr(transients, "devices", mock.Mock(default_platform=lambda: "cuda"))
+    assert matmuls_in(fused) == matmuls_in(jax.jit) > 0
 
 
 def test_an_export_holds_no_kernel():

@@ -7,16 +7,17 @@ from jax_ops._kernels.blocks import choice, rewriting, sizes
 from jax_ops._kernels.blocks.links import links
 from jax_ops._kernels.blocks.sizes import bytes_of
 from jax_ops._kernels.chains import bodies
-from jax_ops._kernels.chains.assembly import Piece, making_in_order
+from jax_ops._kernels.chains.assembly import Piece
 from jax_ops._kernels.chains.log import Log
 from jax_ops._kernels.chains.outline import Outline
 from jax_ops._kernels.chains.pairs import Found
 from jax_ops._kernels.chains.site import Site
+from jax_ops._kernels.chains.transients import is_large
 from jax_ops._kernels.dispatch import devices
 from jax_ops._kernels.ir import jaxprs
 from jax_ops._kernels.ir.facts import Trait
 from jax_ops._kernels.ir.rewrite import Code
-from jax_ops._kernels.ir.steps import Step, Value, instead_of, live_steps
+from jax_ops._kernels.ir.steps import Step, Value, instead_of, live_steps, making_in_order
 from jax_ops._kernels.passes import inexact
 
 # Asking a device for its memory starts JAX's back ends.
@@ -71,9 +72,9 @@ def in_blocks(
 def chosen(step: Step, site: Site, limit: int | None) -> list[Step]:
     """The step, or the branch that runs if it chooses by platform, as `jnp.diagonal` does."""
     options = step.params.get("branches_platforms") if step.name == "cond" else None
-    if not (options and limit and site.platform.isalpha()) or step.acts:
+    if not (options and site.platform.isalpha()) or step.acts:
         return [step]
-    if all(bytes_of(x) <= limit for x in step.values):
+    if not any(is_large(x) or (limit and bytes_of(x) > limit) for x in step.values):
         return [step]
     number = next(i for i, own in enumerate(options) if own is None or site.platform in own)
     branch = step.params["branches"][number]

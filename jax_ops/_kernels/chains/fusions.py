@@ -67,7 +67,7 @@ def _is_alone(step: Step) -> bool:
 
 
 def _folded(steps: Sequence[Step]) -> Iterator[Step]:
-    """The transposes of a matmul's result for which XLA swaps its operands, or reduces other axes."""
+    """The transposes of a matmul's result. XLA swaps its operands, or reduces other axes."""
     uses = Counter(x for step in steps for x in step.operands)
     reductions = Counter(step.operands[0] for step in steps if step.reduces)
     products = {step.result for step in steps if step.name == "dot_general"}

@@ -25,14 +25,14 @@ class Outline:
 
     def __init__(self, implementation: Backend | None, lowered: bool = False) -> None:
         self.implementation, self._agrees = implementation, reading.joins(implementation)
-        self._lowered = lowered
+        self.is_lowered = lowered
         self._inside: dict[Step, list[Step]] = {}
         self._with_bodies: dict[Step, list[Step]] = {}
         self._fits: dict[Step, bool] = {}
 
     def opens(self, step: Step) -> bool:
         """Whether a call is replaced by its steps."""
-        is_plain = step.name in _PLAIN_CALLS or (self._lowered and not is_barrier(step))
+        is_plain = step.name in _PLAIN_CALLS or (self.is_lowered and not is_barrier(step))
         return is_plain and not _is_for_xla(step) and self._joins(step)
 
     def _joins(self, step: Step) -> bool:
@@ -48,7 +48,7 @@ class Outline:
     def inside(self, step: Step) -> list[Step]:
         """The steps that one of an outline stands for, which end in its own results."""
         if step not in self._inside:
-            self._inside[step] = [step] if self._lowered else jaxprs.opened(step, self._joins)
+            self._inside[step] = [step] if self.is_lowered else jaxprs.opened(step, self._joins)
         return self._inside[step]
 
     def with_bodies(self, step: Step) -> list[Step]:

@@ -102,7 +102,7 @@ def _with_kernels(
         own = clouds(survey, code, fewest, twice & large, twice - large)
         if wide:
             own = [of_scores(survey, x, large) for x in own if not wide.isdisjoint(x.steps)]
-            calls = ScoreClouds(survey, code, judge).calls
+            calls: Calls = ScoreClouds(survey, code, judge).calls
         else:
             calls = _pair_calls(code, survey, own, judge)
         found, refused = _of_clouds(code, survey, own, calls, roles)

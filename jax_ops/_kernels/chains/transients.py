@@ -5,6 +5,8 @@ from collections.abc import Collection, Iterable, Sequence
 
 from jax_ops._kernels.chains.holders import is_holder
 from jax_ops._kernels.chains.outline import Outline
+from jax_ops._kernels.dispatch import devices
+from jax_ops._kernels.dispatch.job import PLATFORMS
 from jax_ops._kernels.frontend.pairs import matmuls
 from jax_ops._kernels.frontend.pairs.clouds import FEWEST_ELEMENTS
 from jax_ops._kernels.frontend.pairs.formulas import sides
@@ -20,8 +22,13 @@ def is_large(x: Value) -> bool:
 
 
 def _surveyed(steps: Sequence[Step], outline: Outline) -> Survey:
-    """A matmul is not repeated if XLA needs its scores whole, as that would save no memory."""
+    """A matmul is repeated only where a kernel could keep its scores out of memory.
+
+    While a derivative is traced its platform is not known, and the default one stands in.
+    """
     wide = matmuls.wide(steps, matmuls.WORTH_REPEATING, FEWEST_ELEMENTS)
+    if wide and not outline.is_lowered and devices.default_platform() != PLATFORMS["native"]:
+        wide = set()
     handed_on = {x for step in filter(is_holder, steps) for x in step.operands}
     while True:
         survey = Survey(Code(steps, ()), outline.fits_pairs, may_store=False, wide=wide)

@@ -18,6 +18,8 @@ _NEUTRAL = {"add": 0, "mul": 1}
 def counted_axis(indices: Value, component: int, makers: Mapping[Value, Step]) -> int | None:
     """The axis along which a component of joined indices counts, if there is one."""
     joined = makers.get(indices)
+    while joined and joined.name == "copy":
+        joined = makers.get(joined.operands[0])
     if not joined or joined.name != "concatenate":
         return None
     if any(x.shape != (*indices.shape[:-1], 1) for x in joined.operands):

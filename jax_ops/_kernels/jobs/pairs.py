@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 from jax import Array
@@ -53,7 +53,7 @@ class AllPairs(Fusion):
 
     program: PairProgram
 
-    kernels = (
+    kernels: ClassVar[tuple[Kernel, ...]] = (
         Kernel("native", "native, a generated kernel over all pairs", _natively, _native_refusal),
         Kernel("pallas", "pallas, a kernel over all pairs", _with_pallas, _pallas_refusal, untimed),
         Kernel("xla", STEPWISE, _step_by_step),

@@ -29,7 +29,9 @@ def drawn(rng, shape, dtype):
     """Integers count along an axis, as positions do. A vector of floats may be a divisor."""
     if jnp.issubdtype(dtype, jnp.floating):
         is_vector = sum(length > 1 for length in shape) < 2
-        return (rng.uniform(0.5, 1.5, shape) if is_vector else rng.normal(0, 0.5, shape)).astype(dtype)
+        return (rng.uniform(0.5, 1.5, shape) if is_vector else rng.normal(0, 0.5, shape)).astype(
+            dtype
+        )
     if dtype == np.bool_:
         return rng.random(shape) < 0.7
     return (np.arange(np.prod(shape)) % max(shape)).reshape(shape).astype(dtype)

@@ -232,9 +232,9 @@ class Layout:
         made = [x for own in self.rounds.all for x in own.makes]
         copies = sum(("tile", x) in self._working for x in made) + 3 * len(program.stored_outputs)
         visits = self.block * (self.blocks / self.chunks if self.whole else 1)
-        copies += terms / self.columns * _TURNING + terms / visits
+        packing = (copies + terms / self.columns * _TURNING + terms / visits) * costs.PACKING
         scale *= _SLOWER if max(self.column_factors.values()) * self.itemsize > _DEEP else 1
-        each = self.sweeping + scale * (terms * costs.MULTIPLY_ADD + copies * costs.PACKING)
+        each = self.sweeping + scale * (terms * costs.MULTIPLY_ADD + packing)
         each += costs.to_write(sum(self._state.values())) / (self.block * self.columns) / 2
         # Half a group still fills a register block.
         each *= max(1, _GROUP_BYTES / self.itemsize / 2 / self.lanes)
