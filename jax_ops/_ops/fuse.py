@@ -58,7 +58,8 @@ def fuse(
     Args:
         fn: A chain may use element-wise operators (ours or `jnp`'s), reductions, `arange`, slices,
             joins, one picked element of each row, and the quantisation operators. A reduction of
-            `x[:, None]` against `y[None]` gets kernels that store no matrix.
+            `x[:, None]` against `y[None]` gets kernels that store no matrix, and so do attention
+            and a matmul with its loss.
             For a module with weights, the result is a pytree that holds it.
         implementation: With None any function works: the chains that would gain get kernels, and
             printing a `plan` shows what ran. "native" or "pallas" makes one kernel, or those for

@@ -150,7 +150,9 @@ def _of_clouds(
         calls += own
         lent |= cloud.lent
         pieces += (Piece(region, call.kernel) for call in own)
-        replaced.update(survey.origins[step] for step in cloud.steps if step in survey.origins)
+        origins = {survey.origins[step] for step in cloud.steps if step in survey.origins}
+        # Beside scores, other steps stay as they were written, so that pair kernels can read them.
+        replaced |= {s for s in origins if not survey.scores or survey.scores & {*s.operands}}
     return Found(_spliced(code, survey, calls, replaced) if calls else code, pieces, lent), refused
 
 

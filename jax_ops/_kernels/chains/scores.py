@@ -10,6 +10,7 @@ from jax_ops._kernels.chains.fusions import bytes_of
 from jax_ops._kernels.chains.pair_verdicts import Call, PairKernel
 from jax_ops._kernels.chains.partition import Region
 from jax_ops._kernels.chains.verdicts import MARGIN, Judge, no_gain
+from jax_ops._kernels.cpu.scores import estimate
 from jax_ops._kernels.cpu.scores.layout import Layout, lay_out
 from jax_ops._kernels.frontend.frame import Inexpressible, Obstacle
 from jax_ops._kernels.frontend.pairs.clouds import HUGE_BYTES, Cloud
@@ -40,7 +41,7 @@ class ScoreKernel(PairKernel):
 
     @functools.cached_property
     def time(self) -> float:
-        return self.layout.time * (_UNMASKED if self.layout.masks else 1)
+        return estimate.of(self.layout) * (_UNMASKED if self.layout.masks else 1)
 
 
 class ScoreClouds:
@@ -77,7 +78,7 @@ def _otherwise(calls: Sequence[Call], region: Region, scores: int, judge: Judge)
     Even in tiles, each matmul's scores are written, packed and read.
     """
     matmuls = [step for step in region.steps if step.name == "dot_general"]
-    as_chains = sum(own.sweeping * own.score_count for own in _layouts(calls))
+    as_chains = sum(estimate.of_steps(own) * own.score_count for own in _layouts(calls))
     time = len(matmuls) * (costs.to_write(scores) + 2 * costs.to_read(scores) + _XLA_LAUNCH)
     time += min(as_chains, judge.in_xla(region))
     for step in matmuls:

@@ -17,7 +17,6 @@ from jax_ops._kernels.ir.pairs import volume
 from jax_ops._kernels.ir.program import Shape
 from jax_ops._kernels.ir.scores import ScoreProgram
 from jax_ops._kernels.ir.steps import Value
-from jax_ops._kernels.passes import costs
 from jax_ops._kernels.passes.masks import Mask, masks
 from jax_ops._kernels.passes.rounds import Rounds, table_size
 
@@ -32,10 +31,6 @@ _PARTIAL_SHARE = 1 / 16
 # Factors of so many bytes stay in the last level of the cache, and in the second.
 _CACHED, _NEAR = 2**23, 2**20
 _FEWEST_UNITS, _ENOUGH_UNITS, _MOST_SEGMENTS = 4, 32, 64
-# Factors of over so many bytes for each column leave the first level of the cache.
-_DEEP, _SLOWER = 1024, 1.1
-# A copy that transposes takes so many times as long.
-_TURNING = 2
 
 
 @compat.weakref_lru_cache
@@ -151,7 +146,7 @@ class Layout:
         return tuple(shape)
 
     @functools.cached_property
-    def _state(self) -> dict[Hashable, int]:
+    def state(self) -> dict[Hashable, int]:
         """The bytes of what lasts from round to round."""
         program, rows = self.program, self.block * max(self.segments, 1)
         sizes: dict[Hashable, int] = {("total", s.result): 8 * rows for s in program.row_reductions}
@@ -204,46 +199,15 @@ class Layout:
     @functools.cached_property
     def scratch(self) -> tuple[dict[Hashable, int], int]:
         """The offsets in each thread's memory, and its size."""
-        return _placed(self._working | self._packed | ({} if self.segments else self._state))
+        return _placed(self._working | self._packed | ({} if self.segments else self.state))
 
     @functools.cached_property
     def workspace(self) -> tuple[dict[Hashable, int], int]:
-        return _placed(self._state if self.segments else {})
+        return _placed(self.state if self.segments else {})
 
     @property
     def score_count(self) -> int:
         return volume(self.frame, (*self.program.shared_axes, self.program.column_axis))
-
-    @functools.cached_property
-    def sweeping(self) -> float:
-        """The time of the steps on one score, in the nanoseconds of `passes/costs.py`."""
-        rounds, program = self.rounds.all, self.program
-        made = (filter(None, map(program.maker, own.makes)) for own in rounds)
-        steps = itertools.chain(program.row_reductions, *made)
-        return sum(costs.for_each_element(step).kernel for step in steps)
-
-    @functools.cached_property
-    def time(self) -> float:
-        """If no column is skipped."""
-        program, scale = self.program, self.itemsize / 4
-        matmuls = *program.scores.values(), *program.row_matmuls.values()
-        terms = sum(self.frame[matmul.depth] for matmul in matmuls)
-        terms += sum(map(self.padded_width, program.column_outputs))
-        made = [x for own in self.rounds.all for x in own.makes]
-        copies = sum(("tile", x) in self._working for x in made) + 3 * len(program.stored_outputs)
-        visits = self.block * (self.blocks / self.chunks if self.whole else 1)
-        packing = (copies + terms / self.columns * _TURNING + terms / visits) * costs.PACKING
-        scale *= _SLOWER if max(self.column_factors.values()) * self.itemsize > _DEEP else 1
-        each = self.sweeping + scale * (terms * costs.MULTIPLY_ADD + packing)
-        each += costs.to_write(sum(self._state.values())) / (self.block * self.columns) / 2
-        # Half a group still fills a register block.
-        each *= max(1, _GROUP_BYTES / self.itemsize / 2 / self.lanes)
-        time = each * self.positions * self.blocks * self.block * self.columns
-        for i, x in enumerate(program.outputs):
-            time += costs.to_write(math.prod(self.result_shape(i)) * x.dtype.itemsize)
-        read = dict(zip((view.array for view in program.views), program.inputs, strict=True))
-        sizes = (math.prod(self.shapes[i]) * x.dtype.itemsize for i, x in read.items())
-        return time + sum(map(costs.to_read, sizes))
 
 
 def spaced(length: int) -> int:

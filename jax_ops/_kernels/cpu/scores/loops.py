@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from jax_ops._kernels.cpu.llvm.function import Function, Stage
 from jax_ops._kernels.cpu.llvm.targets import Target
 from jax_ops._kernels.cpu.llvm.vector import Vector
-from jax_ops._kernels.cpu.scores import rows
+from jax_ops._kernels.cpu.scores import estimate, rows
 from jax_ops._kernels.cpu.scores.layout import Layout
 from jax_ops._kernels.cpu.scores.matrices import Count
 from jax_ops._kernels.cpu.scores.places import At, Block, Places
@@ -18,7 +18,7 @@ from jax_ops._kernels.passes.rounds import Round
 
 def write(layout: Layout, target: Target) -> tuple[Function, list[Stage]]:
     """The code of a kernel, and its stages."""
-    code, work = Function(target), costs.in_bytes(layout.time)
+    code, work = Function(target), costs.in_bytes(estimate.of(layout))
     writer = _Writer(code, layout)
     unit = writer.segment if layout.segments else writer.chunk
     code.loop(code.argument("begin"), code.argument("end"), 1, unit)
