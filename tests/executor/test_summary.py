@@ -159,7 +159,7 @@ def test_what_xla_does_on_either_side_of_a_kernel_has_its_line():
         (lambda x: (x * 2, jnp.ones(x.shape)), "obstacle: results that only copy or repeat"),
         (lambda x: (x * 2).astype(jnp.int2), "xla, after it: a conversion of int8"),
         (lambda x: x * x[0] + 1, "xla, before it: slice of float32[1,1024]"),
-        (lambda x: ops.reduce_max(x @ x.T, 0) @ x, "obstacle: nothing but a reduce_max"),
+        (lambda x: ops.reduce_max(jnp.sort(x), 0) @ x.T, "obstacle: nothing but a reduce_max"),
         (lambda x: (jnp.tanh(y := x @ x.T) * y.T[::-1]) @ x, "obstacle: a rev that cuts"),
     ],
     ids=[

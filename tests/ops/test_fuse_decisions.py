@@ -32,7 +32,7 @@ def operations(lowered):
 
 # XLA runs these in tiles or as one small loop, or a kernel would only tie or store more.
 WITHOUT_KERNELS = {
-    *("attention", "mlp", "broadcast_product", "sgd_update", "power_iteration"),
+    *("mlp", "broadcast_product", "sgd_update", "power_iteration"),
     *("logistic_map_8", "logistic_map_4096", "logistic_map_65536", "nested_scalar_loops"),
     *("hmm_forward_8", "gru", "conjugate_gradients"),
 }
@@ -56,12 +56,12 @@ def test_a_whole_program_needs_no_more_memory_than_under_jit(name):
     ("function", "shapes"),
     [
         (lambda u: lax.fori_loop(0, 99, lambda _, u: u + 0.01 * u * (1 - u), u), [(4096,)]),
-        (lambda q, k, v: jax.nn.softmax(q @ k.mT) @ v, [(4, 512, 32)] * 3),
+        (lambda x, up, down: jax.nn.relu(x @ up) @ down, [(1024, 128), (128, 512), (512, 128)]),
         (lambda a, b: (a[:, :, None] * b).sum(1), [(256, 256)] * 2),
         (lambda x, y: x * y + x * y, [(9999, 2), (2,)]),
         (lambda x: lax.erf_inv(x) * 2, [(512, 512)]),
     ],
-    ids=["small loop", "attention", "product", "narrow rows", "slow step"],
+    ids=["small loop", "dense layers", "product", "narrow rows", "slow step"],
 )
 def test_what_gets_no_kernel_is_lowered_as_it_was_written(function, shapes):
     fused, plain = (wrap(function).lower(*specs(*shapes)) for wrap in (ops.fuse, jax.jit))
