@@ -19,6 +19,13 @@ from jax_ops._kernels import compat, x64
 from jax_ops._kernels.frontend.decompose import odd_type
 from jax_ops._kernels.frontend.pairs import formulas, indices, matmuls
 from jax_ops._kernels.frontend.pairs.formulas import FEW
+from jax_ops._kernels.frontend.pairs.points import (
+    FEWEST_POINTS,
+    carried,
+    crossed_axes,
+    joined_axes,
+    keeps_shape,
+)
 from jax_ops._kernels.ir import jaxprs
 from jax_ops._kernels.ir.facts import Kind
 from jax_ops._kernels.ir.reducers import PROD
@@ -26,8 +33,6 @@ from jax_ops._kernels.ir.rewrite import Code
 from jax_ops._kernels.ir.steps import JobStep, Step, Value, instead_of
 from jax_ops._kernels.passes import inexact
 
-# An axis of points has this length at least, and outranks any that is so many times shorter.
-_FEWEST_POINTS = 4
 # Beside a stored array of this share of its size, a pair value saves no memory.
 _AS_LARGE = 0.75
 _MAPS = Kind.ELEMENTWISE, Kind.RESHAPE, Kind.MOVE
@@ -133,7 +138,7 @@ class Survey:
         fits = fits and not (odd_type(step) or step.acts) and all(x.size for x in step.values)
         is_map = step.kind in _MAPS or step.rearranges
         is_scored = any(map(self.is_score, step.operands))
-        is_matmul = fits and (is_scored or step in self._wide) and matmuls.is_plain(step)
+        is_matmul = fits and (is_scored or self._begins_scores(step)) and matmuls.is_plain(step)
         is_kept = is_map or is_matmul or (is_scored and step.name == "dot_general")
         if is_scored and self.is_score(x := step.operands[0]):
             long = enumerate(zip(x.shape, self.pairs[x].points, strict=True))
@@ -149,7 +154,7 @@ class Survey:
             self._multiply(step, paired)
         elif fits and step.kind is Kind.IOTA:
             self._vary(step.result, [step.params["dimension"]])
-        elif fits and is_map and (step.name != "bitcast_convert_type" or _keeps_shape(step)):
+        elif fits and is_map and (step.name != "bitcast_convert_type" or keeps_shape(step)):
             self.maps.add(step)
             for result in step.results:
                 self._map(step, result, paired)
@@ -164,7 +169,7 @@ class Survey:
         """The steps of its formula, if it has one and works on pairs or makes them."""
         if step.name == "dot_general":
             rows, columns, terms = formulas.sides(step)
-            begins = terms <= FEW and min(rows, columns) >= _FEWEST_POINTS * terms
+            begins = terms <= FEW and min(rows, columns) >= FEWEST_POINTS * terms
         else:
             begins = step.kind is Kind.PICK and step.operands[0] in self.repeats
         is_own = step.kind is Kind.REDUCTION and not isinstance(step, JobStep)
@@ -190,10 +195,14 @@ class Survey:
         parts, outputs = jaxprs.flatten(jaxpr, step.operands)
         return instead_of(step, [replace(part, source=step.source) for part in parts], outputs)
 
+    def _begins_scores(self, step: Step) -> bool:
+        sizes = (x.size for x in step.operands if self.is_pair(x))
+        return step in self._wide and max(sizes, default=0) < step.result.size
+
     def _multiply(self, step: Step, paired: Sequence[Value]) -> None:
         """A matmul that makes scores or sums them. Its factors are stored arrays."""
-        result, scores = step.result, [x for x in paired if x in self.scores]
-        if step in self._wide and all(x.size < result.size for x in scores):
+        result = step.result
+        if self._begins_scores(step):
             free = (
                 [matmuls.result_axes(step, n)[i] for i in matmuls.free_axes(step, n)]
                 for n in (0, 1)
@@ -219,25 +228,25 @@ class Survey:
         runs = {x: indices.runs(step, x, result) for x in step.operands}
         varying = {x: set(self.varying(x)) for x in runs}
         spans = {x: {i for own, new in runs[x] if varying[x] & {*own} for i in new} for x in runs}
-        self._vary(result, set().union(*spans.values(), _joined_axes(step)))
+        self._vary(result, set().union(*spans.values(), joined_axes(step)))
         size, shape = self.size(result), result.shape
         arrays = max((self.size(x) for x in runs if x not in paired), default=0)
         own = 0 if result in self.products else size
         if not paired:
-            if found := _crossing(list(spans.values()), shape):
+            if found := crossed_axes(list(spans.values()), shape):
                 points = tuple(int(axis in found) for axis in range(len(shape)))
                 self.pairs[result] = Pairs(points, arrays, own)
             return
-        counts = {x: _carried(self.pairs[x].points, runs[x], shape) for x in paired}
+        counts = {x: carried(self.pairs[x].points, runs[x], shape) for x in paired}
         points = tuple(map(max, zip(*counts.values(), strict=True)))
         base = max(self.pairs[x].base for x in paired)
         peak = max(self.pairs[x].peak for x in paired)
         # Features of one set of points that meet another set are a stored array to those pairs.
-        crossing = _crossing(list(spans.values()), shape)
+        crossing = crossed_axes(list(spans.values()), shape)
         shortest = min((shape[axis] for axis in crossing), default=0)
         for x in paired:
             length = min((shape[i] for i, count in enumerate(counts[x]) if count), default=0)
-            if _FEWEST_POINTS * length <= shortest and _FEWEST_POINTS * self.size(x) <= size:
+            if FEWEST_POINTS * length <= shortest and FEWEST_POINTS * self.size(x) <= size:
                 self.stored.add(x)
         is_score = not self.scores.isdisjoint(paired)
         if sum(points) < 2 if is_score else peak and arrays >= _AS_LARGE * peak:
@@ -261,35 +270,3 @@ class Survey:
         points, size = tuple(points[axis] for axis in kept), self.size(result)
         if sum(points) >= 2 and 2 * size > base and x not in self.scores:
             self.pairs[result] = Pairs(points, base, max(peak, size))
-
-
-def _keeps_shape(step: Step) -> bool:
-    return step.operands[0].shape == step.result.shape
-
-
-def _joined_axes(step: Step) -> list[int]:
-    """The axes along which a move puts different things side by side."""
-    if step.name == "pad":
-        return [axis for axis, config in enumerate(step.params["padding_config"]) if any(config)]
-    key = {"concatenate": "dimension", "stack": "axis"}.get(step.name)
-    return [step.params[key]] if key else []
-
-
-def _crossing(spans: Sequence[set[int]], shape: Sequence[int]) -> tuple[int, ...]:
-    """The longest two axes of which two operands each vary along only one, if they are long."""
-    distinct = {frozenset(span) for span in spans}
-    found = [(i, j) for x in distinct for y in distinct for i in x - y for j in y - x if i < j]
-    best = max(found, key=lambda pair: (sorted(shape[i] for i in pair), pair), default=())
-    return best if all(shape[axis] >= _FEWEST_POINTS for axis in best) else ()
-
-
-def _carried(
-    points: Sequence[int], runs: Sequence[tuple[list[int], list[int]]], shape: Sequence[int]
-) -> list[int]:
-    """The counts of points after a step. Of an axis that is split, the longest parts get them."""
-    found = [0] * len(shape)
-    for own, new in runs:
-        longest = sorted(new, key=lambda axis: -shape[axis])
-        for n in range(sum(points[axis] for axis in own)):
-            found[longest[n % len(longest)]] += 1
-    return found
