@@ -137,29 +137,41 @@ def test_precision_changes_nothing_unless_it_names_a_rounding():
         largest(lax.DotAlgorithmPreset.BF16_BF16_F32_X3)(q, k)
 
 
+def best(q, k):
+    q, k = (x / jnp.linalg.norm(x, axis=1, keepdims=True) for x in (q, k))
+    return checkpoint_name((q @ k.T).max(1), "best")
+
+
+def in_a_branch(function):
+    return lambda q, k: lax.cond(q[0, 0] > -9, function, lambda q, k: q[:, 0], q, k)
+
+
+def in_a_scan(function):
+    return lambda q, k: lax.map(lambda own: function(q, own), jnp.stack([k, k])).mean(0)
+
+
+SAVING_IT = jax.checkpoint_policies.save_only_these_names("best")
+HOLDERS = {
+    "plain": best,
+    "checkpoint": jax.checkpoint(best, policy=SAVING_IT),
+    "scan": in_a_scan(best),
+    "cond": in_a_branch(best),
+    "cond in a scan": in_a_scan(in_a_branch(best)),
+    "scan in a cond": in_a_branch(in_a_scan(best)),
+    "checkpoint in a cond": in_a_branch(jax.checkpoint(best, policy=SAVING_IT)),
+}
+
+
 @pytest.mark.sampled
 @pytest.mark.parametrize("way", ["fuse of grad", "grad of fuse"])
-@pytest.mark.parametrize("holder", ["plain", "checkpoint", "scan"])
-def test_each_maximum_gets_its_gradient(holder, way):
+@pytest.mark.parametrize("depth", [30, 100, 200])
+@pytest.mark.parametrize("holder", HOLDERS)
+def test_each_maximum_gets_its_gradient(holder, depth, way):
     """The backward pass compares the scores that it makes again with a saved maximum."""
-
-    def best(q, k):
-        q, k = (x / jnp.linalg.norm(x, axis=1, keepdims=True) for x in (q, k))
-        return checkpoint_name((q @ k.T).max(1), "best")
-
-    def function(q, k, v):
-        policy = jax.checkpoint_policies.save_only_these_names("best")
-        if holder == "scan":
-            return lax.map(lambda own: best(q, own), jnp.stack([k, v]))
-        return (jax.checkpoint(best, policy=policy) if holder == "checkpoint" else best)(q, k)
-
-    arrays = scores.operands(600, 700, 64)
-
-    def plain(q, k, v):
-        return jnp.stack([best(q, k), best(q, v)]) if holder == "scan" else best(q, k)
-
-    expected = in_float64(WAYS[way](lambda f: f, plain), *arrays)
-    assert_within(WAYS[way](fused, function)(*arrays), expected, 1e-5)
+    arrays = scores.operands(600, 700, depth)
+    expected = in_float64(WAYS[way](lambda f: f, lambda q, k, v: best(q, k)), *arrays)
+    results = WAYS[way](fused, lambda q, k, v: HOLDERS[holder](q, k))(*arrays)
+    assert_within(results, expected, 1e-5)
 
 
 def test_a_long_row_does_not_drift():

@@ -106,6 +106,18 @@ def test_a_product_with_a_mask_is_zero_where_the_other_factor_overflows(depth):
     np.testing.assert_array_equal(results, 0)
 
 
+@pytest.mark.parametrize("of_scores", [False, True], ids=["an array", "a sine"])
+def test_a_comparison_of_floats_without_bounds_may_go_either_way(of_scores):
+    def function(q, k, signs):
+        own = q @ k.T
+        others = jnp.sin(own) if of_scores else signs
+        return jnp.where(signs > 0, own, 0).sum(1) + jnp.where(others < 0, own * own, 0).sum(1)
+
+    q, k, _ = scores.operands(64, 200)
+    arrays = q, k, np.where(np.arange(200) < 90, 1, -np.ones((64, 1), np.float32))
+    assert_within(fused(function)(*arrays), scores.in_float64(function, *arrays), 1e-5)
+
+
 def test_a_score_that_overcomes_a_finite_mask_counts():
     function, (q, k, v) = additive(-1e4), scores.operands(64, 200)
     k[150] = 1e5 * q[5]

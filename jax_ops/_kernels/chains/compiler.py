@@ -172,7 +172,7 @@ def compiled(jaxpr: Any, own: Compiler | None, site: Site, wrap: Wrap) -> Any:
         if not (blocked or entered):
             return None
         return jaxprs.as_jaxpr([entered.get(step, step) for step in steps], inputs, outputs)
-    large = Transients(outline, code.steps).inexact if compares else ()
+    large = Transients(outline, code.steps, compares=True).inexact if compares else ()
     required = set(thresholds.sources(code.steps, large) if compares else ())
     judge = verdicts.Judge(code, boundary, site, implementation, readings)
     with_pairs = functools.partial(_paired, code, owners, outline, judge, shared, compares)

@@ -12,7 +12,7 @@ There they would be stored. JAX's derivatives of those make most of such crossin
 
 import functools
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import replace
 
 import jax
@@ -42,11 +42,16 @@ class Crossings:
     """
 
     def __init__(
-        self, code: Code, outline: Outline, may_change: Callable[[Step], bool], nested: bool = False
+        self,
+        code: Code,
+        outline: Outline,
+        may_change: Callable[[Step], bool],
+        nested: bool = False,
+        thresholds: bool = False,
     ) -> None:
         self.steps: dict[Step, list[Step]] = {}
         self.maps: set[Value] = set()
-        self.thresholds = False
+        self.thresholds = thresholds
         self._code, self._outline, self._nested = code, outline, nested
         found = (s for s in code.steps if is_holder(s) and may_change(s))
         self._bodies = {
@@ -66,7 +71,7 @@ class Crossings:
             if has_pairs and step.name == "scan":
                 after += (totals := list(_sums_after(step, bodies[0], outline)))
                 self.thresholds |= bool(totals) and inner[0].has_extremes
-                own = Transients(outline, bodies[0].code.steps, inner[0].maps)
+                own = self._transients(bodies[0].code.steps, inner[0].maps)
                 after += self._unstacked(step, bodies[0], own)
             elif has_pairs and step.name != "while":
                 after += self._after(step, bodies, inner)
@@ -77,8 +82,11 @@ class Crossings:
     def of(self, steps: Sequence[Step]) -> list[Step]:
         return [part for step in steps for part in self.steps.get(step, [step])]
 
+    def _transients(self, steps: Sequence[Step], maps: Collection[Value] = ()) -> Transients:
+        return Transients(self._outline, steps, maps, self.thresholds)
+
     def _outside(self) -> Transients:
-        self._outer = self._outer or Transients(self._outline, self.of(self._code.steps))
+        self._outer = self._outer or self._transients(self.of(self._code.steps))
         return self._outer
 
     def _uncarried(self, step: Step, body: Body) -> Iterator[Step]:
@@ -101,12 +109,12 @@ class Crossings:
         ]
         body.prepend(outer.formula(sunk))
         body.drop_copies()
-        deeper = Crossings(body.code, self._outline, lambda _: True, nested=True)
+        deeper = Crossings(body.code, self._outline, lambda _: True, True, self.thresholds)
         body.steps = deeper.of(body.steps)
         self._inner_maps |= deeper.maps
         maps = self._inner_maps.intersection(x for part in body.steps for x in part.results)
-        inner = Transients(self._outline, body.code.steps, maps)
         self.thresholds |= deeper.thresholds
+        inner = self._transients(body.code.steps, maps)
         if not outer.pairs.isdisjoint(sunk) and (inner.sums or deeper.steps):
             self._changed.add(step)
         return inner

@@ -62,7 +62,8 @@ def split(
     if looped.steps:
         residuals = inputs_of(later, linear)
 
-    stored, transients = {x for step in steps for x in step.results}, Transients(outline, steps)
+    stored = {x for step in steps for x in step.results}
+    transients = Transients(outline, steps, compares=looped.thresholds)
     blocked: Sequence[set[Value]] = set(), set()
     if limit:
         blocked = blocking.not_to_save(steps, outline, limit)

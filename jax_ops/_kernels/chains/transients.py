@@ -21,19 +21,21 @@ def is_large(x: Value) -> bool:
     return isinstance(x.size, int) and x.size >= FEWEST_ELEMENTS
 
 
-def _surveyed(steps: Sequence[Step], outline: Outline) -> Survey:
+def _surveyed(steps: Sequence[Step], outline: Outline, compares: bool) -> Survey:
     """A matmul is repeated only where a kernel could keep its scores out of memory.
 
     While a derivative is traced its platform is not known, and the default one stands in.
     """
-    wide = matmuls.wide(steps, matmuls.WORTH_REPEATING, FEWEST_ELEMENTS)
+    ratios = matmuls.BY_SHAPE if compares else matmuls.WORTH_REPEATING
+    wide = matmuls.wide(steps, ratios, FEWEST_ELEMENTS)
     if wide and not outline.is_lowered and devices.default_platform() != PLATFORMS["native"]:
         wide = set()
     handed_on = {x for step in filter(is_holder, steps) for x in step.operands}
     while True:
         survey = Survey(Code(steps, ()), outline.fits_pairs, may_store=False, wide=wide)
         places = {x: i for i, s in enumerate(survey.steps) for x in s.results if x in survey.scores}
-        if wide.isdisjoint(whole := making(survey.steps, places, survey.needed - handed_on)):
+        whole = making(survey.steps, places, survey.needed - handed_on)
+        if compares or wide.isdisjoint(whole):
             return survey
         wide = wide.difference(whole)
 
@@ -41,15 +43,20 @@ def _surveyed(steps: Sequence[Step], outline: Outline) -> Survey:
 class Transients:
     """The `pairs` among the values of some steps, and the `sums` or other reductions of those.
 
-    `values` also has the broadcasts beside them, and the results of the given `maps`.
+    `values` also has the broadcasts beside them, and the results of the given `maps`. If another
+    place `compares` its own copies with them, both must count the same matmuls.
     """
 
     def __init__(
-        self, outline: Outline, steps: Sequence[Step], maps: Collection[Value] = ()
+        self,
+        outline: Outline,
+        steps: Sequence[Step],
+        maps: Collection[Value] = (),
+        compares: bool = False,
     ) -> None:
         has_large = any(is_large(x) for step in steps for x in step.results)
         parts = [part for step in steps for part in outline.inside(step)] if has_large else []
-        self._survey = survey = _surveyed(parts, outline)
+        self._survey = survey = _surveyed(parts, outline, compares)
         self.pairs = {
             x for x, own in survey.pairs.items() if own.peak >= FEWEST_ELEMENTS or is_large(x)
         }

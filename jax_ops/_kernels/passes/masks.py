@@ -93,7 +93,9 @@ class _Proof:
         return self._known[x]
 
     def _anything(self, x: Value) -> _Interval:
-        return (self.numbers.like(math.nan, x),) * 2 if is_float(x) else None
+        """The ends are two objects, as a comparison must not take this for a known NaN."""
+        like = self.numbers.like
+        return (like(math.nan, x), like(math.nan, x)) if is_float(x) else None
 
     def bound(self, x: Value) -> Any:
         """The magnitude of an input, or NaN if that is not finite."""
@@ -134,7 +136,8 @@ class _Proof:
         if all(low is high for low, high in known):
             return (numbers.evaluate(step, [low for low, _ in known]),) * 2
         is_even = step.name in _EVEN and step.params.get("y", 2) > 0
-        if not (is_even or step.name in _MONOTONIC) or not all(map(is_float, step.values)):
+        has_nan = all(is_float(x) and x.dtype.itemsize > 1 for x in step.values)
+        if not (has_nan and (is_even or step.name in _MONOTONIC)):
             return self._anything(result)
         corners: list[list[Any]] = [[]]
         for low, high in known:
