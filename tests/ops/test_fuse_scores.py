@@ -14,7 +14,15 @@ from jax_ops._kernels.chains import transients
 from jax_ops._kernels.frontend.pairs import matmuls
 from tests.support import scores
 from tests.support.pairs import WAYS
-from tests.support.scores import FORMULAS, INDICES, LOOPS, assert_within, fused, in_float64
+from tests.support.scores import (
+    FORMULAS,
+    INDICES,
+    LOOPS,
+    assert_within,
+    fused,
+    in_float64,
+    mostly_slow,
+)
 
 pytestmark = pytest.mark.usefixtures("native")
 FIRST_ORDER = "forward", "fuse of grad", "grad of fuse"
@@ -31,14 +39,14 @@ def temporaries(function, *types):
 
 
 @pytest.mark.sampled
-@pytest.mark.parametrize("way", FIRST_ORDER)
+@pytest.mark.parametrize("way", mostly_slow(FIRST_ORDER, ["fuse of grad"]))
 @pytest.mark.parametrize("name", [*FORMULAS, *LOOPS])
 def test_a_formula(kernels_at_any_cost, name, way):
     assert_right((FORMULAS | LOOPS)[name], way, scores.operands(198, 262))
 
 
 @pytest.mark.sampled
-@pytest.mark.parametrize("way", FIRST_ORDER)
+@pytest.mark.parametrize("way", mostly_slow(FIRST_ORDER, ["grad of fuse"]))
 @pytest.mark.parametrize("name", [*(x for x in FORMULAS if x != "with its weights"), *LOOPS])
 def test_no_scores_are_stored(name, way):
     function, n, m = WAYS[way](fused, (FORMULAS | LOOPS)[name]), 8192, 8192 + 512
@@ -70,7 +78,7 @@ def test_indices_and_counts_are_exact(kernels_at_any_cost, rng, name):
 
 
 @pytest.mark.sampled
-@pytest.mark.parametrize("seed", range(36))
+@pytest.mark.parametrize("seed", mostly_slow(range(48), range(12)))
 def test_a_random_score_function(kernels_at_any_cost, monkeypatch, seed):
     monkeypatch.setattr(matmuls, "WORTH_REPEATING", matmuls.ALL)
     monkeypatch.setattr(transients, "FEWEST_ELEMENTS", 0)
@@ -82,7 +90,7 @@ def test_a_random_score_function(kernels_at_any_cost, monkeypatch, seed):
 
 
 @pytest.mark.sampled
-@pytest.mark.parametrize("seed", range(100, 108))
+@pytest.mark.parametrize("seed", mostly_slow(range(100, 108), [100, 101]))
 def test_float64_keeps_its_precision(kernels_at_any_cost, x64, seed):
     problem = scores.RandomAttention(seed)
     own, arrays = fused(problem.with_gradients()), problem.operands(np.float64)
@@ -92,7 +100,7 @@ def test_float64_keeps_its_precision(kernels_at_any_cost, x64, seed):
 
 @pytest.mark.sampled
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, np.float16])
-@pytest.mark.parametrize("seed", range(200, 206))
+@pytest.mark.parametrize("seed", mostly_slow(range(200, 206), [200, 201]))
 def test_16_bits_are_within_a_few_roundings(kernels_at_any_cost, seed, dtype):
     problem = scores.RandomAttention(seed)
     own, arrays = fused(problem), problem.operands(dtype)
@@ -164,7 +172,7 @@ HOLDERS = {
 
 @pytest.mark.sampled
 @pytest.mark.parametrize("way", ["fuse of grad", "grad of fuse"])
-@pytest.mark.parametrize("depth", [30, 100, 200])
+@pytest.mark.parametrize("depth", mostly_slow([30, 100, 200], [100]))
 @pytest.mark.parametrize("holder", HOLDERS)
 def test_each_maximum_gets_its_gradient(holder, depth, way):
     """The backward pass compares the scores that it makes again with a saved maximum."""
@@ -210,6 +218,11 @@ def test_a_gpu_by_default_repeats_no_matmul_in_its_backward_pass(monkeypatch):
 
     monkeypatch.setattr(transients, "devices", mock.Mock(default_platform=lambda: "cuda"))
     assert matmuls_in(fused) == matmuls_in(jax.jit) > 0
+
+
+def test_a_contrastive_loss_gains_at_the_width_of_a_small_model():
+    function = WAYS["fuse of grad"](fused, scores.contrastive)
+    assert temporaries(function, *scores.types(4096, 4096, 128)) < 0.15 * 4 * 4096**2
 
 
 def test_an_export_holds_no_kernel():

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+import pytest
 from jax import lax
 from jax.scipy.special import logsumexp
 
@@ -45,6 +46,11 @@ def in_float64(function, *arrays):
             np.asarray(x, float) if jnp.issubdtype(x.dtype, jnp.floating) else x for x in arrays
         )
         return jax.tree.map(np.asarray, jax.jit(function)(*wide))
+
+
+def mostly_slow(cases, others):
+    """Parameters, of which only the `others` are not slow."""
+    return [pytest.param(x, marks=() if x in others else pytest.mark.slow) for x in cases]
 
 
 def assert_within(results, expected, tolerance):

@@ -19,6 +19,7 @@ from jax_ops._kernels.frontend.pairs.survey import Survey
 from jax_ops._kernels.frontend.scores.assembly import ScoreAssembly
 from jax_ops._kernels.frontend.scores.sharing import Sharing
 from jax_ops._kernels.ir.rewrite import Code
+from jax_ops._kernels.ir.steps import Step
 from jax_ops._kernels.jobs.fusion import Role
 from jax_ops._kernels.jobs.scores import Scores
 from jax_ops._kernels.passes import costs
@@ -27,6 +28,8 @@ from jax_ops._kernels.passes import costs
 _LARGE_BYTES, _SAVING, _TIE = 2**24, 3, 0.95
 # Nanoseconds for each term of a matmul, for each element of its small arrays, and to start it.
 _XLA_MULTIPLY_ADD, _XLA_PACKING, _XLA_LAUNCH = 0.024, 0.8, 10_000
+# And for each score that it transposes.
+_XLA_TURNING = 2.0
 # A mask is taken to leave this share of the columns.
 _UNMASKED = 0.7
 
@@ -72,15 +75,33 @@ def _layouts(calls: Sequence[Call]) -> list[Layout]:
     return [call.kernel.layout for call in calls if isinstance(call.kernel, ScoreKernel)]
 
 
+def _ranks_columns(layout: Layout) -> bool:
+    """For extremes along both sides, row kernels make a further pass along each."""
+    reducers = (layout.program.results[i].reducer for i in layout.program.column_outputs)
+    return any(reducer and reducer.ignores_repeats for reducer in reducers)
+
+
+def _turns(step: Step, judge: Judge) -> bool:
+    """Whether XLA would transpose scores element by element."""
+    if step.name != "transpose" or step in judge.fusions.folded:
+        return False
+    order = [axis for axis in step.params["permutation"] if step.operands[0].shape[axis] > 1]
+    users = judge.fusions.users[step.result]
+    return order[-1:] != sorted(order)[-1:] and any(user.name != "dot_general" for user in users)
+
+
 def _otherwise(calls: Sequence[Call], region: Region, scores: int, judge: Judge) -> float:
     """The time with XLA's matmuls, and with the better of XLA and row kernels between them.
 
     Even in tiles, each matmul's scores are written, packed and read.
     """
     matmuls = [step for step in region.steps if step.name == "dot_general"]
-    as_chains = sum(estimate.of_steps(own) * own.score_count for own in _layouts(calls))
-    time = len(matmuls) * (costs.to_write(scores) + 2 * costs.to_read(scores) + _XLA_LAUNCH)
+    layouts = _layouts(calls)
+    as_chains = sum(estimate.of_steps(own) * own.score_count for own in layouts)
+    passes = len(matmuls) * (3 if any(map(_ranks_columns, layouts)) else 1)
+    time = passes * (costs.to_write(scores) + 2 * costs.to_read(scores) + _XLA_LAUNCH)
     time += min(as_chains, judge.in_xla(region))
+    time += _XLA_TURNING * sum(step.result.size for step in region.steps if _turns(step, judge))
     for step in matmuls:
         scale = max(4, *(x.dtype.itemsize for x in step.values)) / 4
         time += scale * step.result.size * sides(step)[2] * _XLA_MULTIPLY_ADD

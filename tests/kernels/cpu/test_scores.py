@@ -58,7 +58,7 @@ def check(rng, function, types, target, changes):
 
 @pytest.mark.sampled
 @pytest.mark.parametrize("layout", LAYOUTS)
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", scores.mostly_slow(NAMES, ["loss", "both extremes"]))
 def test_each_layout_stays_in_its_buffers_and_has_the_same_bits_on_any_threads(
     rng, target, name, layout
 ):
@@ -68,7 +68,7 @@ def test_each_layout_stays_in_its_buffers_and_has_the_same_bits_on_any_threads(
 
 
 @pytest.mark.sampled
-@pytest.mark.parametrize("seed", range(300, 306))
+@pytest.mark.parametrize("seed", scores.mostly_slow(range(300, 308), [301, 303]))
 def test_so_does_a_random_score_function(rng, target, seed):
     problem = scores.RandomAttention(seed)
     check(rng, problem.with_gradients(), problem.operands(), target, {})

@@ -6,6 +6,9 @@
 #include <atomic>
 #include <cstdlib>
 #include <cstring>
+#include <map>
+#include <mutex>
+#include <thread>
 
 #include "kernels.h"
 
@@ -99,14 +102,21 @@ const char* RowKernel::Run(const Pool& pool, char* const* data) const {
 
   const auto entry = reinterpret_cast<Entry*>(code_.get());
   std::atomic<bool> starved{false};
+  // Larger scratch memory lasts for the call, and each thread allocates it once.
+  std::mutex mutex;
+  std::map<std::thread::id, Scratch> of_call;
+  const auto own_scratch = [&]() -> Scratch& {
+    thread_local Scratch kept;
+    if (scratch_bytes_ <= kMostKept) return kept;
+    const std::lock_guard lock(mutex);
+    return of_call[std::this_thread::get_id()];
+  };
   for (size_t stage = 0; stage < stages_.size() && !starved; ++stage) {
     const auto [units, work, run] = stages_[stage];
     const int64_t threads = std::max<int64_t>(pool.threads, 1);
     const int64_t runs = CeilDiv(units, std::max<int64_t>(run, 1) * threads) * threads;
     pool.ForRanges(units, std::min(pool.Tasks(work), runs), [&](int64_t begin, int64_t end) {
-      thread_local Scratch kept;
-      Scratch once;
-      char* scratch = (scratch_bytes_ <= kMostKept ? kept : once).Get(scratch_bytes_);
+      char* scratch = own_scratch().Get(scratch_bytes_);
       if (!scratch) return starved.store(true);
       entry(data, scratch, stage, begin, end, ApplyFunction, aligned);
     });
