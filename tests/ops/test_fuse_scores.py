@@ -53,7 +53,7 @@ def test_no_scores_are_stored(name, way):
     assert temporaries(function, *scores.types(n, m, 32)) < 0.15 * 4 * n * m
 
 
-@pytest.mark.sampled
+@pytest.mark.thorough
 @pytest.mark.parametrize("way", ["forward", "fuse of grad"])
 def test_a_diagonal_is_picked_inside_the_kernel(kernels_at_any_cost, way):
     def function(q, k, v):
@@ -63,7 +63,7 @@ def test_a_diagonal_is_picked_inside_the_kernel(kernels_at_any_cost, way):
     assert temporaries(WAYS[way](fused, function), *scores.types(8, 8192)) < 0.15 * 4 * 8192**2
 
 
-@pytest.mark.sampled
+@pytest.mark.thorough
 @pytest.mark.parametrize("way", ["fuse of second", "second of fuse"])
 @pytest.mark.parametrize("name", ["causal", "loss"])
 def test_second_derivatives(kernels_at_any_cost, name, way):
@@ -89,7 +89,7 @@ def test_a_random_score_function(kernels_at_any_cost, monkeypatch, seed):
     assert_within(own(*arrays), in_float64(problem.with_gradients(), *arrays), 2e-5)
 
 
-@pytest.mark.sampled
+@pytest.mark.thorough
 @pytest.mark.parametrize("seed", mostly_slow(range(100, 108), [100, 101]))
 def test_float64_keeps_its_precision(kernels_at_any_cost, x64, seed):
     problem = scores.RandomAttention(seed)
@@ -109,13 +109,27 @@ def test_16_bits_are_within_a_few_roundings(kernels_at_any_cost, seed, dtype):
     assert_within(own(*arrays), in_float64(problem, *arrays), 6 * float(jnp.finfo(dtype).eps))
 
 
-@pytest.mark.sampled
+@pytest.mark.thorough
 @pytest.mark.parametrize("sizes", [(8, 8, 16), (9, 500, 17), (500, 9, 33), (33, 49, 300)], ids=str)
 def test_any_sizes(kernels_at_any_cost, sizes):
     assert_right(FORMULAS["softmax"], "fuse of grad", scores.operands(*sizes))
 
 
-@pytest.mark.sampled
+@pytest.mark.thorough
+@pytest.mark.parametrize("rows", [(2, 2, 2), (3, 3, 1), (1, 5, 2)], ids=str)
+def test_rows_that_are_several_short_axes(kernels_at_any_cost, rows):
+    def function(q, k, v):
+        own = jnp.einsum("abcd,jd->cbaj", q.reshape(*rows, -1), k)
+        return jax.nn.softmax(jnp.where(jnp.arange(len(k)) < 70, own, -jnp.inf)) @ v
+
+    assert_right(function, "fuse of grad", scores.operands(np.prod(rows), 210))
+
+
+def test_a_search_of_millions_of_points_keeps_few_rows():
+    assert temporaries(fused(INDICES["nearest"]), *scores.types(256, 2**21)) < 0.15 * 2**31
+
+
+@pytest.mark.thorough
 @pytest.mark.parametrize("axes", [(0, None, None), (None, 1, 0), (2, 2, 2)], ids=str)
 def test_under_vmap(kernels_at_any_cost, axes):
     arrays = [

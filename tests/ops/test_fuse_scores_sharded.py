@@ -19,7 +19,7 @@ def with_gradients(function):
 
 @on("automatic", "explicit", "manual", "part-manual", "automatic 2x2")
 @pytest.mark.parametrize("name", ["softmax", "likeliest"])
-@pytest.mark.sampled
+@pytest.mark.thorough
 def test_rows_and_their_gradients_need_only_sums_over_the_devices(devices, name):
     def placed(q, k, v):
         return devices.by_rows(q), devices.put(k), devices.put(v)
@@ -45,8 +45,21 @@ def test_xla_serves_a_mesh_whose_shards_no_kernel_can_address(devices, depth):
     assert_within(result, in_float64(FORMULAS["likeliest"], *arrays), 1e-5)
 
 
+@on("automatic")
+@pytest.mark.thorough
+def test_a_device_may_get_a_single_row(devices, kernels_at_any_cost):
+    def function(q, k, v):
+        return jax.nn.softmax(jnp.einsum("abd,jd->baj", q, k)) @ v
+
+    q, k, v = scores.operands(8, 200)
+    q, own = q.reshape(4, 2, -1), ops.fuse(with_gradients(function))
+    placed = devices.by_rows(q), devices.put(k), devices.put(v)
+    assert scores.layouts_of(own, *placed)
+    assert_within(own(*placed), in_float64(with_gradients(function), q, k, v), 1e-5)
+
+
 @on("automatic", "explicit")
-@pytest.mark.sampled
+@pytest.mark.thorough
 def test_a_batch_of_causal_attention_needs_only_the_sum_of_its_loss(devices):
     def attention(q, k, v):
         return jax.nn.dot_product_attention(q, k, v, is_causal=True)

@@ -67,14 +67,14 @@ def test_each_layout_stays_in_its_buffers_and_has_the_same_bits_on_any_threads(
     check(rng, function, scores.types(139, 397, 19), target, LAYOUTS[layout])
 
 
-@pytest.mark.sampled
+@pytest.mark.thorough
 @pytest.mark.parametrize("seed", scores.mostly_slow(range(300, 308), [301, 303]))
 def test_so_does_a_random_score_function(rng, target, seed):
     problem = scores.RandomAttention(seed)
     check(rng, problem.with_gradients(), problem.operands(), target, {})
 
 
-@pytest.mark.sampled
+@pytest.mark.thorough
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 @pytest.mark.parametrize("register_bytes", [16, 64])
 def test_the_shape_of_a_register_block_changes_no_bit(rng, x64, register_bytes, dtype):

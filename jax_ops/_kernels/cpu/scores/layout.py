@@ -26,7 +26,9 @@ _TILE = 8 * ROW_MULTIPLE
 PADDING = 16
 # A thread's scratch memory is within this much, or this share of the scores.
 _SMALL_SCRATCH, _SCRATCH_SHARE = 2**21, 1 / 32
-# And partial results within this share.
+# The tables that the threads share have fewer rows from so many bytes on.
+_MOST_TABLES = 2**27
+# Partial results are within this share of the scores.
 _PARTIAL_SHARE = 1 / 16
 # Factors of so many bytes stay in the last level of the cache, and in the second.
 _CACHED, _NEAR = 2**23, 2**20
@@ -257,7 +259,7 @@ def lay_out(program: ScoreProgram, shapes: Sequence[Shape]) -> Layout:
     alone = _in_chunks(_with_block(far, budget / 2 / for_row), scores)
     if is_shared_out(alone) and alone.block == _with_block(far, _MOST_ROWS).block:
         return alone
-    far = _with_block(far, _MOST_ROWS)
+    far = _with_block(far, _MOST_TABLES / for_row)
     widths = sum(far.frame[matmul.depth] for matmul in program.row_matmuls.values())
     segments = max(far.columns // (8 * max(widths, 1)), _FEWEST_UNITS)
     return replace(far, segments=min(ceil_power_of_two(segments), _MOST_SEGMENTS, far.tiles))
