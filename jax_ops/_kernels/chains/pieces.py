@@ -8,7 +8,7 @@ from jax_ops._kernels.chains.allowance import TooLong
 from jax_ops._kernels.chains.assembly import Piece
 from jax_ops._kernels.chains.outline import Outline
 from jax_ops._kernels.chains.partition import Region
-from jax_ops._kernels.chains.verdicts import Judge, Verdict
+from jax_ops._kernels.chains.verdicts import TOO_LARGE, Judge, Verdict
 from jax_ops._kernels.frontend.frame import Obstacle
 from jax_ops._kernels.ir.rewrite import Code
 from jax_ops._kernels.ir.steps import Step, Value
@@ -16,7 +16,6 @@ from jax_ops._kernels.jobs.fusion import Role
 from jax_ops._kernels.passes import inexact
 
 _CHEAP = 0.1  # nanoseconds for each element
-_TOO_LARGE = "a kernel that would store more than XLA does"
 
 
 @dataclass
@@ -96,7 +95,7 @@ class Cutter:
         if self.judge.implementation or not kernels:
             return False
         large = [] if self.insists else assembly.too_large(self.code, pieces, self.judge.boundary)
-        found = [(piece, _TOO_LARGE) for piece in large if self._is_optional(piece.region)]
+        found = [(piece, TOO_LARGE) for piece in large if self._is_optional(piece.region)]
         for piece in () if found else kernels:
             try:
                 self.judge.allowance.compile(piece.kernel.job.program)  # type: ignore[union-attr]

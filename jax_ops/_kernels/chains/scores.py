@@ -9,7 +9,7 @@ from jax_ops._kernels.chains import pair_verdicts
 from jax_ops._kernels.chains.fusions import bytes_of
 from jax_ops._kernels.chains.pair_verdicts import Call, PairKernel
 from jax_ops._kernels.chains.partition import Region
-from jax_ops._kernels.chains.verdicts import MARGIN, Judge, no_gain
+from jax_ops._kernels.chains.verdicts import MARGIN, TOO_LARGE, Judge, no_gain
 from jax_ops._kernels.cpu.scores import estimate
 from jax_ops._kernels.cpu.scores.layout import Layout, lay_out
 from jax_ops._kernels.frontend.frame import Inexpressible, Obstacle
@@ -118,7 +118,7 @@ def _check_gain(calls: Sequence[Call], region: Region, judge: Judge) -> None:
         if all(step.rearranges or step.name == "dot_general" for step in region.steps):
             raise Inexpressible(Obstacle("nothing but matmuls", last))
         if max(layout.workspace[1] for layout in layouts) > scores:
-            raise Inexpressible(Obstacle("a kernel that would store more than XLA does", last))
+            raise Inexpressible(Obstacle(TOO_LARGE, last))
         own, xla = pair_verdicts.time_of(calls, judge), _otherwise(calls, region, scores, judge)
         if xla < (_TIE if saved >= _LARGE_BYTES else MARGIN) * own:
             raise Inexpressible(no_gain(region.steps, xla, own))

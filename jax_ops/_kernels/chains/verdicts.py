@@ -22,6 +22,7 @@ from jax_ops._kernels.passes import costs, inexact
 
 # XLA must be estimated to take this many times as long as the kernel.
 MARGIN, _TIE = 1.15, 0.88
+TOO_LARGE = "a kernel that would store more than XLA does"
 _ONLY_MOVES = "results that only copy or repeat values"
 _MAPS = Kind.ELEMENTWISE, Kind.RESHAPE
 # The nanoseconds to start one of XLA's loops and a kernel, for a region that is most of a program.

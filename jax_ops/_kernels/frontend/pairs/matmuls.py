@@ -13,6 +13,7 @@ from jax import lax
 
 from jax_ops._kernels.frontend.decompose import odd_type
 from jax_ops._kernels.frontend.pairs.formulas import FEW, sides
+from jax_ops._kernels.frontend.pairs.points import maps
 from jax_ops._kernels.ir.facts import Kind, Trait
 from jax_ops._kernels.ir.steps import Step, Value
 
@@ -24,7 +25,6 @@ _ROUNDINGS = {
     _PRESETS.F32_F32_F32: np.dtype(np.float32),
     _PRESETS.F64_F64_F64: np.dtype(np.float64),
 }
-_MAPS = Kind.ELEMENTWISE, Kind.RESHAPE, Kind.MOVE
 _FEWEST_POINTS = 8
 
 
@@ -103,7 +103,7 @@ def _least_ratios(
     for step in steps if results else ():
         if odd_type(step):
             continue
-        if step.kind in _MAPS or step.rearranges or step.name.startswith("scatter"):
+        if maps(step) or step.name.startswith("scatter"):
             large = [x for x in step.values if 4 * x.size >= step.results[0].size and x.shape]
             joined = list(dict.fromkeys(map(first, large)))
             parents.update(dict.fromkeys(joined[1:], joined[0]) if joined else {})

@@ -2,10 +2,16 @@
 
 from collections.abc import Sequence
 
+from jax_ops._kernels.ir.facts import Kind
 from jax_ops._kernels.ir.steps import Step
 
 # An axis of points has this length at least, and outranks any that is so many times shorter.
 FEWEST_POINTS = 4
+
+
+def maps(step: Step) -> bool:
+    """Whether each element of its results comes from one position in each operand."""
+    return step.kind in (Kind.ELEMENTWISE, Kind.RESHAPE, Kind.MOVE) or step.rearranges
 
 
 def keeps_shape(step: Step) -> bool:

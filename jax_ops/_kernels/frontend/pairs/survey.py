@@ -25,6 +25,7 @@ from jax_ops._kernels.frontend.pairs.points import (
     crossed_axes,
     joined_axes,
     keeps_shape,
+    maps,
 )
 from jax_ops._kernels.ir import jaxprs
 from jax_ops._kernels.ir.facts import Kind
@@ -35,7 +36,6 @@ from jax_ops._kernels.passes import inexact
 
 # Beside a stored array of this share of its size, a pair value saves no memory.
 _AS_LARGE = 0.75
-_MAPS = Kind.ELEMENTWISE, Kind.RESHAPE, Kind.MOVE
 
 
 class Pairs(NamedTuple):
@@ -136,7 +136,7 @@ class Survey:
     def _add(self, step: Step) -> None:
         fits = step in self.origins or self._fits(step)
         fits = fits and not (odd_type(step) or step.acts) and all(x.size for x in step.values)
-        is_map = step.kind in _MAPS or step.rearranges
+        is_map = maps(step)
         is_scored = any(map(self.is_score, step.operands))
         is_matmul = fits and (is_scored or self._begins_scores(step)) and matmuls.is_plain(step)
         is_kept = is_map or is_matmul or (is_scored and step.name == "dot_general")
