@@ -175,6 +175,14 @@ def _free_offset(call: Call) -> bool:
     return not call.option("integer_offset")
 
 
+def _by_range(call: Call) -> bool:
+    return call.option("method", "range") == "range"
+
+
+def _float32_scale(call: Call) -> bool:
+    return call.option("scale_dtype", "float32") == "float32"
+
+
 _STATIC, _DYNAMIC = ("quantize", "dequantize"), ("dynamic_quantize",)
 _CODING = ("quantize", "dynamic_quantize")
 
@@ -190,7 +198,9 @@ LIMITS = (
     Limit(_STATIC, ALL, "dtype", "an int8 offset", _int8_offset, CHOICE),
     Limit(_DYNAMIC, ALL, "option", "the last axis alone, without groups", _by_rows, CHOICE),
     Limit(_DYNAMIC, ALL, "option", "an offset that is not rounded to a code", _free_offset, CHOICE),
-    Limit(("quantize",), ALL, "option", "scales that broadcast, not groups", _ungrouped, CHOICE),
+    Limit(_DYNAMIC, ALL, "option", "scales from the range, with no search", _by_range, CHOICE),
+    Limit(_DYNAMIC, ALL, "dtype", "float32 scales", _float32_scale, CHOICE),
+    Limit(_STATIC, ALL, "option", "scales that broadcast, not groups", _ungrouped, CHOICE),
     Limit(("quant",), (A3, A2), "length", "a last axis that 32 divides", _rows_of_32, MANUAL),
     Limit(_CODING, (INFERENCE,), "length", "rows of a multiple of 4 bytes", _rows_of_words, CHOICE),
     _longest_row(A2, "float16", 26624, MANUAL),

@@ -38,6 +38,11 @@ class Format:
         return max(-self.low, self.high)
 
     @property
+    def middle(self) -> np.float32:
+        """Halfway between the ends of the codes."""
+        return np.float32((self.low + self.high) / 2)
+
+    @property
     def has_two_levels(self) -> bool:
         return self.scale == E4M3
 

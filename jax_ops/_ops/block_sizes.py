@@ -39,7 +39,7 @@ def _inferred(length: int, groups: int) -> int | None:
     return length // groups if groups and not length % groups else None
 
 
-def stated(values: Any, scale: Any, group_size: Any) -> Stated:
+def stated(values: Any, scale: Any, group_size: Any, operator: str = _NAME) -> Stated:
     """What must be stored of the constructor's `group_size`. None for blocks that are equal."""
     if group_size is None:
         return None
@@ -48,20 +48,20 @@ def stated(values: Any, scale: Any, group_size: Any) -> Stated:
     shape, counts = np.shape(values), np.shape(scale)
     if not shape and not hasattr(values, "shape"):
         raise ArgumentError(
-            f"{_NAME}: group_size needs values and a scale that have shapes, but got "
+            f"{operator}: group_size needs values and a scale that have shapes, but got "
             f"{type(values).__name__}. For axes or shardings, jax.tree.map over the array."
         )
     if arguments.is_several(group_size):
         sizes = list(group_size)
     else:
-        size = as_size(_NAME, group_size)
+        size = as_size(operator, group_size)
         axes = zip(shape, counts, strict=False)
         sizes = [size if _is_grouped(*axis) else None for axis in axes]
         if size not in sizes and not any(n <= size for n in shape) and size != 1:
             sizes = [size] * len(shape)  # no axis has such groups
     if not len(shape) == len(counts) == len(sizes):
         raise ShapeError(
-            f"{_NAME}: values have shape {shape}, the scale {counts} and group_size is "
+            f"{operator}: values have shape {shape}, the scale {counts} and group_size is "
             f"{group_size}, but each needs one length for each axis."
         )
     grouped = {}
@@ -71,11 +71,11 @@ def stated(values: Any, scale: Any, group_size: Any) -> Stated:
         is_plain = given in (1, length) and _inferred(length, groups) == given
         if given is None or is_plain or length == 0:
             continue
-        size = as_size(_NAME, given)
+        size = as_size(operator, given)
         if count(length, size) != groups:
             raise ShapeError(
-                f"{_NAME}: {length} values in groups of {size} need {count(length, size)} scales, "
-                f"but the scale has shape {counts} and the values {shape}."
+                f"{operator}: {length} values in groups of {size} need {count(length, size)} "
+                f"scales, but the scale has shape {counts} and the values {shape}."
             )
         if _is_grouped(length, groups):
             grouped[axis] = size, length

@@ -1,7 +1,6 @@
 """Quantisation that a network can be trained through."""
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -11,14 +10,21 @@ from jax.custom_derivatives import SymbolicZero
 from jax.typing import ArrayLike, DTypeLike
 
 from jax_ops._errors import ArgumentError, ShapeError
-from jax_ops._kernels.dispatch.job import Backend
 from jax_ops._kernels.formats import FLOAT32, Format
 from jax_ops._kernels.xla import quantize as xla
 from jax_ops._ops import arguments, dynamic, quantize
 from jax_ops._ops.arguments import FLOATS, Axes
-from jax_ops._ops.fuse import fuse
+from jax_ops._ops.fused_once import fused_once
 from jax_ops._ops.groups import Grouping, count
-from jax_ops._ops.scheme import Scheme, as_format, as_groups, as_offset, as_scheme
+from jax_ops._ops.scheme import (
+    Scheme,
+    as_format,
+    as_groups,
+    as_method,
+    as_offset,
+    as_scale_dtype,
+    as_scheme,
+)
 from jax_ops._record import admit
 
 _NAME = "fake_quantize"
@@ -33,6 +39,8 @@ def fake_quantize(
     group_size: Axes = None,
     implementation: str | None = None,
     integer_offset: bool = False,
+    method: str = "range",
+    scale_dtype: DTypeLike | None = None,
     scale: ArrayLike | None = None,
     offset: ArrayLike | None = None,
 ) -> Array:
@@ -53,6 +61,10 @@ def fake_quantize(
             each. The last group may be short.
         implementation: "xla", "native" or "pallas", or None for the fastest that is known.
         integer_offset: Whether the offset is a code, so that 0 comes back exactly.
+        method: "range" spans each slice's extremes. "mse" searches for the scale, of either sign,
+            and the offset with the least squared error.
+        scale_dtype: float16 or bfloat16 in place of float32, for the scales and any fractional
+            offsets. The codes are made with the rounded ones.
         scale: A given step, which gets the learned-step gradient. It broadcasts against `x`, or
             with `group_size` against its groups.
         offset: A given offset, likewise. `integer_offset` rounds it first.
@@ -66,16 +78,25 @@ def fake_quantize(
     form = as_format(_NAME, dtype)
     kind = as_offset(_NAME, form, asymmetric, integer_offset)
     backend = arguments.as_implementation(_NAME, implementation)
+    chosen: dict[str, Any] = {
+        "method": as_method(_NAME, method),
+        "scale_dtype": as_scale_dtype(_NAME, form, scale_dtype),
+    }
     if scale is None:
         if offset is not None:
             raise ArgumentError(f"{_NAME}: an offset needs a scale. Pass both, or neither.")
-        scheme = as_scheme(_NAME, array, axis, form, kind, group_size)
+        scheme = as_scheme(_NAME, array, axis, form, kind, group_size)._replace(**chosen)
         dynamic.admit_scheme(array, scheme)
         return _in_place_of(array, dynamic.round_trip(lax.stop_gradient(array), scheme, backend))
 
     if form.block:
         raise ArgumentError(
             f"{_NAME}: {form} makes its own scales. With a scale, pass dtype='{form.codes}'."
+        )
+    if chosen["method"] != "range" or scale_dtype is not None:
+        raise ArgumentError(
+            f"{_NAME}: method and scale_dtype say how to make a scale, but one is given. Leave "
+            "them out, or the scale."
         )
     if kind and offset is None:
         raise ArgumentError(f"{_NAME}: with a scale, asymmetric or integer_offset needs an offset.")
@@ -84,7 +105,8 @@ def fake_quantize(
     blocks = Scheme(axes, form, kind, sizes).blocks(array.shape)
     parameters = _parameters(array, blocks, scale, offset)
     admit("quantize", array, *parameters, dtype=form.codes, group_size=sizes)
-    return _fused(backend)(array, *parameters, form, tuple(blocks), kind == "integer")
+    fused = fused_once(round_trip, backend, 3, 4, 5)
+    return fused(array, *parameters, form, tuple(blocks), kind == "integer")
 
 
 def _parameters(x: Array, blocks: list[int], scale: Any, offset: Any) -> tuple[Any, Any]:
@@ -112,11 +134,6 @@ def _in_place_of_jvp(
     primals: tuple[Array, Array], tangents: tuple[Array, Array]
 ) -> tuple[Array, Array]:
     return _in_place_of(*primals), tangents[0]
-
-
-@functools.cache
-def _fused(backend: Backend | None) -> Callable[..., Array]:
-    return fuse(round_trip, implementation=backend, static_argnums=(3, 4, 5))
 
 
 def round_trip(

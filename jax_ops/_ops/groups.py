@@ -55,6 +55,22 @@ class Grouping:
                 x = x.reshape(*x.shape[:axis], x.shape[axis] // size, size, *x.shape[axis + 1 :])
         return x
 
+    def weights(self, given: Array | None) -> Array | None:
+        """Weights that broadcast to `shape`, or None for ones, to go with a `split` array.
+
+        What fills a short group has weight 0.
+        """
+        if given is None and self._filled == self.shape:
+            return None
+        x = jnp.ones((1,) * len(self.shape), jnp.float32) if given is None else given
+        for axis, (n, filled) in enumerate(zip(self.shape, self._filled, strict=True)):
+            if filled != n:
+                x = jnp.broadcast_to(x, (*x.shape[:axis], n, *x.shape[axis + 1 :]))
+                x = jnp.pad(x, [(0, filled - n if own == axis else 0) for own in range(x.ndim)])
+        whole = [axis for axis, size in enumerate(self.sizes) if size and x.shape[axis] == 1]
+        sizes = tuple(None if axis in whole else size for axis, size in enumerate(self.sizes))
+        return lax.expand_dims(Grouping(x.shape, sizes).split(x), list(map(self.within, whole)))
+
     def join(self, x: Array) -> Array:
         """What was `split`, in its own shape again."""
         for axis in reversed(self._new_axes):

@@ -1,24 +1,42 @@
 """The options of a dynamic quantisation, checked and in one form."""
 
 import math
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 
 from jax_ops._errors import ArgumentError, DTypeError, ShapeError
 from jax_ops._kernels.dispatch.sharding import mesh_axes
-from jax_ops._kernels.formats import CODES, FORMATS, Format
+from jax_ops._kernels.formats import CODES, FLOAT32, FORMATS, Format
 from jax_ops._kernels.xla.quantize import Offset
 from jax_ops._ops import arguments
 
+Method = Literal["range", "mse"]
+METHODS: tuple[Method, ...] = ("range", "mse")
+SCALE_DTYPES = (np.dtype(np.float16), np.dtype(jnp.bfloat16), FLOAT32)
+
 
 class Scheme(NamedTuple):
-    """`sizes` has the length of a group on each of the `axes`, and is None for whole slices."""
+    """`sizes` has the length of a group on each of the `axes`, and is None for whole slices.
+
+    `scale_dtype` counts only in a format that has no scales of its own.
+    """
 
     axes: tuple[int, ...]
     form: Format
     offset: Offset
     sizes: tuple[int, ...] | None
+    method: Method = "range"
+    scale_dtype: np.dtype = FLOAT32
+
+    @property
+    def offset_dtype(self) -> np.dtype:
+        """That of the scale, but beside 16 bits a whole offset is a byte, as in checkpoints."""
+        if self.offset == "integer" and self.scale_dtype != FLOAT32:
+            return np.dtype(np.int8 if self.form.low < 0 else np.uint8)
+        return self.scale_dtype
 
     def blocks(self, shape: tuple[int, ...]) -> list[int]:
         """How many elements share a scale along each axis."""
@@ -46,6 +64,38 @@ def as_offset(operator: str, form: Format, asymmetric: Any, integer_offset: Any)
         integers = ", ".join(name for name, other in FORMATS.items() if other.is_integer)
         raise ArgumentError(f"{operator}: {form} is symmetric only; {option} takes {integers}.")
     return "integer" if integer_offset else "fractional" if asymmetric else None
+
+
+def as_method(operator: str, method: Any) -> Method:
+    name = method.lower() if isinstance(method, str) else None
+    for known in METHODS:
+        if name == known:
+            return known
+    if name == "gptq":
+        raise ArgumentError(
+            f"{operator}: method 'gptq' needs a model and a calibration batch. Use "
+            "quantize_weights, or method='mse'."
+        )
+    raise ArgumentError(
+        f"{operator}: unknown method {method!r}; use {' or '.join(map(repr, METHODS))}."
+    )
+
+
+def as_scale_dtype(operator: str, form: Format, dtype: Any) -> np.dtype:
+    if dtype is None:
+        return FLOAT32
+    if form.block:
+        raise ArgumentError(
+            f"{operator}: {form} has {form.scale} scales of its own, so it takes no scale_dtype. "
+            f"Leave that out, or pass dtype='{form.codes}' and a group_size."
+        )
+    try:
+        return arguments.as_dtype(operator, dtype, SCALE_DTYPES)
+    except DTypeError:
+        raise DTypeError(
+            f"{operator}: scale_dtype is {dtype!r}, but must be one of "
+            f"{', '.join(map(str, SCALE_DTYPES))}."
+        ) from None
 
 
 def as_scheme(
@@ -83,7 +133,7 @@ def as_groups(
         )
     by_axis = dict(zip(named, sizes, strict=True))
     for number, size in by_axis.items():
-        _check_shards(operator, x, number, size)
+        check_shards(operator, x, number, size)
     return axes, tuple(by_axis[number] for number in axes)
 
 
@@ -94,7 +144,7 @@ def as_size(operator: str, value: Any) -> int:
     return size
 
 
-def _check_shards(operator: str, x: Any, axis: int, size: int) -> None:
+def check_shards(operator: str, x: Any, axis: int, size: int) -> None:
     sharding = jax.typeof(x).sharding  # its own `shard_shape` fails inside `shard_map`
     devices = math.prod(sharding.mesh.shape[name] for name in mesh_axes(sharding.spec[axis]))
     on_device = x.shape[axis] // devices

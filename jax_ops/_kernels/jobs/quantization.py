@@ -8,6 +8,7 @@ from typing import Any, NoReturn
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.core import ShapedArray
 
@@ -17,13 +18,14 @@ from jax_ops._kernels.cpu.llvm import host
 from jax_ops._kernels.cpu.rows import call as generated
 from jax_ops._kernels.dispatch.job import Backend, Kernel, Place, shift_axes, traced_types, untimed
 from jax_ops._kernels.dispatch.routing import Route
-from jax_ops._kernels.formats import Format
+from jax_ops._kernels.formats import FLOAT32, Format
 from jax_ops._kernels.ir.program import RowProgram
 from jax_ops._kernels.jobs.collapse import collapse, kept_shape
 from jax_ops._kernels.jobs.matrix import TWO_PASSES, as_matrix, leaves_gpu_idle
 from jax_ops._kernels.jobs.reduction import Reduction
 from jax_ops._kernels.passes.elementary import trace_rows
 from jax_ops._kernels.passes.simplify import without_guards, without_opaque
+from jax_ops._kernels.xla import narrow
 from jax_ops._kernels.xla import quantize as xla
 from jax_ops._kernels.xla.reduce import plain
 
@@ -129,12 +131,14 @@ class Quantization:
 
     A format with two levels of scales also takes both forms of the outer scale. The
     results are the codes, the scale and any offset. Of a `round_trip` they are dequantised.
+    A `scale_dtype` of 16 bits takes the place of the format's float32, in the offset too.
     """
 
     axes: tuple[int, ...]
     form: Format
     offset: xla.Offset = None
     round_trip: bool = False
+    scale_dtype: np.dtype = FLOAT32
 
     name = "dynamic_quantize"
     composite = False
@@ -179,9 +183,11 @@ class Quantization:
     def from_statistics(
         self, x: Array, stats: Sequence[Array], outer: Sequence[Array]
     ) -> list[Array]:
-        codes, scale, *offset = xla.dynamic_quantize(
-            x, [*stats, *outer[:1]], self.form, self.offset
-        )
+        given = x, [*stats, *outer[:1]], self.form, self.offset
+        if self.scale_dtype == FLOAT32:
+            codes, scale, *offset = xla.dynamic_quantize(*given)
+        else:
+            codes, scale, *offset = narrow.dynamic_quantize(*given, self.scale_dtype)
         if not self.round_trip:
             return [codes, scale, *offset]
         divisor = outer[1] if outer else None

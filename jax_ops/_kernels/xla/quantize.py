@@ -18,11 +18,11 @@ from jax_ops._kernels.xla.rounding import add, convert, divide, multiply, rounde
 # What kind of number a slice's offset is, if it has one.
 Offset = Literal["fractional", "integer"] | None
 # Below this spread a row counts as zero, which keeps every multiplier and scale a normal float32.
-_SMALLEST_SPREAD = 2.0**-100
+SMALLEST_SPREAD = 2.0**-100
 _MANTISSA = 23
 
 
-def _code(value: Array, dtype: np.dtype) -> Array:
+def code(value: Array, dtype: np.dtype) -> Array:
     """Round to nearest even and saturate. Unclipped, 465 becomes NaN in float8_e4m3fn."""
     form = CODES[dtype]
     value = jnp.clip(value, form.low, form.high)
@@ -41,9 +41,23 @@ def _power_of_two(biased: Array) -> Array:
     return bounded(lax.bitcast_convert_type(biased << np.int32(_MANTISSA), FLOAT32), 0.0, np.inf)
 
 
+def _in_normal_factors(scale: Array) -> tuple[Array, Array]:
+    """An E8M0 scale as a product of two float32s.
+
+    Byte 0 is a subnormal float32, which counts as zero, though 448 times it is a normal one.
+    """
+    byte = lax.bitcast_convert_type(scale, np.uint8).astype(np.int32)
+    first = jnp.where(byte == 0, np.float32(0.5), np.float32(1))
+    return jnp.where(byte == 255, np.nan, first), _power_of_two(jnp.maximum(byte, 1))
+
+
 def position(x: Array, scale: Array, offset: Array | None) -> Array:
     """`x / scale + offset`: where `x` lies among the codes."""
-    value = divide(_f32(x), _f32(scale))
+    x = _f32(x)
+    if scale.dtype == E8M0:
+        first, scale = _in_normal_factors(scale)
+        x = divide(x, first)
+    value = divide(x, _f32(scale))
     return value if offset is None else add(value, _f32(offset))
 
 
@@ -52,7 +66,7 @@ def quantize(x: Array, scale: Array, offset: Array | None, dtype: np.dtype) -> A
     value = position(x, scale, offset)
     if CODES[dtype].is_integer or jnp.finfo(dtype).bits < 8:
         value = jnp.where(value != value, 0.0, value)
-    return _code(value, dtype)
+    return code(value, dtype)
 
 
 def dequantize(
@@ -69,11 +83,8 @@ def dequantize(
     """
     centred = _f32(values) if offset is None else subtract(_f32(values), _f32(offset))
     if scale.dtype == E8M0 and divisor is None:
-        # Byte 0 is a subnormal float32, which counts as zero, though 448 times it is a normal one.
-        byte = lax.bitcast_convert_type(scale, np.uint8).astype(np.int32)
-        first = jnp.where(byte == 0, np.float32(0.5), np.float32(1))
-        centred = rounded(multiply(centred, jnp.where(byte == 255, np.nan, first)))
-        scale = _power_of_two(jnp.maximum(byte, 1))
+        first, scale = _in_normal_factors(scale)
+        centred = rounded(multiply(centred, first))
     step = whole_scale(scale, divisor)
     product = multiply(centred, step)
     limit = top = jnp.float32(min(float(jnp.finfo(own).max) for own in (dtype, FLOAT32)))
@@ -206,6 +217,6 @@ _RULES: dict[object, Callable[..., tuple[Array, ...]]] = {
 def _scaling(spread: Array, steps: Array | float | None) -> tuple[Array, Array, Array]:
     """Whether a slice can be coded, its multiplier, and its scale."""
     finite = spread < np.inf
-    usable = finite & (spread >= _SMALLEST_SPREAD)
+    usable = finite & (spread >= SMALLEST_SPREAD)
     scale = jnp.where(usable, divide(spread, jnp.float32(steps)), 0.0)
     return usable, divide(jnp.float32(steps), spread), jnp.where(finite, scale, np.nan)
