@@ -1,1 +1,1 @@
-"""Reading quantised models from Hugging Face folders."""
+"""Reading and writing quantised models in Hugging Face folders."""

@@ -12,20 +12,22 @@ from jax_ops._checkpoints.schemes import refuse
 from jax_ops._errors import ArgumentError
 
 # What compressed-tensors adds to the name of a weight.
-_PARTS = ("", "_packed", "_scale", "_shape", "_zero_point", "_global_scale")
+PARTS = ("", "_packed", "_scale", "_shape", "_zero_point", "_global_scale")
 
 
 def claim(source: Path) -> dict[str, Tensor | Weight]:
     """What each result is read from. Every error that needs no codes is raised here."""
     folder = folder_of(source)
     targets, tensors = config.read_targets(folder), find_tensors(source)
-    weights = _weights(tensors, bool(targets))
+    unknown = {name: tensor for name, tensor in tensors.items() if not tensor.is_plain}
+    weights = _weights(unknown, bool(targets))
     claimed = {tensor.name for parts in weights.values() for tensor in parts.values()}
     plain = {name: tensor for name, tensor in tensors.items() if name not in claimed}
     if weights and targets is None and (folder / "hf_quant_config.json").exists():
         refuse("the quantisation method of NVIDIA's ModelOpt (it has hf_quant_config.json)")
-    foreign.refuse_codes(plain, tensors, weights)
-    foreign.refuse_codes_of_unread_scales(source, plain, tensors)
+    suspects = {name: tensor for name, tensor in unknown.items() if name not in claimed}
+    foreign.refuse_codes(suspects, tensors, weights)
+    foreign.refuse_codes_of_unread_scales(source, suspects, tensors)
     if weights and targets is None:
         raise ArgumentError(
             f"{NAME}: {next(iter(weights))} is quantised, but {folder} has no config.json with a "
@@ -40,7 +42,7 @@ def _weights(tensors: Mapping[str, Tensor], has_targets: bool) -> dict[str, dict
     """The parts of each quantised weight. Stacked experts may have any name, not only `weight`."""
     stems: dict[str, dict[str, Tensor]] = defaultdict(dict)
     for name, tensor in tensors.items():
-        for part in filter(name.endswith, _PARTS):
+        for part in filter(name.endswith, PARTS):
             stems[name.removesuffix(part)][part] = tensor
 
     def is_quantised(name: str, parts: Mapping[str, Tensor]) -> bool:
@@ -61,7 +63,7 @@ def _fit(
             f"scales beside the uncompressed weight {name}, as a model has that was saved without "
             "save_compressed=True"
         )
-    names = [module_of(name)] if name.rpartition(".")[2] == "weight" else [name, module_of(name)]
+    names = config.names_of(name)
     fitting, misfits = [], []
     for target, storages in config.candidates(names, targets, modules).items():
         for storage in storages:

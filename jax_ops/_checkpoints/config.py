@@ -1,41 +1,55 @@
 """Which storages `config.json` allows for each module, or why the model cannot be read."""
 
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from jax_ops._checkpoints import schemes
-from jax_ops._checkpoints.files import NAME, read_json
+from jax_ops._checkpoints.files import CONFIG, NAME, module_of, read_json
 from jax_ops._checkpoints.schemes import Storage, refuse
 from jax_ops._errors import ArgumentError, JaxOpsError
 
 # The storages of each target: a module's name, "re:" and a pattern for it, or a class.
 Targets = Mapping[str, list[Storage]]
-_KEYS = ("quantization_config", "compression_config", "sparseml_quantization_config")
+KEYS = ("quantization_config", "compression_config", "sparseml_quantization_config")
 _METHODS = ("compressed-tensors", "compressed_tensors", "sparseml")
+CLASS = re.compile(r"_*[A-Z]\w*")
 _SECTIONS = {"config_groups", "kv_cache_scheme", "sparsity_config"}
+# What reading a quantization_config raises if it is not as compressed-tensors writes it.
+MALFORMED = (AttributeError, KeyError, TypeError, ValueError, re.error)
 
 
 def read_targets(folder: Path) -> Targets | None:
     """None if the folder has no quantization_config."""
-    path = folder / "config.json"
+    path = folder / CONFIG
     model = read_json(path) if path.exists() else {}
     try:
-        parts = (model, model.get("text_config") or {})
-        config = next(filter(None, (part.get(key) for part in parts for key in _KEYS)), None)
-        # Some versions of transformers nest it in itself.
-        return _targets(config | (config.get(_KEYS[0]) or {})) if config else None
+        config = section(model)
+        return targets_of(config) if config else None
     except JaxOpsError:
         raise
-    except (AttributeError, KeyError, TypeError, ValueError, re.error) as error:
+    except MALFORMED as error:
         raise ArgumentError(
             f"{NAME}: the quantization_config of {path} is not as compressed-tensors writes it: "
             f"{type(error).__name__}: {error}"
         ) from None
 
 
-def _targets(config: Mapping[str, Any]) -> Targets:
+def section(model: Mapping[str, Any]) -> dict[str, Any]:
+    """The quantization_config of a model, under any of its names. It is empty if there is none."""
+    parts = (model, model.get("text_config") or {})
+    config: Any = next(filter(None, (part.get(key) for part in parts for key in KEYS)), {})
+    # Some versions of transformers nest it in itself.
+    return config | (config.get(KEYS[0]) or {})
+
+
+def has_transforms(config: Mapping[str, Any]) -> bool:
+    transforms = config.get("transform_config")
+    return bool(transforms and transforms.get("config_groups", True))
+
+
+def targets_of(config: Mapping[str, Any]) -> Targets:
     method = config.get("quant_method")
     if method is None and _SECTIONS.isdisjoint(config):
         refuse(f"a quantisation method without a name, whose settings are {list(config)}")
@@ -44,7 +58,7 @@ def _targets(config: Mapping[str, Any]) -> Targets:
     # A dense format stores the zeros of a pruned weight like any other number.
     if (sparsity := config.get("sparsity_config")) and sparsity.get("format") != "dense":
         refuse(f"sparsity in the format {sparsity.get('format')!r}")
-    if (transforms := config.get("transform_config")) and transforms.get("config_groups", True):
+    if has_transforms(config):
         refuse("transforms, such as rotations, that the model must apply too (transform_config)")
     targets: dict[str, list[Storage]] = {}
     for name, group in (config.get("config_groups") or {}).items():
@@ -62,16 +76,22 @@ def _targets(config: Mapping[str, Any]) -> Targets:
     return targets
 
 
-def candidates(names: Collection[str], targets: Targets, modules: Collection[str]) -> Targets:
+def names_of(weight: str) -> list[str]:
+    """What a target may call a weight. Stacked experts are a tensor of their module."""
+    module = module_of(weight)
+    return [module] if weight.rpartition(".")[2] == "weight" else [weight, module]
+
+
+def candidates(names: Sequence[str], targets: Targets, modules: Collection[str]) -> Targets:
     """The targets of a module with these `names`: its name, else patterns, else classes.
 
     The files do not say which class a module has, so each is a candidate.
     """
     patterns = [target for target in targets if target.startswith("re:")]
-    found = [name for name in names if name in targets]
+    found = [name for name in names if name in targets][:1]
     found = found or [p for p in patterns if any(re.match(p[3:], name) for name in names)]
     found = found or [
-        *(t for t in targets if re.fullmatch(r"_*[A-Z]\w*", t) and t not in modules),
+        *(t for t in targets if CLASS.fullmatch(t) and t not in modules),
         # Older versions try patterns on the class too.
         *(p for p in patterns if re.match(p[3:], "Linear")),
         # A model that is saved within another gets a prefix.

@@ -12,10 +12,14 @@ import numpy as np
 
 from jax_ops._errors import ArgumentError, UnsupportedError
 
-NAME = "load_quantized"
-_INDEX, _SINGLE = "model.safetensors.index.json", "model.safetensors"
-_SHARD = re.compile(r"(.*-)(\d+)-of-(\d{1,5})\.safetensors")
-_DTYPES = {
+NAME, SAVE = "load_quantized", "save_quantized"
+CONFIG, INDEX, SINGLE = "config.json", "model.safetensors.index.json", "model.safetensors"
+# A header that we write lists under this key the dtype of each tensor that is no part of a weight.
+PLAIN = "jax_ops.plain"
+# The hidden folder in which a save prepares its files.
+STAGE = ".save_quantized"
+SHARD = re.compile(r"(.*-)(\d+)-of-(\d{1,5})\.safetensors")
+DTYPES = {
     **{f"{kind[0].upper()}{n}": f"{kind}{n}" for kind in ("int", "uint") for n in (8, 16, 32, 64)},
     **{"F16": "float16", "BF16": "bfloat16", "F32": "float32", "F64": "float64", "BOOL": "bool"},
     **{"F8_E4M3": "float8_e4m3fn", "F8_E5M2": "float8_e5m2", "F8_E8M0": "float8_e8m0fnu"},
@@ -26,13 +30,17 @@ _ALIGNMENT = 64
 
 
 class Tensor(NamedTuple):
-    """Where a tensor lies. It ends this many bytes `before_end` of its file."""
+    """Where a tensor lies. It ends this many bytes `before_end` of its file.
+
+    If it `is_plain`, its file says that it stands for itself, whatever it looks like.
+    """
 
     name: str
     path: Path
     dtype: np.dtype
     shape: tuple[int, ...]
     before_end: int
+    is_plain: bool
 
     @property
     def nbytes(self) -> int:
@@ -86,13 +94,13 @@ def _refuse_gguf(paths: Iterable[Path]) -> None:
 def find_tensors(source: Path) -> dict[str, Tensor]:
     """Every tensor of a folder or a file, once all their files are known to be there and whole."""
     folder = folder_of(source)
-    listed = _listed(folder) if source == folder else _listed_with(source)
+    listed = listed_files(folder) if source == folder else _listed_with(source)
     if listed:
         paths = sorted(set(listed.values()))
     elif source != folder:
         paths = [source]
     else:
-        paths = [folder / _SINGLE] if (folder / _SINGLE).exists() else _unlisted(folder)
+        paths = [folder / SINGLE] if (folder / SINGLE).exists() else _unlisted(folder)
     if missing := [str(path.relative_to(folder)) for path in paths if not path.is_file()]:
         raise ArgumentError(f"{NAME}: {folder} lacks the shard {', '.join(missing)}.")
     tensors: dict[str, Tensor] = {}
@@ -104,19 +112,19 @@ def find_tensors(source: Path) -> dict[str, Tensor]:
             raise ArgumentError(f"{NAME}: {tensor.name} is in both {other.path} and {tensor.path}.")
     if absent := sorted(listed.keys() - tensors.keys()):
         raise ArgumentError(
-            f"{NAME}: {_INDEX} puts {absent[0]} in {listed[absent[0]]}, which does not hold it."
+            f"{NAME}: {INDEX} puts {absent[0]} in {listed[absent[0]]}, which does not hold it."
         )
     return tensors
 
 
-def _listed(folder: Path) -> dict[str, Path]:
+def listed_files(folder: Path) -> dict[str, Path]:
     """The file of each tensor, if the folder has an index."""
-    if not (folder / _INDEX).exists():
+    if not (folder / INDEX).exists():
         return {}
-    listed = read_json(folder / _INDEX).get("weight_map")
+    listed = read_json(folder / INDEX).get("weight_map")
     if not listed or not isinstance(listed, dict) or not all(map(_is_within, listed.values())):
         raise ArgumentError(
-            f"{NAME}: the weight_map of {folder / _INDEX} must name a file of that folder for each "
+            f"{NAME}: the weight_map of {folder / INDEX} must name a file of that folder for each "
             "tensor."
         )
     # A Windows path takes either slash.
@@ -133,7 +141,7 @@ def _is_within(file: Any) -> bool:
 
 def _listed_with(shard: Path) -> dict[str, Path]:
     """A shard's part of the index, and the rest of its modules: scales may lie in the next one."""
-    listed = _listed(shard.parent)
+    listed = listed_files(shard.parent)
     modules = {name: module_of(name) for name in listed if not name.endswith("bias")}
     own = {module for name, module in modules.items() if module and listed[name] == shard}
     return {name: x for name, x in listed.items() if x == shard or modules.get(name) in own}
@@ -142,12 +150,12 @@ def _listed_with(shard: Path) -> dict[str, Path]:
 def _unlisted(folder: Path) -> list[Path]:
     """Without an index, a name such as model-00001-of-00003 still says which shards there are."""
     # macOS leaves a hidden file of the same suffix beside each that it copies.
-    paths = set(folder.glob("[!.]*.safetensors"))
+    paths = {x for x in folder.glob("[!.]*.safetensors") if x.exists() or not is_staged(x)}
     if not paths:
         _refuse_gguf(sorted(folder.iterdir()))
         raise ArgumentError(f"{NAME}: {folder} holds no .safetensors file.")
     for path in list(paths):
-        if match := _SHARD.fullmatch(path.name):
+        if match := SHARD.fullmatch(path.name):
             stem, number, total = match.groups()
             numbers = range(1, int(total) + 1)
             paths.update(
@@ -156,9 +164,14 @@ def _unlisted(folder: Path) -> list[Path]:
     return sorted(paths)
 
 
+def is_staged(path: Path) -> bool:
+    """Whether this is a link that a save has made. If it leads nowhere, it stands for no file."""
+    return path.is_symlink() and path.readlink().parts[:1] == (STAGE,)
+
+
 def is_lone_shard(source: Path) -> bool:
     """Whether this is one of several shards, with no index to find the rest of its modules by."""
-    match = _SHARD.fullmatch(source.name)
+    match = SHARD.fullmatch(source.name)
     return bool(match and int(match[3]) > 1 and source.is_file() and not _listed_with(source))
 
 
@@ -166,14 +179,14 @@ def unread(folder: Path, tensors: Iterable[Tensor]) -> list[str]:
     """The files and headers of a folder that hold something besides these `tensors`."""
     import safetensors
 
-    paths, config = {tensor.path for tensor in tensors}, folder / "config.json"
-    known = {folder / _INDEX, *paths, *(parent for path in paths for parent in path.parents)}
+    paths, config = {tensor.path for tensor in tensors}, folder / CONFIG
+    known = {folder / INDEX, *paths, *(parent for path in paths for parent in path.parents)}
     if config.is_file() and not re.search(b"(?i)quant|scale", config.read_bytes()):
         known.add(config)
     found = [path.name for path in sorted(folder.glob("[!.]*")) if path not in known]
     for path in sorted(paths):
         with safetensors.safe_open(path, "numpy") as file:
-            if (file.metadata() or {}).keys() - {"format"}:
+            if (file.metadata() or {}).keys() - {"format", PLAIN}:
                 found.append(f"the metadata of {path.name}")
     return found
 
@@ -186,12 +199,15 @@ def _tensors_in(path: Path) -> list[Tensor]:
         with safetensors.safe_open(path, "numpy") as file:
             views = ((name, file.get_slice(name)) for name in file.offset_keys())
             entries = [(name, view.get_dtype(), view.get_shape()) for name, view in views]
-    except safetensors.SafetensorError as error:
+            plain = dict(json.loads((file.metadata() or {}).get(PLAIN, "{}")))
+    except (safetensors.SafetensorError, TypeError, ValueError) as error:
         raise ArgumentError(f"{NAME}: {path} is cut off or damaged: {error}") from None
     tensors, before_end = [], 0
     for name, dtype, shape in reversed(entries):
-        if dtype not in _DTYPES:
+        if dtype not in DTYPES:
             raise UnsupportedError(f"{NAME}: {name} in {path} has the unknown dtype {dtype}.")
-        tensors.append(Tensor(name, path, jnp.dtype(_DTYPES[dtype]), tuple(shape), before_end))
+        # A tool that quantises a tensor may well copy the header's metadata.
+        own, is_plain = jnp.dtype(DTYPES[dtype]), plain.get(name) == DTYPES[dtype]
+        tensors.append(Tensor(name, path, own, tuple(shape), before_end, is_plain))
         before_end += tensors[-1].nbytes
     return tensors[::-1]

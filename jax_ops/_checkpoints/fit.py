@@ -66,20 +66,23 @@ def _trimmed(shape: Shape) -> Shape:
     return _trimmed(shape[:-1]) if shape[-1:] == (1,) else shape
 
 
+def projections(name: str, shape: Shape) -> int:
+    """Stacked experts may join two projections by their rows, each quantised by itself."""
+    return 2 if len(shape) == 3 and "gate_up_proj" in name and shape[1] % 2 == 0 else 1
+
+
 def fit(name: str, storage: Storage, tensors: Mapping[str, Tensor]) -> Weight:
     """The weight that these tensors are, or raise `Misfit`."""
     form, parts = storage.form, _Parts(name, storage, tensors)
     *stack, rows, columns = shape = _shape(parts)
-    # Stacked experts may join two projections by their rows, each quantised by itself.
-    pieces = 2 if stack and "gate_up_proj" in name and rows % 2 == 0 else 1
+    pieces = projections(name, shape)
     wholes = (*stack, 1, 1), (*stack, pieces, 1), (1,)
     dtypes = {FLOAT32: FLOATS[:3], E8M0: (BYTE, E8M0)}.get(form.scale, (form.scale,))
     if storage.block == (None, None):
         counts = (*parts.take("_scale", dtypes, *wholes).shape, 1, 1, 1)
         block = tuple(max(n // max(own, 1), 1) for n, own in zip(shape, counts, strict=False))
     else:
-        sides = zip(storage.block, (rows, columns), strict=True)
-        block = (1,) * len(stack) + tuple(max(min(size or n, n), 1) for size, n in sides)
+        block = (1,) * len(stack) + storage.block_in(rows, columns)
     weight = Weight(storage, shape, block, parts.taken)
     parts.take("_scale", dtypes, weight.scales)
     if form.has_two_levels:

@@ -7,15 +7,13 @@ import jax
 import numpy as np
 from jax import Array
 
-from jax_ops._checkpoints import weights
+from jax_ops._checkpoints import extra, weights
 from jax_ops._checkpoints.claims import claim
 from jax_ops._checkpoints.files import NAME, Tensor
 from jax_ops._checkpoints.fit import Weight
-from jax_ops._errors import ArgumentError, UnsupportedError
+from jax_ops._errors import ArgumentError
 from jax_ops._ops import arguments
 from jax_ops._ops.quantized_array import QuantizedArray
-
-_SECONDS_WITHOUT_PROGRESS = 2
 
 
 def load_quantized(folder: str | os.PathLike[str]) -> dict[str, Array | QuantizedArray]:
@@ -36,19 +34,12 @@ def load_quantized(folder: str | os.PathLike[str]) -> dict[str, Array | Quantize
     ...     load_quantized(folder)["gain"].tolist()
     [1.0, 1.0]
     """
-    try:
-        import safetensors  # noqa: F401
-        from tqdm.auto import tqdm
-    except ImportError as error:
-        raise UnsupportedError(
-            f"{NAME}: {error}. Run `pip install 'jax_ops[checkpoints]'`."
-        ) from None
+    extra.require(NAME)
     if not isinstance(folder, str | os.PathLike):
         raise ArgumentError(f"{NAME}: folder must be a path, but got {folder!r}.")
     entries = claim(Path(folder).expanduser())
     loaded = {}
-    options = {"unit": "B", "unit_scale": True, "delay": _SECONDS_WITHOUT_PROGRESS}
-    with tqdm(desc=NAME, total=sum(map(_size, entries.values())), **options) as progress:
+    with extra.progress(NAME, sum(map(_size, entries.values()))) as progress:
         # The largest go first, as 4-bit codes are held twice for a moment.
         for name, entry in sorted(entries.items(), key=lambda item: -_size(item[1])):
             loaded[name] = weights.load(entry) if isinstance(entry, Weight) else _array(entry)

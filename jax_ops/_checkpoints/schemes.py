@@ -10,7 +10,7 @@ from jax_ops._kernels.formats import FORMATS, Format
 
 # For each type and width of code, and each of compressed-tensors' formats that holds it, our own.
 _INTEGERS = ("pack-quantized", "int-quantized", "naive-quantized")
-_FORMATS = {
+LAYOUTS = {
     ("int", 8): dict.fromkeys(_INTEGERS, "int8"),
     ("int", 4): dict.fromkeys(_INTEGERS, "int4"),
     ("float", 8): {
@@ -19,7 +19,7 @@ _FORMATS = {
     },
     ("float", 4): {"nvfp4-pack-quantized": "nvfp4", "mxfp4-pack-quantized": "mxfp4"},
 }
-_KNOWN = {None, "dense", "fakequant", "mixed-precision"}.union(*_FORMATS.values())
+_KNOWN = {None, "dense", "fakequant", "mixed-precision"}.union(*LAYOUTS.values())
 _DEFAULTS: dict[str, Any] = {"type": "int", "num_bits": 8, "symmetric": True}
 # A group may be only a preset's name. Those of integers mean rows or groups, by the version.
 _PRESETS: dict[str, list[dict[str, Any]]] = {
@@ -44,6 +44,11 @@ class Storage(NamedTuple):
     is_packed: bool
     block: Block
     has_offset: bool
+
+    def block_in(self, rows: int, columns: int) -> tuple[int, ...]:
+        """The block of a matrix, which is no larger than that."""
+        sides = zip(self.block, (rows, columns), strict=True)
+        return tuple(max(min(size or n, n), 1) for size, n in sides)
 
 
 def refuse(what: str) -> NoReturn:
@@ -73,9 +78,9 @@ def of_weights(stated: Mapping[str, Any], layout: str | None) -> list[Storage]:
     if _flag(weights.get("dynamic", False)):
         refuse("weights that are quantised as the model runs (dynamic=true)")
     kind, bits = weights["type"], _integer(weights["num_bits"])
-    if (kind, bits) not in _FORMATS or layout not in _KNOWN:
+    if (kind, bits) not in LAYOUTS or layout not in _KNOWN:
         refuse(f"{bits}-bit {kind} weights in the format {layout!r}")
-    forms = _FORMATS[kind, bits]
+    forms = LAYOUTS[kind, bits]
     block, has_offset = _block(weights), not _flag(weights["symmetric"])
     return [
         Storage(FORMATS[form], "pack-" in name, block, has_offset)

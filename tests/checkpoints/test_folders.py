@@ -10,7 +10,7 @@ from safetensors.numpy import save_file
 
 import jax_ops as ops
 from benchmarks.reference.arrays import assert_same, bfloat16
-from jax_ops._checkpoints import load
+from jax_ops._checkpoints import extra
 from tests.support.processes import python
 
 f32 = np.float32
@@ -116,7 +116,7 @@ def test_the_hidden_files_of_macos_are_no_shards(folder):
 
 
 def test_a_long_load_shows_progress(folder, monkeypatch, capsys):
-    monkeypatch.setattr(load, "_SECONDS_WITHOUT_PROGRESS", 0)
+    monkeypatch.setattr(extra, "_SECONDS_WITHOUT_PROGRESS", 0)
     ops.load_quantized(folder)
     assert "load_quantized: 100%" in capsys.readouterr().err
 

@@ -1,0 +1,25 @@
+"""The libraries of the extra `checkpoints`, which are imported only when they are needed."""
+
+from typing import Any
+
+from jax_ops._errors import UnsupportedError
+
+_SECONDS_WITHOUT_PROGRESS = 2
+
+
+def require(operator: str) -> None:
+    try:
+        import safetensors  # noqa: F401
+        import tqdm.auto  # noqa: F401
+    except ImportError as error:
+        raise UnsupportedError(
+            f"{operator}: {error}. Run `pip install 'jax_ops[checkpoints]'`."
+        ) from None
+
+
+def progress(operator: str, nbytes: int) -> Any:
+    """A bar that shows only if the work takes long."""
+    from tqdm.auto import tqdm
+
+    delay = _SECONDS_WITHOUT_PROGRESS
+    return tqdm(desc=operator, total=nbytes, unit="B", unit_scale=True, delay=delay)
