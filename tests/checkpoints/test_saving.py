@@ -230,8 +230,10 @@ def test_arrays_without_values(tmp_path):
 
 @pytest.mark.thorough
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
-def test_peak_memory_is_that_of_a_shard_and_not_of_the_model(tmp_path):
+def test_peak_memory_is_that_of_a_shard_and_not_of_the_model(tmp_path, monkeypatch):
     """JAX would keep a copy on the host of each 4-bit array, and of each sharded one."""
+    # Otherwise the free gaps in glibc's heap count too, and with these sizes they are a shard.
+    monkeypatch.setenv("MALLOC_MMAP_THRESHOLD_", str(2**17))
     script = f"""
 import re, jax, numpy as np, jax_ops, safetensors.numpy, tqdm.auto
 from jax_ops._checkpoints import save
