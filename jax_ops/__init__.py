@@ -1,6 +1,7 @@
 """Fused row-wise kernels, reductions and quantisation for JAX."""
 
 from jax_ops._checkpoints.load import load_quantized
+from jax_ops._checkpoints.save import save_quantized
 from jax_ops._chips.product import Product
 from jax_ops._chips.report import PortabilityReport
 from jax_ops._chips.target import target
@@ -38,6 +39,8 @@ from jax_ops._ops.reduce import (
     reduce_max,
     reduce_min,
 )
+from jax_ops._ops.weights.quantize import quantize_weights
+from jax_ops._ops.weights.run import with_quantized_weights
 
 __version__ = "0.2.0"
 __all__ = [
@@ -70,6 +73,7 @@ __all__ = [
     "plan",
     "portability",
     "quantize",
+    "quantize_weights",
     "quantized_matmul",
     "realdiv",
     "reduce_absmax",
@@ -77,8 +81,10 @@ __all__ = [
     "reduce_argmin",
     "reduce_max",
     "reduce_min",
+    "save_quantized",
     "sin",
     "sub",
     "tanh",
     "target",
+    "with_quantized_weights",
 ]

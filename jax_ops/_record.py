@@ -20,13 +20,15 @@ _record = jax.make_user_context(None)
 class Record:
     """The distinct operator calls and the fused functions of one function, in order.
 
-    A fused function has a `title` and a `log`. `for_report`, it is left as written.
+    A fused function has a `title` and a `log`. `for_report`, it is left as written. `dequantized`
+    has the name of each weight that was turned into floats, and why.
     """
 
     title: str = ""
     entries: "dict[Call | Record, None]" = field(default_factory=dict)
     log: Log = field(default_factory=Log)
     for_report: bool = False
+    dequantized: dict[tuple[str, str], None] = field(default_factory=dict)
 
     def calls(self) -> Iterator[Call]:
         """The calls, with those inside fused functions."""
@@ -48,8 +50,13 @@ def chain(title: str) -> Iterator[Record]:
     record, outer = Record(title), _record.value
     if outer is not None:
         outer.entries[record], record.for_report = None, outer.for_report
+        record.dequantized = outer.dequantized
     with _record(outer and record):
         yield record
+
+
+def current() -> Record | None:
+    return _record.value
 
 
 @contextlib.contextmanager

@@ -55,21 +55,24 @@ def _config(settings):
     return Config(heads, kv_heads, tuple(frequencies.tolist()), settings["rms_norm_eps"])
 
 
-def joined(matrices):
+def _is_coded(w):
+    return isinstance(w, ops.QuantizedArray)
+
+
+def _joined(matrices):
     """Float matrices as one."""
-    is_coded = any(isinstance(w, ops.QuantizedArray) for w in matrices)
-    return matrices if is_coded else [jnp.concatenate(matrices)]
+    return matrices if any(map(_is_coded, matrices)) else [jnp.concatenate(matrices)]
 
 
 def _weights(stored, settings):
     def take(name):
         x = stored.pop(name)
-        return x if isinstance(x, ops.QuantizedArray) else x.astype(jnp.float32)
+        return x if _is_coded(x) else x.astype(jnp.float32)
 
     def block(prefix):
         own = {key: take(f"{prefix}.{name}.weight") for key, name in _NORMS.items()}
         for key, names in _MATRICES.items():
-            own[key] = joined([take(f"{prefix}.{name}.weight") for name in names])
+            own[key] = _joined([take(f"{prefix}.{name}.weight") for name in names])
         if f"{prefix}.self_attn.q_proj.bias" in stored:
             own["qkv_bias"] = jnp.concatenate(
                 [take(f"{prefix}.{n}.bias") for n in _MATRICES["qkv"]]
@@ -91,8 +94,12 @@ def _weights(stored, settings):
 
 
 def load(folder):
+    """The configuration, the weights in floats, and if any is quantised, those that are stored."""
     settings = json.loads((folder / "config.json").read_text(encoding="utf-8"))
     try:
-        return _config(settings), _weights(ops.load_quantized(folder), settings)
+        config, stored = _config(settings), ops.load_quantized(folder)
+        floats = {name: w.dequantize() if _is_coded(w) else w for name, w in stored.items()}
+        as_stored = _weights(stored, settings) if any(map(_is_coded, stored.values())) else None
+        return config, _weights(floats, settings), as_stored
     except KeyError as error:
         raise ValueError(f"its files lack {error}") from error

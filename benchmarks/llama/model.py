@@ -1,10 +1,9 @@
-"""A Llama-style decoder with a KV cache, on weights that are floats or `QuantizedArray`s of [N, K].
+"""A Llama-style decoder in floats, with a KV cache. Matrices are [N, K], as checkpoints hold them.
 
 One sequence at a time; use `jax.vmap` for a batch.
 """
 
 import functools
-from collections.abc import Callable
 from dataclasses import dataclass
 
 import jax
@@ -20,50 +19,24 @@ class Config:
     kv_heads: int
     frequencies: tuple[float, ...]  # of RoPE, one for each pair of a head's channels
     epsilon: float
-    matmul: Callable = lambda x, w: x @ w.T
 
     @property
     def head_size(self):
         return 2 * len(self.frequencies)
 
 
-def quantized(activations):
-    """A `Config.matmul`. A checkpoint may leave some of its matrices in floats."""
-
-    def matmul(x, w):
-        if isinstance(w, ops.QuantizedArray):
-            return ops.quantized_matmul(x, w, activations=activations, transposed=True)
-        return x @ w.T
-
-    return matmul
-
-
-def linear(config, x, matrices):
+def linear(x, matrices):
     """Matmuls with one input are faster as one matrix, but a quantised file keeps them apart."""
-    return jnp.concatenate([config.matmul(x, w) for w in matrices], -1)
+    return jnp.concatenate([x @ w.T for w in matrices], -1)
 
 
-@functools.partial(ops.fuse, static_argnums=3)
-def add_and_norm(x, update, weight, epsilon):
-    x += update
-    return x, x * jax.lax.rsqrt(jnp.mean(x * x, -1, keepdims=True) + epsilon) * weight
+def norm(config, x, weight):
+    return x * jax.lax.rsqrt(jnp.mean(x * x, -1, keepdims=True) + config.epsilon) * weight
 
 
-@ops.fuse
 def rope(x, cos, sin):
     first, second = jnp.split(x, 2, -1)
     return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], -1)
-
-
-@ops.fuse
-def masked_softmax(scores, visible):
-    return jax.nn.softmax(jnp.where(visible, scores, -jnp.inf))
-
-
-@ops.fuse
-def swiglu(x):
-    gate, up = jnp.split(x, 2, -1)
-    return jax.nn.silu(gate) * up
 
 
 def attention(config, qkv, cache, start, angles):
@@ -74,21 +47,18 @@ def attention(config, qkv, cache, start, angles):
     values = jax.lax.dynamic_update_slice_in_dim(cache[1], v, start, 1)
     q = q.reshape(config.kv_heads, -1, *q.shape[1:]) * config.head_size**-0.5
     visible = jnp.arange(keys.shape[2]) <= start + jnp.arange(q.shape[2])[:, None]
-    weights = masked_softmax(jnp.einsum("hgtd,hds->hgts", q, keys), visible)
+    weights = jax.nn.softmax(jnp.where(visible, jnp.einsum("hgtd,hds->hgts", q, keys), -jnp.inf))
     mixed = jnp.moveaxis(jnp.einsum("hgts,hsd->hgtd", weights, values), 2, 0)
     return mixed.reshape(len(mixed), -1), (keys, values)
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def block(config, weights, x, update, cache, start, angles):
-    """The stream, and an update that the next norm adds to it."""
-    x, normed = add_and_norm(x, update, weights["attention_norm"], config.epsilon)
-    qkv = linear(config, normed, weights["qkv"]) + weights.get("qkv_bias", 0)
-    mixed, cache = attention(config, qkv, cache, start, angles)
-    update = linear(config, mixed, weights["out"])
-    x, normed = add_and_norm(x, update, weights["mlp_norm"], config.epsilon)
-    hidden = swiglu(linear(config, normed, weights["gate_up"]))
-    return x, linear(config, hidden, weights["down"]), cache
+@functools.partial(ops.fuse, static_argnums=0)
+def block(config, weights, x, cache, start, angles):
+    qkv = linear(norm(config, x, weights["attention_norm"]), weights["qkv"])
+    mixed, cache = attention(config, qkv + weights.get("qkv_bias", 0), cache, start, angles)
+    x += linear(mixed, weights["out"])
+    gate, up = jnp.split(linear(norm(config, x, weights["mlp_norm"]), weights["gate_up"]), 2, -1)
+    return x + linear(jax.nn.silu(gate) * up, weights["down"]), cache
 
 
 def empty_cache(config, weights, length):
@@ -97,34 +67,12 @@ def empty_cache(config, weights, length):
     return [(jnp.array(values.mT), jnp.array(values)) for _ in weights["blocks"]]
 
 
-def hidden_states(config, weights, tokens, cache, start):
-    """For `tokens` that follow `start` others, whose keys and values are in the cache."""
-    x = weights["embedding"][tokens]
-    x = x.dequantize() if isinstance(x, ops.QuantizedArray) else x
+def logits(config, weights, tokens, cache, start, last=None):
+    """For the `last` so many `tokens`, which follow `start` others, and the updated cache."""
+    x, updated = weights["embedding"][tokens], []
     turns = (start + jnp.arange(len(tokens)))[:, None] * np.float32(config.frequencies)
-    angles, update, updated = (jnp.cos(turns), jnp.sin(turns)), jnp.zeros_like(x), []
     for own, old in zip(weights["blocks"], cache, strict=True):
-        x, update, new = block(config, own, x, update, old, start, angles)
+        x, new = block(config, own, x, old, start, (jnp.cos(turns), jnp.sin(turns)))
         updated.append(new)
-    return add_and_norm(x, update, weights["norm"], config.epsilon)[1], updated
-
-
-@functools.partial(jax.jit, static_argnums=0)
-def logits(config, weights, x):
-    return config.matmul(x, weights.get("head", weights["embedding"]))
-
-
-def next_token(config, weights, tokens, cache, start):
-    """The likeliest token after `tokens`, as an array of one, and the cache with them in it."""
-    x, cache = hidden_states(config, weights, tokens, cache, start)
-    return ops.reduce_argmax(logits(config, weights, x[-1:]), -1), cache
-
-
-def decode(config, count, weights, token, cache, start):
-    """The `count` tokens that follow one, with the last of them and the cache to go on from."""
-
-    def step(state, position):
-        state = next_token(config, weights, *state, position)
-        return state, state[0][0]
-
-    return jax.lax.scan(step, (token, cache), start + jnp.arange(count))
+    x = norm(config, x[-(last or 0) :], weights["norm"])
+    return x @ weights.get("head", weights["embedding"]).T, updated

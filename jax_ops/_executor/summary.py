@@ -30,6 +30,7 @@ def describe_plan(
         "arguments": _columns(zip(trace.input_names, map(_typed, inputs), strict=True)),
         "results": _columns((f"out{jax.tree_util.keystr(p)}", _typed(x)) for p, x in outputs),
         "operators": _columns(_operators(trace, routes)),
+        "dequantised": _columns(trace.record.dequantized),
         "workspace": [_bytes(workspace_size)],
         "bytes moved": [f"at least {_bytes(read)} read and {_bytes(written)} written"],
         "autotune": _columns((trial.change, trial.outcome) for trial in trials),

@@ -1,14 +1,17 @@
 """Everything that differs between JAX versions, and the only imports from `jax._src`."""
 
+import contextlib
 import functools
 import math
-from collections.abc import Callable, Iterable
+import sys
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from typing import Any
 
 import jax
 from jax._src import checkify, config, source_info_util
 from jax._src import effects as effect_types
+from jax._src.ad_util import zeros_like_aval as zeros_like_aval
 from jax._src.core import InternalMutableArrayEffect, NamedAxisEffect, trace_ctx, trace_state_clean
 from jax._src.dispatch import prim_requires_devices_during_lowering
 from jax._src.interpreters import mlir
@@ -54,11 +57,18 @@ def checkify_as(primitive: Primitive, body: Callable[..., Any]) -> None:
     checkify.error_checks[primitive] = rule
 
 
+@contextlib.contextmanager
+def in_place_of(equation: Any, stack: Any) -> Iterator[None]:
+    """What is bound inside gets the names and the context of an equation, and this stack."""
+    names = source_info_util.current_name_stack() + equation.source_info.name_stack
+    with source_info_util.user_context(stack, name_stack=names), equation.ctx.manager:
+        yield
+
+
 def bind_again(equation: Any, operands: Any, stack: Any) -> list[Any]:
     """One equation of a jaxpr on other operands, as `eval_jaxpr` would run it."""
     primitive = equation.primitive
-    names = source_info_util.current_name_stack() + equation.source_info.name_stack
-    with source_info_util.user_context(stack, name_stack=names), equation.ctx.manager:
+    with in_place_of(equation, stack):
         results = primitive.bind(*operands, **primitive.get_bind_params(equation.params))
     return list(results) if primitive.multiple_results else [results]
 
@@ -178,6 +188,22 @@ def register_on_cpu(handlers: dict[str, Any], types: dict[str, Any]) -> None:
         _jax.register_custom_type(name, description)
     for name, handler in handlers.items():
         _jax.register_custom_call_target(name, handler, "cpu", 1)
+
+
+def is_asked_by_matmul() -> bool:
+    """Whether the `__jax_array__` that calls this was called by the `@` of a JAX array.
+
+    That operator converts its other operand first, and only then may leave the product to it.
+    """
+    return sys._getframe(2).f_code.co_name == "_operator_matmul"
+
+
+def without_dead_code(jaxpr: Any) -> Any:
+    """A closed jaxpr with the same arguments and results, and only the equations that they need."""
+    inner, constants = without_constants(jaxpr)
+    live, _ = pe.dce_jaxpr(inner, [True] * len(inner.outvars), instantiate=True)
+    run = functools.partial(jax.core.eval_jaxpr, live, (), *constants)
+    return jax.make_jaxpr(run)(*jaxpr.in_avals)
 
 
 def is_sharding_error(error: Exception) -> bool:

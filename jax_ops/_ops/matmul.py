@@ -14,17 +14,15 @@ from jax.typing import ArrayLike, DTypeLike
 from jax_ops._errors import ArgumentError, DTypeError, ShapeError
 from jax_ops._kernels.dispatch import primitive
 from jax_ops._kernels.dispatch.job import Backend
-from jax_ops._kernels.dispatch.sharding import sharded_by_xla
 from jax_ops._kernels.formats import CODES, FLOAT32, FORMATS
 from jax_ops._kernels.jobs.matmul import Matmul
-from jax_ops._kernels.xla import matmul as xla
 from jax_ops._kernels.xla.coded import Coded
 from jax_ops._kernels.xla.rounding import convert
 from jax_ops._ops import arguments, dynamic, scalars
 from jax_ops._ops.arguments import FLOATS
 from jax_ops._ops.quantized_array import QuantizedArray, blocks, checked, parts
 from jax_ops._ops.scheme import Scheme, as_scheme
-from jax_ops._record import admit, unobserved
+from jax_ops._record import admit
 
 _NAME = "quantized_matmul"
 _ACTIVATIONS = ("per_row", "per_group", "float")
@@ -45,7 +43,7 @@ def quantized_matmul(
 
     Args:
         x: Floats or a `QuantizedArray`, of shape [..., K].
-        w: [K, N], quantised along K.
+        w: [K, N], quantised along K. With `activations="float"`, along any axis.
         bias: Floats that broadcast against the result, added in float32.
         dtype: Of the result. The default is that of `x`, or float32 for a quantised `x`.
         activations: What becomes of a float `x`. "per_row" quantises each row, and "per_group"
@@ -73,7 +71,9 @@ def quantized_matmul(
         default = rows.dtype
     transposed = arguments.as_flag(_NAME, "transposed", transposed)
     _check_shapes(rows, w, transposed)
-    scheme = _as_scheme(activations, rows, w, transposed)
+    activations = as_activations(_NAME, activations)
+    _check_codes(rows, w, activations, transposed)
+    scheme = scheme_of_rows(rows, w, activations, transposed)
     if bias is not None:
         bias = _as_bias(bias, (*rows.shape[:-1], w.shape[not transposed]))
     result = arguments.as_dtype(_NAME, default if dtype is None else dtype, FLOATS)
@@ -96,34 +96,48 @@ def _check_shapes(x: Any, w: QuantizedArray, transposed: bool) -> None:
             f"{_NAME}: x has shape {x.shape} and w has shape {w.shape}, but they must be [..., K] "
             f"and {'[N, K]' if k else '[K, N]'} with K at least 1. {hint}"
         )
-    for name, operand, axis in (("x", x, -1), ("w", w, k)):
-        if isinstance(operand, QuantizedArray) and operand.scale.shape[axis] == w.shape[k] > 1:
+
+
+def as_activations(operator: str, activations: Any) -> str:
+    if not isinstance(activations, str) or activations.lower() not in _ACTIVATIONS:
+        raise ArgumentError(
+            f"{operator}: activations must be one of {', '.join(map(repr, _ACTIVATIONS))}, but got "
+            f"{activations!r}."
+        )
+    return activations.lower()
+
+
+def scales_each_term(operand: QuantizedArray, axis: int) -> bool:
+    """Whether its codes cannot be added up along this axis."""
+    return operand.scale.shape[axis] == operand.shape[axis] > 1
+
+
+def _check_codes(x: Any, w: QuantizedArray, activations: str, transposed: bool) -> None:
+    if isinstance(x, QuantizedArray) and activations != "per_row":
+        raise ArgumentError(
+            f"{_NAME}: activations={activations!r} says what becomes of a float x, but x is "
+            "already quantised. Leave the option out, or pass the floats."
+        )
+    for name, operand, axis in (("x", x, -1), ("w", w, int(transposed))):
+        is_added = isinstance(operand, QuantizedArray) and activations != "float"
+        if is_added and scales_each_term(operand, axis):
             raise ShapeError(
                 f"{_NAME}: {name} of shape {operand.shape} has scales of shape "
                 f"{operand.scale.shape}, one for each term of the sum, so its codes cannot be "
                 f"added up. Quantise it along the contracted axis: dynamic_quantize({name}, "
-                f"axis={axis}), with a group_size above 1 if any."
+                f"axis={axis}), with a group_size above 1 if any. Or pass a float x and "
+                "activations='float'."
             )
 
 
-def _as_scheme(activations: Any, x: Any, w: QuantizedArray, transposed: bool) -> Scheme | None:
+def scheme_of_rows(x: Any, w: QuantizedArray, activations: str, transposed: bool) -> Scheme | None:
     """How `x` is to be quantised, if at all."""
-    name = activations.lower() if isinstance(activations, str) else None
-    if name not in _ACTIVATIONS:
-        raise ArgumentError(
-            f"{_NAME}: activations must be one of {', '.join(map(repr, _ACTIVATIONS))}, but got "
-            f"{activations!r}."
-        )
-    if isinstance(x, QuantizedArray) and name != "per_row":
-        raise ArgumentError(
-            f"{_NAME}: activations={name!r} says what becomes of a float x, but x is already "
-            "quantised. Leave the option out, or pass the floats."
-        )
-    if isinstance(x, QuantizedArray) or name == "float":
+    if isinstance(x, QuantizedArray) or activations == "float":
         return None
-    group = blocks(w)[transposed] if w.scale.shape[transposed] > 1 else _GROUP
+    k = -1 if transposed else -2
+    group = blocks(w)[k] if w.scale.shape[k] > 1 else _GROUP
     form = FORMATS[CODES[w.dtype].activations]
-    return as_scheme(_NAME, x, -1, form, None, group if name == "per_group" else None)
+    return as_scheme(_NAME, x, -1, form, None, group if activations == "per_group" else None)
 
 
 def _as_bias(bias: Any, shape: tuple[int, ...]) -> Any:
@@ -145,6 +159,29 @@ def _coded(x: Any) -> Coded:
     return Coded(convert(x, FLOAT32), None, None, None, (*[1] * (x.ndim - 1), x.shape[-1]))
 
 
+def _job(x: Any, w: QuantizedArray, picks: Any, transposed: bool) -> tuple[Matmul, list[Array]]:
+    weights = _coded(w)
+    for _ in range(x.ndim + 1 - w.ndim):
+        weights = weights.with_axis(0)
+    picks = None if picks is None else picks[..., None, None]
+    return Matmul.of(_coded(x).with_axis(-1 - transposed), weights, picks, transposed)
+
+
+def multiply(
+    x: Any,
+    w: QuantizedArray,
+    picks: Array | None,
+    scheme: Scheme | None,
+    transposed: bool,
+    backend: Backend | None,
+) -> Array:
+    """The product in float32. The stack of `w`, or of its `picks`, broadcasts against the rows."""
+    rows = dynamic.quantized(lax.stop_gradient(x), scheme, backend) if scheme else x
+    job, operands = _job(rows, w, picks, transposed)
+    result = jnp.squeeze(primitive.bind(job, backend, *operands)[0], job.contracted)
+    return _straight_through(result, x, w, picks, transposed) if scheme else result
+
+
 @functools.partial(jax.jit, static_argnums=(3, 4, 5, 6))
 def _jitted(
     x: Any,
@@ -155,14 +192,7 @@ def _jitted(
     transposed: bool,
     backend: Backend | None,
 ) -> Array:
-    rows = dynamic.quantized(lax.stop_gradient(x), scheme, backend) if scheme else x
-    weights = _coded(w)
-    for _ in x.shape[:-1]:
-        weights = weights.with_axis(0)
-    job, operands = Matmul.of(_coded(rows).with_axis(-1 - transposed), weights, transposed)
-    result = jnp.squeeze(primitive.bind(job, backend, *operands)[0], job.contracted)
-    if scheme:
-        result = _straight_through(result, x, w, transposed)
+    result = multiply(x, w, None, scheme, transposed, backend)
     if bias is not None:
         bias = arguments.with_rank(bias.astype(jnp.float32), result.ndim)
         sharding = jax.typeof(result).sharding
@@ -174,23 +204,20 @@ def _jitted(
     return convert(result, dtype)
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(3,))
-def _straight_through(result: Array, x: Array, w: QuantizedArray, transposed: bool) -> Array:
+@functools.partial(jax.custom_jvp, nondiff_argnums=(4,))
+def _straight_through(
+    result: Array, x: Array, w: QuantizedArray, picks: Any, transposed: bool
+) -> Array:
     """`result`, which also moves with `x` as `x @ w.dequantize()` does."""
     return result
 
 
 @functools.partial(_straight_through.defjvp, symbolic_zeros=True)
 def _straight_through_jvp(transposed: bool, primals: Any, tangents: Any) -> tuple[Array, Array]:
-    (result, x, w), (result_dot, x_dot, _) = primals, tangents
+    (result, x, w, picks), (result_dot, x_dot, *_) = primals, tangents
     terms = [] if isinstance(result_dot, SymbolicZero) else [result_dot]
     if not isinstance(x_dot, SymbolicZero):
-        sharding = jax.typeof(result).sharding
-        explicit = sharding if sharding.mesh.explicit_axes else None
-        # JAX could not transpose the dot in there on a partly manual mesh.
-        own = NamedSharding(sharding.mesh, jax.typeof(w.values).sharding.spec)
-        with unobserved():
-            weights = sharded_by_xla(QuantizedArray.dequantize, own)(w)
-        weights = weights.T if transposed else weights
-        terms.append(xla.dot(x_dot.astype(jnp.float32), weights, jnp.float32, explicit))
-    return _straight_through(result, x, w, transposed), sum(terms, jnp.zeros_like(result))
+        job, operands = _job(x, w, picks, transposed)
+        rows = jnp.expand_dims(x_dot.astype(FLOAT32), job.columns)
+        terms.append(jnp.squeeze(job.times_weights(rows, operands), job.contracted))
+    return _straight_through(*primals, transposed), sum(terms, jnp.zeros_like(result))

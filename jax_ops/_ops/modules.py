@@ -83,18 +83,18 @@ def _hands_back(module: Module, call: Callable[[Any], Any]) -> bool:
         return Module.of(copy)
 
     traced, after = jax.make_jaxpr(afterwards, return_shape=True)(module)
-    sources = _sources(traced)
+    sources = sources_of(traced)
     is_alike = operator.eq(jax.tree.structure(after), jax.tree.structure(module))
     return is_alike and sources == list(range(len(sources)))
 
 
-def _sources(traced: Any) -> list[int | None]:
+def sources_of(traced: Any) -> list[int | None]:
     """For each result of a jaxpr, the number of the argument that it is, if it is one."""
     jaxpr, _ = compat.open_jaxpr(traced)
     known: dict[int, int | None] = {id(x): number for number, x in enumerate(jaxpr.invars)}
     for step in jaxpr.eqns:
         if step.primitive.name in ("jit", "checkpoint", "remat2"):
-            for x, source in zip(step.outvars, _sources(step.params["jaxpr"]), strict=True):
+            for x, source in zip(step.outvars, sources_of(step.params["jaxpr"]), strict=True):
                 known[id(x)] = None if source is None else known.get(id(step.invars[source]))
     return [known.get(id(x)) for x in jaxpr.outvars]
 

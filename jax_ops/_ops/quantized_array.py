@@ -2,8 +2,8 @@
 
 import dataclasses
 import math
-from collections.abc import Iterator
-from typing import Any, ClassVar, NoReturn
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -12,18 +12,22 @@ from jax import Array
 from jax.tree_util import GetAttrKey
 from jax.typing import DTypeLike
 
-from jax_ops._errors import ArgumentError, DTypeError, ShapeError
+from jax_ops._errors import ShapeError
 from jax_ops._kernels.formats import CODES, E4M3, E8M0, nbytes, type_name
 from jax_ops._kernels.xla import quantize as xla
 from jax_ops._ops import arguments, block_sizes, eager, indexing
+from jax_ops._ops.array_protocols import ArrayProtocols
 from jax_ops._ops.groups import Grouping
 from jax_ops._record import admit
+
+if TYPE_CHECKING:
+    from jax_ops._ops.updates import At
 
 SCALES = (*arguments.FLOATS, E4M3, E8M0)
 
 
 @dataclasses.dataclass(frozen=True, eq=False, init=False, repr=False)
-class QuantizedArray:
+class QuantizedArray(ArrayProtocols):
     """Codes and what turns them back into floats: `(values - offset) * (scale / divisor)`.
 
     - `values` has the shape of the original, and is a code type of 8 or 4 bits.
@@ -35,7 +39,8 @@ class QuantizedArray:
     - `divisor` is None, or in NVFP4 one float32 for the whole array, also of the same rank. It is
       repeated for each matrix of a stack, so that vmap and scan can take the stack apart.
 
-    It is a pytree. Indexing and `T` give the `QuantizedArray` of those elements.
+    It is a pytree. Indexing, `T` and `mT` give the `QuantizedArray` of those elements. `x @ q` and
+    `q @ x` multiply floats by the codes, and `q.at[index].set(floats)` replaces whole groups.
     """
 
     values: Array
@@ -44,8 +49,12 @@ class QuantizedArray:
     group_size: Any = dataclasses.field(default=None, kw_only=True)
     divisor: Array | None = dataclasses.field(default=None, kw_only=True)
 
-    # An array holds this and `divisor` only if they are set.
+    # An array holds these and `divisor` only if they are set.
     _stated: ClassVar[block_sizes.Stated] = None
+    # The name of the dtype of the leaf that `quantize_weights` replaced by it.
+    _floats: ClassVar[str | None] = None
+    # While it is traced, the array and the axes of which it is the transpose. XLA would copy it.
+    _source: ClassVar[tuple["QuantizedArray", tuple[int, ...]] | None] = None
 
     def __init__(
         self,
@@ -82,42 +91,40 @@ class QuantizedArray:
 
     @property
     def T(self) -> "QuantizedArray":
-        array = checked("QuantizedArray.T", self)
-        values, scale, offset, divisor = jax.tree.map(jnp.transpose, parts(array))
-        return QuantizedArray(
-            values, scale, offset, group_size=blocks(array)[::-1], divisor=divisor
-        )
+        return transposed("QuantizedArray.T", self, range(self.ndim)[::-1])
+
+    @property
+    def mT(self) -> "QuantizedArray":
+        if self.ndim < 2:
+            raise ShapeError(f"QuantizedArray.mT: it needs two axes, but has shape {self.shape}.")
+        *stack, rows, columns = range(self.ndim)
+        return transposed("QuantizedArray.mT", self, (*stack, columns, rows))
+
+    @property
+    def at(self) -> "At":
+        """`q.at[index].set(floats)` is `q` with those floats quantised in its format."""
+        from jax_ops._ops.updates import At  # it is built on this class
+
+        return At(self)
 
     def __getitem__(self, index: Any) -> "QuantizedArray":
         array = checked("QuantizedArray[...]", self)
         (values, scale, offset, divisor), sizes = indexing.take(parts(array), blocks(array), index)
         short = block_sizes.of_grouped_axes(values.shape, scale.shape, sizes)
-        return QuantizedArray(values, scale, offset, group_size=short, divisor=divisor)
+        return like(self, QuantizedArray(values, scale, offset, group_size=short, divisor=divisor))
 
     def __iter__(self) -> Iterator["QuantizedArray"]:
         # Python would go on indexing for ever, as JAX clamps an index that is too large.
         return (self[i] for i in range(self.shape[0]))
 
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
-        if copy is False:
-            raise ArgumentError("QuantizedArray: its floats must be computed, but copy is False.")
-        # Only `dequantize` keeps a finite value finite in 16 bits.
-        own = dtype if dtype in (np.float16, jnp.bfloat16) else None
-        return np.array(self.dequantize(own), dtype)
-
-    def __jax_array__(self) -> NoReturn:
-        # Without this, `jnp.asarray` would cast the floats of `__array__` to the codes' dtype.
-        raise DTypeError(
-            "A QuantizedArray holds codes and scales. Pass its .dequantize() for the floats."
-        )
-
     def __setstate__(self, state: dict[str, Any]) -> None:
         """Through the constructor, which completes what an earlier version pickled."""
         fields = dict(state)
+        standing_for(fields.pop("_floats", None), self)
         QuantizedArray.__init__(self, group_size=fields.pop("_stated", None), **fields)
 
     def __repr__(self) -> str:
-        shown = {name: x for name, x in vars(self).items() if x is not None and name != "_stated"}
+        shown = {name: x for name, x in vars(self).items() if x is not None and name[0] != "_"}
         fields = [f"{name}={_short(x)}" for name, x in shown.items()]
         fields += [f"groups of {size}" for size in self._stated or ()]
         return f"QuantizedArray({', '.join(fields)})"
@@ -160,13 +167,35 @@ def parts(array: QuantizedArray) -> tuple[Any, Any, Any, Any]:
     return array.values, array.scale, array.offset, array.divisor
 
 
+def standing_for(floats: str | None, new: QuantizedArray) -> QuantizedArray:
+    """An array that was just made, with a record of the dtype that it stands for."""
+    if floats:
+        vars(new)["_floats"] = floats
+    return new
+
+
+def like(original: QuantizedArray, new: QuantizedArray) -> QuantizedArray:
+    return standing_for(original._floats, new)
+
+
+def transposed(operator: str, original: QuantizedArray, axes: Sequence[int]) -> QuantizedArray:
+    array = checked(operator, original)
+    values, scale, offset, divisor = jax.tree.map(lambda x: jnp.transpose(x, axes), parts(array))
+    sizes = [blocks(array)[axis] for axis in axes]
+    result = QuantizedArray(values, scale, offset, group_size=sizes, divisor=divisor)
+    if isinstance(values, jax.core.Tracer):
+        vars(result)["_source"] = original, tuple(axes)
+    return like(original, result)
+
+
 def blocks(array: QuantizedArray) -> tuple[int, ...]:
     """How many elements share a scale along each axis."""
     return block_sizes.resolve("QuantizedArray", array.shape, array.scale.shape, array._stated)
 
 
 # The pytree has a child for `divisor` and `group_size` only if they are set, because programs pass
-# `QuantizedArray(0, 0)` as the axes or the shardings of any other array.
+# `QuantizedArray(0, 0)` as the axes or the shardings of any other array. Its static data are the
+# keys of those children, and then `_floats` if that is set.
 _ALWAYS = ("values", "scale", "offset")
 _ATTRIBUTES = {"divisor": "divisor", "group_size": "_stated"}
 
@@ -176,17 +205,19 @@ def _flatten(array: QuantizedArray) -> tuple[list[Any], tuple[str, ...]]:
     if len(held) == len(_ALWAYS):  # every call of a model flattens each of its matrices
         return [array.values, array.scale, array.offset], ()
     extra = tuple(key for key, name in _ATTRIBUTES.items() if name in held)
-    return [held[name] for name in (*_ALWAYS, *map(_ATTRIBUTES.__getitem__, extra))], extra
+    children = [held[name] for name in (*_ALWAYS, *map(_ATTRIBUTES.__getitem__, extra))]
+    return children, (*extra, array._floats) if array._floats else extra
 
 
 def _flatten_with_keys(array: QuantizedArray) -> tuple[list[Any], tuple[str, ...]]:
     children, extra = _flatten(array)
-    return list(zip(map(GetAttrKey, (*_ALWAYS, *extra)), children, strict=True)), extra
+    return list(zip(map(GetAttrKey, (*_ALWAYS, *extra)), children, strict=False)), extra
 
 
 def _unflatten(extra: tuple[str, ...], children: Any) -> QuantizedArray:
     array = object.__new__(QuantizedArray)
-    vars(array).update(zip((*_ALWAYS, *map(_ATTRIBUTES.__getitem__, extra)), children, strict=True))
+    names = (_ATTRIBUTES.get(key, "_floats") for key in extra)
+    vars(array).update(zip((*_ALWAYS, *names), (*children, *extra[-1:]), strict=False))
     return array
 
 

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jax_ops as ops
-from jax_ops._checkpoints.save import save_quantized  # noqa: F401
+from jax_ops import save_quantized  # noqa: F401
 
 fp8, fp4, e8m0 = "float8_e4m3fn", "float4_e2m1fn", "float8_e8m0fnu"
 # The arguments of `quantised`. No length but the MX formats' fills its last word.

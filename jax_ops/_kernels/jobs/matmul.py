@@ -35,16 +35,16 @@ def _on_shard(side: Coded, place: Place) -> Coded:
     return side
 
 
-def _sides(job: "Matmul", place: Place, *operands: Array) -> tuple[Coded, Coded]:
-    """`x` as [..., K] and `w` as it lies, with blocks on the axes of the matrices alone."""
-    x, w = (_on_shard(side, place) for side in job.structure.unflatten(operands))
-    leading = range(w.values.ndim - 2)
-    return x.without_axis(job.columns).spread(leading), w.spread(leading)
+def _sides(job: "Matmul", place: Place, *operands: Array) -> tuple[Coded, Coded, Any]:
+    """`x` as [..., K], `w` as it lies and any picks, with blocks on the matrices' axes alone."""
+    x, w, picks = job.structure.unflatten(operands)
+    x = _on_shard(x, place).without_axis(job.columns).spread(range(w.values.ndim - 2))
+    return x, _on_shard(w, place).stacked(), picks
 
 
 def _as_k_by_n(job: "Matmul", place: Place, *operands: Array) -> tuple[Coded, Coded]:
-    x, w = _sides(job, place, *operands)
-    return x, w.mT if job.transposed else w
+    x, w, picks = _sides(job, place, *operands)
+    return x, w.picked(picks).mT if job.transposed else w.picked(picks)
 
 
 def _in_xla(job: "Matmul", place: Place, *operands: Array) -> list[Array]:
@@ -81,8 +81,12 @@ def _native_drawback(job: "Matmul", _place: Place, *operands: Array) -> str | No
 
 
 def _natively(job: "Matmul", place: Place, *operands: Array) -> list[Array]:
-    x, w = _sides(job, place, *operands)
-    stack = w.values.shape[:-2]
+    x, w, picks = _sides(job, place, *operands)
+    stack = stored = w.values.shape[:-2]
+    if picks is not None:
+        firsts = lax.iota(np.int32, math.prod(stored[:-1])) * stored[-1]
+        picks = picks[..., 0, 0] + firsts.reshape(*stored[:-1], 1)
+        stack, picks = picks.shape, picks.ravel()
     leading = jnp.broadcast_shapes(stack, x.values.shape[:-1])
     stacked = [axis for axis, length in enumerate(stack) if length != 1]
     front, count = range(len(stacked)), math.prod(stack)
@@ -90,13 +94,10 @@ def _natively(job: "Matmul", place: Place, *operands: Array) -> list[Array]:
     def in_order(array: Array) -> Array:
         return jnp.moveaxis(jnp.broadcast_to(array, (*leading, array.shape[-1])), stacked, front)
 
-    def as_stack(array: Array) -> Array:
-        matrix = array.shape[-2:]
-        return jnp.broadcast_to(array, (*stack, *matrix)).reshape(count, *matrix)
-
     x = jax.tree.map(in_order, x)
     rows = jax.tree.map(lambda array: array.reshape(count, -1, array.shape[-1]), x)
-    result = native.run(rows, jax.tree.map(as_stack, w), job.transposed)
+    matrices = jax.tree.map(lambda array: array.reshape(-1, *array.shape[-2:]), w)
+    result = native.run(rows, matrices, job.transposed, picks)
     result = jnp.moveaxis(result.reshape(*x.values.shape[:-1], -1), front, stacked)
     result = lax.psum(result, place.across) if place.across else result
     return [jnp.expand_dims(result, job.contracted)]
@@ -108,11 +109,14 @@ def _unless_on_a_shard(job: "Matmul", place: Place, *operands: Array) -> str | N
 
 @dataclasses.dataclass(frozen=True)
 class Matmul:
-    """Multiply `x` by `w`, whose arrays are the leaves of this `structure` of two `Coded`s.
+    """Multiply `x` by `w`. The operands are the leaves of this `structure`: two `Coded`s and picks.
 
     All arrays end with the axes K and N, or if `transposed` with N and K. `x` has length 1 on N,
     and the result on K. On the other axes `w` has length 1, or is a stack of matrices. Where XLA
     partitions the work, K may be split over as many as `shards` devices.
+
+    Picks, if any, are int32 positions along the third axis from the end, on which only `w` is
+    longer than 1. They say which matrix each row meets, and the kernel reads it where it lies.
     """
 
     structure: Any
@@ -133,19 +137,20 @@ class Matmul:
     )
 
     @classmethod
-    def of(cls, x: Coded, w: Coded, transposed: bool) -> tuple["Matmul", list[Array]]:
+    def of(cls, x: Coded, w: Coded, picks: Any, transposed: bool) -> tuple["Matmul", list[Array]]:
         """The job and its operands, for sides that have its axes."""
-        operands, structure = jax.tree.flatten((x, w))
-        shorts = (
+        operands, structure = jax.tree.flatten((x, w, picks))
+        cuts = {
             axis
             for side in (x, w)
             for axis, length in enumerate(side.values.shape)
             if side.scale is not None and side.scale.shape[axis] != 1 and length % side.block(axis)
-        )
+        }
+        cuts.update(() if picks is None else [picks.ndim - 3])
         mesh, k = _mesh(x, w), -1 if transposed else -2
         split = (mesh_axes(jax.typeof(side.values).sharding.spec[k]) for side in (x, w))
         shards = math.prod(mesh.shape[axis] for axis in set(mesh.auto_axes).union(*split))
-        return cls(structure, transposed, tuple(sorted(set(shorts))), shards), operands
+        return cls(structure, transposed, tuple(sorted(cuts)), shards), operands
 
     @property
     def contracted(self) -> int:
@@ -160,7 +165,7 @@ class Matmul:
 
     def sharding(self, operands: Sequence[Any]) -> NamedSharding:
         """Of the result. A mesh axis that splits the rows no longer splits the columns."""
-        x, w = self.structure.unflatten(operands)
+        x, w, _ = self.structure.unflatten(operands)
         left, right = (jax.typeof(side.values).sharding.spec for side in (x, w))
         spec: list[Any] = [mesh_axes(a) or mesh_axes(b) for a, b in zip(left, right, strict=True)]
         taken = {name for names in spec[:-2] for name in names}
@@ -176,8 +181,10 @@ class Matmul:
         """Tracing the definition would take longer than compiling the kernel."""
 
         def typed(*arrays: Array) -> list[Array]:
-            x, w = self.structure.unflatten(arrays)
-            shape = list(jnp.broadcast_shapes(x.values.shape, w.values.shape))
+            x, w, picks = self.structure.unflatten(arrays)
+            shape = list(jnp.broadcast_shapes(x.values.shape, w.values.shape, np.shape(picks)))
+            if picks is not None:
+                shape[-3] = 1
             shape[self.contracted] = 1
             sharding = self.sharding(arrays)
             explicit = sharding if sharding.mesh.explicit_axes else None
@@ -197,8 +204,8 @@ class Matmul:
             side = jax.tree.map(lambda a: jnp.broadcast_to(a, (length, *a.shape[1:])), side)
             return dataclasses.replace(side, blocks=(1, *side.blocks))
 
-        x, w = map(joined, self.structure.unflatten(map(in_front, operands, axes)))
-        return *Matmul.of(x, w, self.transposed), 0
+        x, w, picks = self.structure.unflatten(map(in_front, operands, axes))
+        return *Matmul.of(joined(x), joined(w), picks, self.transposed), 0
 
     def tangents(
         self, operands: Sequence[Array], tangents: Sequence[Any], results: Sequence[Array]
@@ -210,22 +217,31 @@ class Matmul:
 
         terms = []
         if 0 in moving and operands[0].dtype == np.float32:
-            terms.append(self._times_weights(moving.pop(0), operands))
+            terms.append(self.times_weights(moving.pop(0), operands))
         if moving:
             terms += jax.jvp(of_moving, ({i: operands[i] for i in moving},), (moving,))[1]
         return [functools.reduce(jnp.add, terms)]
 
-    def _times_weights(self, x: Array, operands: Sequence[Array]) -> Array:
-        """JAX could not transpose this inside `sharded_by_xla` on a partly manual mesh."""
-        w, result = self.structure.unflatten(operands)[1], self.sharding(operands)
+    def times_weights(self, x: Array, operands: Sequence[Array]) -> Array:
+        """The tangent from that of `x`. A backward pass saves the codes, and not their floats."""
+        (_, w, picks), result = self.structure.unflatten(operands), self.sharding(operands)
         own = NamedSharding(result.mesh, jax.typeof(w.values).sharding.spec)
-        return jnp.einsum(
-            "...ok,...nk->...no" if self.transposed else "...ko,...kn->...on",
-            x,
-            sharded_by_xla(Coded.dequantized, own)(w),
-            precision=lax.Precision.HIGHEST,
-            out_sharding=result if result.mesh.explicit_axes else None,
-        )
+
+        def floats(w: Coded, picks: Any) -> Array:
+            return w.picked(picks).dequantized()
+
+        # JAX could not transpose the einsum inside `sharded_by_xla` on a partly manual mesh.
+        @jax.checkpoint
+        def multiply(x: Array, w: Coded, picks: Any) -> Array:
+            return jnp.einsum(
+                "...ok,...nk->...no" if self.transposed else "...ko,...kn->...on",
+                x,
+                sharded_by_xla(floats, own)(w, picks),
+                precision=lax.Precision.HIGHEST,
+                out_sharding=result if result.mesh.explicit_axes else None,
+            )
+
+        return multiply(x, w, picks)
 
 
 def _mesh(x: Coded, w: Coded) -> Any:

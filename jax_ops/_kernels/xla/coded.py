@@ -58,6 +58,19 @@ class Coded:
             coded = coded.along(axis, 1, change)
         return coded
 
+    def stacked(self) -> "Coded":
+        """With parameters for each matrix of the stack."""
+        stack = self.values.shape[:-2]
+        spread = self.spread(range(len(stack)))
+        return jax.tree.map(lambda p: jnp.broadcast_to(p, (*stack, *p.shape[-2:])), spread)
+
+    def picked(self, picks: Array | None) -> "Coded":
+        """The matrices at these positions along the third axis from the end, or else all."""
+        if picks is None:
+            return self
+        take = functools.partial(jnp.take_along_axis, indices=picks, axis=-3, mode="clip")
+        return jax.tree.map(take, self.stacked())
+
     def with_whole_scale(self) -> "Coded":
         return dataclasses.replace(self, scale=whole_scale(self.scale, self.divisor), divisor=None)
 

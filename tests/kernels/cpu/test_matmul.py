@@ -77,6 +77,24 @@ def test_every_format_in_both_layouts(rng, multiply, options, activations, shape
 
 
 @pytest.mark.sampled
+@pytest.mark.parametrize(
+    ("options", "shape"),
+    [
+        slow_unless((i + j) % 10 == 0, options, shape)
+        for i, options in enumerate([*WEIGHTS, {"axis": 0, "group_size": 6}])
+        for j, shape in enumerate([(1, 1091, 64), (7, 37, 257), (29, 577, 96)])
+    ],
+    ids=str,
+)
+def test_scales_that_change_within_a_word(rng, multiply, options, shape):
+    rows, depth, columns = shape
+    w = ops.dynamic_quantize(sample(rng, (depth, columns), f32), **options)
+    x = as_multiplied(sample(rng, (rows, depth), f32), w, "float")
+    for transposed in (False, True):
+        assert_matmul(multiply(x, w, transposed), x, w)
+
+
+@pytest.mark.sampled
 @pytest.mark.parametrize("codes", ["int8", "uint8", "int4", "uint4", "float4_e2m1fn", E4M3, E5M2])
 def test_every_code_has_its_value(multiply, codes):
     """NaN, infinity and the subnormal codes too."""

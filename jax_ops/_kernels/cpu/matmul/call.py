@@ -27,7 +27,7 @@ def refusal(x: Coded, w: Coded) -> str | None:
         return "the kernel takes rows of floats, or of 8-bit codes without an offset"
     if w.offset is not None and not CODES[codes].is_integer:
         return f"the kernel takes no offset beside {codes}"
-    if chunk < depth and chunk % word:
+    if chunk < depth and chunk % word and x.scale is not None:
         return f"the kernel needs groups of a multiple of {word} terms, and these have {chunk}"
     if chunk > xla.longest_sum(x, w):
         return f"a sum of {chunk} terms could overflow int32"
@@ -44,9 +44,10 @@ def _filled(x: Array, axis: int, length: int) -> Array:
     return x if x.shape[axis] >= length else jnp.pad(x, padding)
 
 
-def run(x: Coded, w: Coded, transposed: bool) -> Array:
+def run(x: Coded, w: Coded, transposed: bool, picks: Array | None = None) -> Array:
     """[S, M, K] by [S, K, N], or by [S, N, K]. `x` has parameters for each row.
 
+    With `picks` of [S], which must be in range, `w` has any number of matrices to pick from.
     The weights are copied only if they are narrower than a panel, or a row ends within a byte.
     """
     target = host.target()
@@ -63,8 +64,13 @@ def run(x: Coded, w: Coded, transposed: bool) -> Array:
     block = shape[n] if w.scale.shape[n] == 1 else w.block(n)
     if block not in (1, shape[n]) and math.gcd(block, shape[n]) % lanes:  # a vector has two scales
         w, block = w.spread([n]), 1
-    blocks = ceil_div(shape[n], block)
-    scale, offset = jax.tree.map(lambda p: _loadable(_filled(p, n, blocks)), (w.scale, w.offset))
+    group = w.block(k) if w.block(k) < depth else shape[k]
+    scale, offset = jax.tree.map(
+        lambda p: _loadable(
+            _filled(_filled(p, n, ceil_div(shape[n], block)), k, ceil_div(shape[k], group))
+        ),
+        (w.scale, w.offset),
+    )
     problem = Problem(
         stack,
         count,
@@ -74,11 +80,12 @@ def run(x: Coded, w: Coded, transposed: bool) -> Array:
         x.values.dtype,
         x.block(2) if x.block(2) < depth else shape[k],
         w.values.dtype,
-        w.block(k) if w.block(k) < depth else shape[k],
+        group,
         block,
         scale.dtype,
         None if offset is None else offset.dtype,
         w.divisor is not None,
+        None if picks is None else len(w.values),
     )
     arrays = (
         _filled(x.values, 2, shape[k]),
@@ -87,6 +94,7 @@ def run(x: Coded, w: Coded, transposed: bool) -> Array:
         scale,
         offset,
         None if w.divisor is None else w.divisor.astype(FLOAT32),
+        picks,
     )
     kernel = loops.build(problem, target)
     types = [(spec.shape, spec.dtype) for spec in kernel.results]

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import operator
 from collections.abc import Callable, Iterable, Sequence
 
 import jax
@@ -38,9 +39,11 @@ def operands(problem: Problem) -> dict[str, jax.ShapeDtypeStruct]:
         "scales": (parameters, problem.scale),
         "offsets": (parameters, problem.offset),
         "divisor": ((1, 1), F32 if problem.has_divisor else None),
+        "picks": ((), WORD if problem.stored else None),
     }
+    counts = dict.fromkeys(("codes", "scales", "offsets", "divisor"), problem.stored or stack)
     return {
-        name: jax.ShapeDtypeStruct((stack, *shape), dtype)
+        name: jax.ShapeDtypeStruct((counts.get(name, stack), *shape), dtype)
         for name, (shape, dtype) in types.items()
         if dtype is not None
     }
@@ -103,6 +106,7 @@ class _Writer:
         code, problem, tiling = self.code, self.problem, self.tiling
         height = tiling.block * tiling.band
         rows = (problem.rows - row).apply("min", height)
+        stored = self.w.picked(matrix)
 
         def column(panel: Vector) -> Vector:
             """The last panel moves back to end with the matrix. Its overlap gets the same bits."""
@@ -113,9 +117,8 @@ class _Writer:
             code.store(self.w.address("totals", line, 0), zero)
 
         def multiply(word: Vector, panel: Vector) -> None:
-            tile = Tile(
-                matrix, column(panel), word, (problem.words - word).apply("min", tiling.tile)
-            )
+            words = (problem.words - word).apply("min", tiling.tile)
+            tile = Tile(matrix, stored, column(panel), word, words)
             with code.when(panel.equals(0)):
                 self.w.look_ahead(tile, panels)
             self._tile(tile, row, bands, panel * height)
@@ -153,7 +156,7 @@ class _Writer:
             terms = []
             for vector in range(VECTORS):
                 codes = code.load(self.w.address("words", word, vector), WORD, tiling.lanes)
-                terms.append(way.decode(codes, *self.w.parameters(tile, word, vector)))
+                terms.append(way.decode(codes, self.w.of_terms(tile, word, vector)))
             return zip(*terms, strict=True)
 
         def keep(way: sums.Sums, word: Vector) -> None:
@@ -183,13 +186,12 @@ class _Writer:
         code.loop(0, bands, 1, band)
 
     def _may_overflow(self, tile: Tile, way: sums.SaturatingSums) -> Vector:
-        def in_chunk(word: Vector, found: Vector) -> list[Vector]:
-            for vector in range(VECTORS):
-                found |= way.may_overflow(*self.w.parameters(tile, word, vector)).any()
-            return [found]
+        def in_group(line: Vector, found: Vector) -> list[Vector]:
+            each = (way.may_overflow(*self.w.of_group(line, vector)) for vector in range(VECTORS))
+            return [found | functools.reduce(operator.or_, each).any()]
 
-        step = self.problem.chunk // self.problem.word
-        return self.code.loop(0, tile.words, step, in_chunk, [self.code.constant(0, bool)])[0]
+        none = self.code.constant(0, bool)
+        return self.code.loop(0, self.w.groups_in(tile), 1, in_group, [none])[0]
 
     def _piece(
         self,

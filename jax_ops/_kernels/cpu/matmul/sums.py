@@ -18,6 +18,8 @@ from jax_ops._kernels.formats import CODES, E2M1, E4M3, E5M2
 
 _HALF = np.dtype(np.float16)
 _LARGEST = float(np.finfo(F32).max)
+# A scale, and perhaps an offset.
+Parameters = tuple[Vector, Vector | None]
 
 
 class Chunk(NamedTuple):
@@ -60,8 +62,8 @@ class Sums(ABC):
         """The bits of a word's worth of `x`, as 32 bits for each term."""
 
     @abstractmethod
-    def decode(self, word: Vector, scale: Vector, offset: Vector | None) -> Iterator[Vector]:
-        """The terms of a word."""
+    def decode(self, word: Vector, parameters: Iterator[Parameters]) -> Iterator[Vector]:
+        """The terms of a word, given the parameters of each of its codes."""
 
     @abstractmethod
     def add(self, sums: Vector, w: Vector, x: Vector) -> Vector:
@@ -92,7 +94,7 @@ class IntegerSums(Sums):
             x = x.shuffle([*range(0, x.count, 2), *range(1, x.count, 2)])
         return x.view(np.int8).astype(np.int16) if self.in_halves else x
 
-    def decode(self, word: Vector, scale: Vector, offset: Vector | None) -> Iterator[Vector]:
+    def decode(self, word: Vector, parameters: Iterator[Parameters]) -> Iterator[Vector]:
         if self.problem.codes == E2M1:
             table = [n + self.bias for n in _whole_numbers(E2M1)]
             return (instructions.look_up_bytes(table, part) for part in _nibbles(word))
@@ -136,8 +138,12 @@ class FloatSums(Sums):
     def _floats(self, x: Vector) -> Vector:
         return self.converter.convert(self.converter.from_bits(x, self.problem.x), F32)
 
-    def decode(self, word: Vector, scale: Vector, offset: Vector | None) -> Iterator[Vector]:
-        return (x if offset is None else x - offset for x in self._codes(word))
+    def decode(self, word: Vector, parameters: Iterator[Parameters]) -> Iterator[Vector]:
+        for x, (scale, offset) in zip(self._codes(word), parameters, strict=False):
+            yield self._term(x if offset is None else x - offset, scale)
+
+    def _term(self, centred: Vector, scale: Vector) -> Vector:
+        return centred
 
     def _codes(self, word: Vector) -> Iterator[Vector]:
         codes, bits = self.problem.codes, self.problem.bits
@@ -193,11 +199,8 @@ class DequantizedSums(FloatSums):
             return self._floats(x)
         return _saturated(self._floats(x), scale.splat(x.count))
 
-    def decode(self, word: Vector, scale: Vector, offset: Vector | None) -> Iterator[Vector]:
-        return (self._scaled(x * self.shrinks, scale) for x in super().decode(word, scale, offset))
-
-    def _scaled(self, x: Vector, scale: Vector) -> Vector:
-        return x * scale
+    def _term(self, centred: Vector, scale: Vector) -> Vector:
+        return centred * self.shrinks * scale
 
     def finish(
         self, total: Vector, sums: Vector, row: Chunk, scale: Vector, offset: Vector | None
@@ -212,8 +215,8 @@ class SaturatingSums(DequantizedSums):
         reach = scale.like(CODES[self.problem.codes].reach * (1 + (self.problem.codes == E2M1)))
         return abs(scale) * (reach if offset is None else reach + abs(offset)) > _LARGEST
 
-    def _scaled(self, x: Vector, scale: Vector) -> Vector:
-        return _saturated(x, scale)
+    def _term(self, centred: Vector, scale: Vector) -> Vector:
+        return _saturated(centred * self.shrinks, scale)
 
 
 def _saturated(x: Vector, scale: Vector) -> Vector:

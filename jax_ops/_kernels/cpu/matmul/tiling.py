@@ -47,7 +47,8 @@ class Problem:
     """A `stack` of matmuls of [rows, depth] by [depth, columns], or by its transpose.
 
     `x_group` and `w_group` terms share a scale, and so do `w_block` columns. Rows of float32 have
-    no scale. The scales of `w` lie as its codes do.
+    no scale. The scales of `w` lie as its codes do. If there are so many `stored` matrices, each
+    matmul picks one of them by its number.
     """
 
     stack: int
@@ -63,6 +64,7 @@ class Problem:
     scale: np.dtype
     offset: np.dtype | None
     has_divisor: bool
+    stored: int | None = None
 
     @property
     def has_row_scales(self) -> bool:
@@ -87,9 +89,14 @@ class Problem:
         return ceil_div(self.depth, self.word)
 
     @property
+    def splits_words(self) -> bool:
+        """Whether the scale of `w` changes within a word. Then `x` is floats, and one chunk."""
+        return self.w_group < self.depth and self.w_group % self.word > 0
+
+    @property
     def chunk(self) -> int:
         groups = (size for size in (self.x_group, self.w_group) if size < self.depth)
-        return math.gcd(*groups) or self.words * self.word
+        return (not self.splits_words and math.gcd(*groups)) or self.words * self.word
 
     @property
     def chunks(self) -> int:
@@ -102,7 +109,7 @@ class Problem:
     @property
     def scales_first(self) -> bool:
         """Whether the operands are dequantised, which spares many rows the rescaling of chunks."""
-        return self.has_many_rows and not self.is_integer and self.chunks > 1
+        return self.splits_words or (self.has_many_rows and not self.is_integer and self.chunks > 1)
 
     @property
     def shifts_rows(self) -> bool:
@@ -156,7 +163,7 @@ class Tiling:
 
     @property
     def is_decoded_once(self) -> bool:
-        return self.bands > 1
+        return self.bands > 1 or self.problem.scales_first
 
     @property
     def blocks(self) -> int:

@@ -1,7 +1,8 @@
 """Copying a tile of the weights to scratch memory, as words and scales with a column in a lane."""
 
 import functools
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -18,6 +19,7 @@ from jax_ops._kernels.cpu.llvm.packing import (
 )
 from jax_ops._kernels.cpu.llvm.vector import Vector
 from jax_ops._kernels.cpu.matmul.prefetch import Prefetcher
+from jax_ops._kernels.cpu.matmul.sums import Parameters
 from jax_ops._kernels.cpu.matmul.tiling import LINE, VECTORS, Tiling, ceil_div
 from jax_ops._kernels.formats import E2M1
 
@@ -27,9 +29,10 @@ _Put = Callable[[Vector, Vector | int, Vector], None]
 
 
 class Tile(NamedTuple):
-    """The matrix of the stack, the first column, the first word and the number of words."""
+    """Which matmul, its `stored` matrix, the first column, the first word and how many words."""
 
     matrix: Vector
+    stored: Vector
     column: Vector
     first: Vector
     words: Vector
@@ -53,8 +56,15 @@ class Weights:
     def _put(self, part: str, line: Vector, vector: Vector | int, x: Vector) -> None:
         self.code.store(self.address(part, line, vector), x)
 
+    def picked(self, matrix: Vector) -> Vector:
+        """The stored matrix of one matmul of the stack."""
+        if not self.problem.stored:
+            return matrix
+        address = self.code.address(self.buffers["picks"], matrix * 4)
+        return self.code.load(address, WORD, 1).astype(matrix.dtype)
+
     def _codes(self, tile: Tile, offset: Vector) -> str:
-        return self.code.address(self.buffers["codes"], tile.matrix * self.size + offset)
+        return self.code.address(self.buffers["codes"], tile.stored * self.size + offset)
 
     def copy_words(self, tile: Tile) -> None:
         if not self.problem.transposed:
@@ -141,12 +151,29 @@ class Weights:
 
         code.loop(0, VECTORS, 1, lambda v: code.loop(0, count, step, functools.partial(copy, v)))
 
-    def _group(self, word: Vector) -> Vector:
-        return word * self.problem.word // self.problem.w_group
+    def _group(self, word: Vector, term: int = 0) -> Vector:
+        """The terms that fill up the last word count as the last group's."""
+        problem = self.problem
+        position = word * problem.word + term
+        if term and problem.depth % problem.word:
+            position = position.apply("min", problem.depth - 1)
+        return position // problem.w_group
 
-    def parameters(self, tile: Tile, word: Vector, vector: int) -> tuple[Vector, Vector | None]:
-        """The scale and the offset of a word of the tile, once they are copied."""
-        line = self._group(tile.first + word) - self._group(tile.first)
+    def groups_in(self, tile: Tile) -> Vector:
+        last = self._group(tile.first + tile.words - 1, self.problem.word - 1)
+        return last + 1 - self._group(tile.first)
+
+    def of_terms(self, tile: Tile, word: Vector, vector: int) -> Iterator[Parameters]:
+        """The parameters of each term of a word in turn."""
+        if not self.problem.splits_words:
+            return itertools.repeat(self.parameters(tile, word, vector))
+        return (self.parameters(tile, word, vector, term) for term in range(self.problem.word))
+
+    def parameters(self, tile: Tile, word: Vector, vector: int, term: int = 0) -> Parameters:
+        return self.of_group(self._group(tile.first + word, term) - self._group(tile.first), vector)
+
+    def of_group(self, line: Vector, vector: int) -> Parameters:
+        """The scale and the offset of one of the tile's groups, once they are copied."""
         scale, offset = (
             self.code.load(self.address(part, line, vector), F32, self.tiling.lanes)
             for part in ("scales", "offsets")
@@ -156,19 +183,18 @@ class Weights:
     def copy_parameters(self, tile: Tile, part: str) -> None:
         """The "scales" or "offsets" of the groups that a tile touches, as float32."""
         code, problem, lanes = self.code, self.problem, self.tiling.lanes
-        first = self._group(tile.first)
-        count = self._group(tile.first + tile.words - 1) + 1 - first
+        first, count = self._group(tile.first), self.groups_in(tile)
         dtype = problem.scale if part == "scales" else problem.offset
         assert dtype is not None
         groups = ceil_div(problem.depth, problem.w_group)
         blocks = ceil_div(problem.columns, problem.w_block)
         size, put = dtype.itemsize, functools.partial(self._put, part)
-        base = code.address(self.buffers[part], tile.matrix * (groups * blocks * size))
+        base = code.address(self.buffers[part], tile.stored * (groups * blocks * size))
 
         def widen(bits: Vector) -> Vector:
             x = self.converter.convert(self.converter.from_bits(bits, dtype), F32)
             if part == "scales" and problem.has_divisor:
-                divisor = code.load(code.address(self.buffers["divisor"], tile.matrix * 4), F32, 1)
+                divisor = code.load(code.address(self.buffers["divisor"], tile.stored * 4), F32, 1)
                 x /= divisor.splat(x.count)
             return x * 0.5 if problem.codes == E2M1 else x
 
@@ -197,4 +223,4 @@ class Weights:
         else:
             row = (tile.first + tiling.tile) * problem.word
             start = row * self.stride + tile.column * problem.bits // 8
-        self.ahead.start(tile.matrix * self.size + start, columns * problem.bits // 8)
+        self.ahead.start(tile.stored * self.size + start, columns * problem.bits // 8)
