@@ -18,9 +18,9 @@ def take(arrays: Sequence[Any], blocks: Sequence[int], index: Any) -> tuple[list
     A slice that starts inside a group gets smaller groups, down to single elements with a step.
     """
     values, *parameters = jax.tree.map(jnp.asarray, list(arrays))
-    entries = [_as_entry(entry) for entry in (index if isinstance(index, tuple) else (index,))]
+    entries = [as_entry(entry) for entry in (index if isinstance(index, tuple) else (index,))]
     taken = values[tuple(entries)]  # JAX refuses what is no index
-    entries = [part for entry in entries for part in _without_mask(entry)]
+    entries = [part for entry in entries for part in without_mask(entry)]
     axes = _axes_of(entries, values.ndim)
     sizes = {
         axis: _size_after(entry, values.shape[axis], blocks[axis])
@@ -57,23 +57,23 @@ def take(arrays: Sequence[Any], blocks: Sequence[int], index: Any) -> tuple[list
     return [taken, *jax.tree.map(of_parameter, parameters)], grouped
 
 
-def _as_entry(entry: Any) -> Any:
+def as_entry(entry: Any) -> Any:
     if isinstance(entry, list | range):
         return np.asarray(entry) if len(entry) else np.zeros(0, np.int32)
     return arguments.from_foreign("an index", entry) if arguments.is_foreign(entry) else entry
 
 
-def _is_bool(entry: Any) -> bool:
+def is_bool(entry: Any) -> bool:
     return isinstance(entry, bool) or getattr(entry, "dtype", None) == np.bool_
 
 
-def _without_mask(entry: Any) -> Sequence[Any]:
-    return np.nonzero(np.asarray(entry)) if _is_bool(entry) and np.ndim(entry) else [entry]
+def without_mask(entry: Any) -> Sequence[Any]:
+    return np.nonzero(np.asarray(entry)) if is_bool(entry) and np.ndim(entry) else [entry]
 
 
 def _axes_of(entries: Sequence[Any], ndim: int) -> list[int | None]:
     """The axis that each entry indexes. `...`, None and a single bool have none."""
-    real = [not (entry is None or entry is ... or _is_bool(entry)) for entry in entries]
+    real = [not (entry is None or entry is ... or is_bool(entry)) for entry in entries]
     axes: list[int | None] = []
     axis = 0
     for entry, is_real in zip(entries, real, strict=True):

@@ -31,7 +31,7 @@ def beats_range(q, x, share=1.0, **options):
     return plain
 
 
-@pytest.mark.sampled
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("options", "share"),
     [
@@ -39,13 +39,13 @@ def beats_range(q, x, share=1.0, **options):
         slow_unless(False, {"dtype": "int8", "group_size": 32}, 0.9),
         slow_unless(True, {**INT4, "dtype": "uint4", "asymmetric": True}, 0.9),
         slow_unless(False, {**INT4, "asymmetric": True, "scale_dtype": "bfloat16"}, 0.9),
-        slow_unless(True, {**INT4, "integer_offset": True, "scale_dtype": "float16"}, 0.97),
+        slow_unless(False, {**INT4, "integer_offset": True, "scale_dtype": "float16"}, 0.97),
         slow_unless(False, {"dtype": "uint8", "integer_offset": True, "group_size": 32}, 0.97),
         slow_unless(False, {"dtype": "float8_e4m3fn", "group_size": 32}, 0.8),
         slow_unless(False, {"dtype": "float8_e5m2", "scale_dtype": "float16"}, 0.9),
         slow_unless(False, {"dtype": "float4_e2m1fn", "group_size": 32}, 0.9),
-        slow_unless(True, {"dtype": "mxfp4"}, 0.97),
-        slow_unless(True, {"dtype": "nvfp4"}, 0.9),
+        slow_unless(False, {"dtype": "mxfp4"}, 0.97),
+        slow_unless(False, {"dtype": "nvfp4"}, 0.9),
     ],
     ids=lambda own: named(own) if isinstance(own, dict) else "",
 )
@@ -92,7 +92,7 @@ def test_what_fills_a_short_group_does_not_count(rng):
     np.testing.assert_allclose(*errors, 1e-3)
 
 
-@pytest.mark.sampled
+@pytest.mark.thorough
 @pytest.mark.parametrize("shape", [(1, 80), slow_unless(False, (48, 80))])
 def test_importance_weights_the_error(rng, shape):
     x, importance = sample(rng, (48, 80), f32), rng.lognormal(60, 3, shape).astype(f32)
@@ -138,8 +138,8 @@ def _exported(fn):
 @pytest.mark.parametrize(
     "wrap",
     [
-        pytest.param(lambda fn: jax.vmap(fn, 1, 1), id="vmap", marks=pytest.mark.thorough),
-        pytest.param(ops.fuse, id="fuse", marks=pytest.mark.thorough),
+        pytest.param(lambda fn: jax.vmap(fn, 1, 1), id="vmap", marks=pytest.mark.slow),
+        pytest.param(ops.fuse, id="fuse", marks=pytest.mark.slow),
         slow_unless(False, lambda fn: lambda x: ops.plan(fn, x)(x)),
         slow_unless(False, _exported),
     ],

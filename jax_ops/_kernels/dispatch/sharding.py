@@ -155,8 +155,9 @@ def _on_automatic_mesh(
     reduced = job.reduced_axes(len(shape))
 
     def partition(_mesh: Any, sharded: Sequence[Any], _results: Any) -> tuple[Any, ...]:
-        mesh, layout = _fitting_mesh(sharded, shape)
-        layout = _whole_along(job.cut_axes, layout)
+        # One operand may be split along a cut axis by the mesh axis that splits another elsewhere.
+        uncut = tuple(-1 if axis in job.cut_axes else n for axis, n in enumerate(shape))
+        mesh, layout = _fitting_mesh(sharded, uncut)
         uneven = [a for a in reduced if shape[a] % math.prod(mesh.shape[n] for n in layout[a])]
         if uneven and not job.ignores_repeats:
             # A sum would count the padding.
