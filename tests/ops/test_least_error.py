@@ -35,7 +35,7 @@ def beats_range(q, x, share=1.0, **options):
 @pytest.mark.parametrize(
     ("options", "share"),
     [
-        slow_unless(True, {**INT4, "scale_dtype": "float16"}, 0.9),
+        slow_unless(False, {**INT4, "scale_dtype": "float16"}, 0.9),
         slow_unless(False, {"dtype": "int8", "group_size": 32}, 0.9),
         slow_unless(True, {**INT4, "dtype": "uint4", "asymmetric": True}, 0.9),
         slow_unless(False, {**INT4, "asymmetric": True, "scale_dtype": "bfloat16"}, 0.9),
@@ -74,7 +74,7 @@ def test_the_error_is_that_of_an_exhaustive_search(rng, width):
     assert (q.scale < 0).any() and (q.scale > 0).any()
 
 
-@pytest.mark.thorough
+@pytest.mark.slow
 def test_nvfp4_finds_the_best_of_all_its_scales(rng):
     x = sample(rng, (64, 16), f32)
     q = mse(x, dtype="nvfp4")

@@ -55,7 +55,7 @@ def test_powers_of_two_down_to_the_smallest(rng):
     assert_same(ops.dequantize(q.values, q.scale, group_size=32), q.dequantize())
 
 
-@pytest.mark.thorough
+@pytest.mark.slow
 def test_under_vmap_and_on_a_mesh(rng):
     x = sample(rng, (8, 72), f32)
     q = ops.dynamic_quantize(x, group_size=32, scale_dtype="float16")

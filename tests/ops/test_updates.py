@@ -74,9 +74,9 @@ def test_indices_are_numpys(rng, index, is_exported):
         {"dtype": "int4", "asymmetric": True, "scale_dtype": "bfloat16"},
         {"dtype": "uint4", "integer_offset": True, "scale_dtype": "float16", "group_size": 32},
         {"dtype": "float8_e5m2", "axis": (0, 2), "group_size": (2, 32)},
-        {"dtype": "float4_e2m1fn", "axis": 0},
+        slow_unless(False, {"dtype": "float4_e2m1fn", "axis": 0}),
         {"dtype": "mxfp4"},
-        {"dtype": "mxfp8"},
+        slow_unless(False, {"dtype": "mxfp8"}),
     ],
     ids=named,
 )
@@ -204,7 +204,7 @@ def test_a_plan_writes_into_the_cache(rng):
 @pytest.mark.parametrize(
     ("spec", "index"),
     [
-        pytest.param(("b",), lambda p: at[:, p[0]], marks=pytest.mark.thorough, id="batch"),
+        pytest.param(("b",), lambda p: at[:, p[0]], marks=pytest.mark.slow, id="batch"),
         slow_unless(False, ("b",), lambda p: at[jnp.arange(4), p]),
         slow_unless(False, (None, "b"), lambda p: at[:, p[0]]),
     ],
@@ -228,7 +228,7 @@ def test_inside_shard_map(rng):
     assert_same(jax.jit(mapped)(q, 1, x), append(q, 1, x))
 
 
-@pytest.mark.thorough
+@pytest.mark.slow
 def test_scales_have_a_gradient_and_floats_have_none():
     q = cache((6, 13))
 
