@@ -12,6 +12,7 @@ from safetensors.numpy import save_file
 import jax_ops as ops
 from benchmarks.llama import __main__ as command
 from benchmarks.llama import checkpoint, engines
+from jax_ops._ops.weights import quantize
 from tests.support.processes import ROOT
 
 WIDTH, WORDS, HEAD = 64, 40, 16
@@ -26,6 +27,11 @@ SETTINGS = {
     "tie_word_embeddings": True,
 }
 ROWS = {"q": 64, "k": 32, "v": 32, "o": 64, "gate": 96, "up": 96, "down": 64}
+
+
+@pytest.fixture(autouse=True)
+def any_size(monkeypatch):
+    monkeypatch.setattr(quantize, "_FEWEST_ELEMENTS", 1)
 
 
 @pytest.fixture
@@ -90,7 +96,7 @@ def reference(stored, tokens):
 
 
 def test_the_float_model_is_llama_and_its_cache_changes_no_token(folder, stored, tokens):
-    engine = engines.in_float32(*checkpoint.load(folder))
+    engine = engines.by_columns(*checkpoint.load(folder)[:2])
     text = np.array([*tokens[:5], *command.generate(engine, tokens[:5])], np.int32)
     expected = reference(stored, text)
     np.testing.assert_allclose(engine.logits(text), expected, atol=1e-4)
@@ -110,7 +116,7 @@ def test_the_float_model_is_llama_and_its_cache_changes_no_token(folder, stored,
 )
 def test_an_engine_of_8_bits_is_near_the_float_model(folder, stored, tokens, name, needs):
     pytest.importorskip(needs)
-    engine = engines.ENGINES[name](*checkpoint.load(folder))
+    engine = engines.ENGINES[name](*checkpoint.load(folder)[:2], tokens[None])
     expected = reference(stored, tokens[:32])
     assert 0 < np.std(engine.logits(tokens[:32]) - expected) < 0.1 * np.std(expected)
 
@@ -119,14 +125,12 @@ def test_an_engine_of_8_bits_is_near_the_float_model(folder, stored, tokens, nam
 def test_a_quantised_checkpoint_runs_as_it_is_stored(folder, stored, tokens, monkeypatch):
     coded = {n: ops.dynamic_quantize(w, dtype="nvfp4") for n, w in stored.items() if "proj.w" in n}
     monkeypatch.setattr(ops, "load_quantized", lambda _: stored | coded)
-    config, weights = checkpoint.load(folder)
+    config, floats, weights = checkpoint.load(folder)
     expected = reference(stored | {n: np.array(w.dequantize()) for n, w in coded.items()}, tokens)
-    found = engines.ours(config, weights, "float").logits(tokens)
+    found = engines.as_stored(config, weights, "float").logits(tokens)
     np.testing.assert_allclose(found, expected, atol=1e-4)
-    assert (engines.is_quantized(weights), engines.is_quantized(engines.in_floats(weights))) == (
-        1,
-        0,
-    )
+    assert [type(w) for w in weights["blocks"][0]["qkv"]] == [ops.QuantizedArray] * 3
+    assert [(w.shape, w.dtype) for w in floats["blocks"][0]["qkv"]] == [((128, WIDTH), np.float32)]
 
 
 def test_llama_3_slows_only_the_slow_channels_down():
@@ -153,6 +157,7 @@ def test_the_quality_bounds(change, agreement, passes):
 def run(folder, *options):
     pytest.importorskip("tokenizers", "1.0")
     files = "--model", folder, "--text", folder / "text.txt", "--out", folder
+    files += "--calibration", folder / "text.txt"
     return command.main([*map(str, files), "--prompt", "1 2 3", "--quick", *options])
 
 
@@ -164,6 +169,7 @@ def test_the_command_generates_and_scores(folder, stored, tokens, capsys):
     logits = reference(stored, tokens)[:-1]
     losses = np.log(np.exp(logits).sum(1)) - logits[range(len(logits)), tokens[1:]]
     assert results["float32"]["perplexity"] == pytest.approx(np.exp(losses.mean()), rel=1e-4)
+    assert results["float32"]["divergence"] == 0 < results["int8, weight-only"]["divergence"] < 1e-3
     matrices = [w for w in stored.values() if w.ndim == 2]
     floats = sum(w.nbytes for w in stored.values())
     saved = sum(3 * w.size - 4 * len(w) for w in matrices)

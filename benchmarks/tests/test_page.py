@@ -40,7 +40,9 @@ def test_the_summary_and_the_losses_show_the_worst_case():
 
 def test_the_page_has_a_place_for_each_table_and_plot(tmp_path):
     pytest.importorskip("matplotlib")
-    model = dict.fromkeys(("perplexity", "change", "agreement", "bytes", "prefill", "decode"), 1)
+    model = dict.fromkeys(
+        ("perplexity", "change", "divergence", "agreement", "bytes", "prefill", "decode"), 1
+    )
     files = {"results": {"cases": CASES}, "default/results": {"cases": CASES[:1]}}
     (tmp_path / "default").mkdir()
     for name, content in (files | {"matmul": [], "llama": {"float32": model}}).items():

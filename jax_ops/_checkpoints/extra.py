@@ -1,6 +1,8 @@
-"""The libraries of the extra `checkpoints`, which are imported only when they are needed."""
+"""What loading and saving share: the extra `checkpoints`, and a progress bar."""
 
 from typing import Any
+
+from tqdm.auto import tqdm
 
 from jax_ops._errors import UnsupportedError
 
@@ -10,7 +12,6 @@ _SECONDS_WITHOUT_PROGRESS = 2
 def require(operator: str) -> None:
     try:
         import safetensors  # noqa: F401
-        import tqdm.auto  # noqa: F401
     except ImportError as error:
         raise UnsupportedError(
             f"{operator}: {error}. Run `pip install 'jax_ops[checkpoints]'`."
@@ -19,7 +20,5 @@ def require(operator: str) -> None:
 
 def progress(operator: str, nbytes: int) -> Any:
     """A bar that shows only if the work takes long."""
-    from tqdm.auto import tqdm
-
     delay = _SECONDS_WITHOUT_PROGRESS
     return tqdm(desc=operator, total=nbytes, unit="B", unit_scale=True, delay=delay)
