@@ -20,6 +20,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jax_ops._kernels import compat, x64
 from jax_ops._kernels.dispatch import routing
+from jax_ops._kernels.dispatch.automatic import with_automatic_axes
 from jax_ops._kernels.dispatch.job import Backend, Job, Place
 
 # For each array axis, the mesh axes that split it.
@@ -172,7 +173,9 @@ def _on_automatic_mesh(
                     shards = tuple(_fill_padding(x, shape, layout, job) for x in shards)
             return tuple(per_shard(layout, *shards))
 
-        return mesh, run, shardings(results), shardings(operands)
+        # Inside `auto_axes`, jax 0.12.2 traces this on the explicit mesh around the whole program.
+        own = functools.partial(with_automatic_axes, jax.sharding.get_abstract_mesh(), run)
+        return mesh, own, shardings(results), shardings(operands)
 
     def factor(axis: int, length: int) -> str:
         if axis in job.cut_axes and length != 1:

@@ -6,8 +6,9 @@ from typing import Any
 
 import jax
 from jax import Array
-from jax.sharding import AxisType, NamedSharding, PartitionSpec
+from jax.sharding import NamedSharding, PartitionSpec
 
+from jax_ops._kernels.dispatch.automatic import with_automatic_axes
 from jax_ops._kernels.dispatch.sharding import mesh_axes
 from jax_ops._ops.quantized_array import QuantizedArray
 from jax_ops._ops.weights.regroup import in_parts
@@ -15,17 +16,7 @@ from jax_ops._ops.weights.regroup import in_parts
 
 def automatically(aval: Any, function: Callable[..., Any], *args: Any) -> Any:
     """Call a function with the axes of this type's mesh made automatic, in `args` too."""
-    mesh = aval.sharding.mesh
-    if mesh.empty:
-        return function(*args)
-    mesh = mesh.update_axis_types(dict.fromkeys(mesh.explicit_axes, AxisType.Auto))
-
-    def recast(x: Any) -> Any:
-        is_explicit = isinstance(x, Array) and jax.typeof(x).sharding.mesh.explicit_axes
-        return jax.sharding.reshard(x, NamedSharding(mesh, PartitionSpec())) if is_explicit else x
-
-    with jax.sharding.use_abstract_mesh(mesh):
-        return function(*jax.tree.map(recast, args))
+    return with_automatic_axes(aval.sharding.mesh, function, *args)
 
 
 def as_typed(x: Array, aval: Any) -> Array:

@@ -80,7 +80,7 @@ def test_every_format_in_both_layouts(rng, multiply, options, activations, shape
 @pytest.mark.parametrize(
     ("options", "shape"),
     [
-        slow_unless((i + j) % 10 == 0, options, shape)
+        slow_unless((i + j) % 9 == 0, options, shape)
         for i, options in enumerate([*WEIGHTS, {"axis": 0, "group_size": 6}])
         for j, shape in enumerate([(1, 1091, 64), (7, 37, 257), (29, 577, 96)])
     ],

@@ -330,3 +330,12 @@ def test_a_sharded_pallas_reduction_lowers_for_cuda(name, split, shard, all_redu
     assert re.search(rf"custom_call @mosaic_gpu.*: \(tensor<{shard}xf32>", text)
     assert text.count("stablehlo.all_reduce") == all_reduces
     assert "all_gather" not in text
+
+
+@pytest.mark.thorough
+def test_a_kernel_runs_inside_auto_axes(rng):
+    x = sample(rng, SHAPE, f32)
+    maxima = functools.partial(ops.reduce_max, axis=1, **NATIVE)
+    with jax.set_mesh(explicit.mesh):
+        found = jax.jit(jax.sharding.auto_axes(maxima, out_sharding=P("b")))(explicit.by_rows(x))
+    assert_same(found, x.max(1))

@@ -39,9 +39,9 @@ def drawback(columns: int) -> str | None:
     return f"{columns} columns leave the kernel's vectors mostly empty" if is_narrow else None
 
 
-def _filled(x: Array, axis: int, length: int) -> Array:
+def _filled(x: Array, axis: int, length: int, value: int = 0) -> Array:
     padding = [(0, length - n if i == axis else 0) for i, n in enumerate(x.shape)]
-    return x if x.shape[axis] >= length else jnp.pad(x, padding)
+    return x if x.shape[axis] >= length else jnp.pad(x, padding, constant_values=value)
 
 
 def run(x: Coded, w: Coded, transposed: bool, picks: Array | None = None) -> Array:
@@ -65,12 +65,13 @@ def run(x: Coded, w: Coded, transposed: bool, picks: Array | None = None) -> Arr
     if block not in (1, shape[n]) and math.gcd(block, shape[n]) % lanes:  # a vector has two scales
         w, block = w.spread([n]), 1
     group = w.block(k) if w.block(k) < depth else shape[k]
-    scale, offset = jax.tree.map(
-        lambda p: _loadable(
-            _filled(_filled(p, n, ceil_div(shape[n], block)), k, ceil_div(shape[k], group))
-        ),
-        (w.scale, w.offset),
-    )
+
+    def whole(parameter: Array) -> Array:
+        """Filled with 1, as E8M0 has no 0."""
+        parameter = _filled(parameter, n, ceil_div(shape[n], block), 1)
+        return _loadable(_filled(parameter, k, ceil_div(shape[k], group), 1))
+
+    scale, offset = jax.tree.map(whole, (w.scale, w.offset))
     problem = Problem(
         stack,
         count,
