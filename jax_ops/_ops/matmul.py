@@ -159,12 +159,14 @@ def _coded(x: Any) -> Coded:
     return Coded(convert(x, FLOAT32), None, None, None, (*[1] * (x.ndim - 1), x.shape[-1]))
 
 
-def _job(x: Any, w: QuantizedArray, picks: Any, transposed: bool) -> tuple[Matmul, list[Array]]:
+def _job(
+    x: Any, w: QuantizedArray, picks: Any, transposed: bool, backend: Backend | None
+) -> tuple[Matmul, list[Array]]:
     weights = _coded(w)
     for _ in range(x.ndim + 1 - w.ndim):
         weights = weights.with_axis(0)
     picks = None if picks is None else picks[..., None, None]
-    return Matmul.of(_coded(x).with_axis(-1 - transposed), weights, picks, transposed)
+    return Matmul.of(_coded(x).with_axis(-1 - transposed), weights, picks, transposed, backend)
 
 
 def multiply(
@@ -177,9 +179,9 @@ def multiply(
 ) -> Array:
     """The product in float32. The stack of `w`, or of its `picks`, broadcasts against the rows."""
     rows = dynamic.quantized(lax.stop_gradient(x), scheme, backend) if scheme else x
-    job, operands = _job(rows, w, picks, transposed)
+    job, operands = _job(rows, w, picks, transposed, backend)
     result = jnp.squeeze(primitive.bind(job, backend, *operands)[0], job.contracted)
-    return _straight_through(result, x, w, picks, transposed) if scheme else result
+    return _straight_through(result, x, w, picks, transposed, backend) if scheme else result
 
 
 @functools.partial(jax.jit, static_argnums=(3, 4, 5, 6))
@@ -204,20 +206,22 @@ def _jitted(
     return convert(result, dtype)
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(4,))
+@functools.partial(jax.custom_jvp, nondiff_argnums=(4, 5))
 def _straight_through(
-    result: Array, x: Array, w: QuantizedArray, picks: Any, transposed: bool
+    result: Array, x: Array, w: QuantizedArray, picks: Any, transposed: bool, backend: Any
 ) -> Array:
     """`result`, which also moves with `x` as `x @ w.dequantize()` does."""
     return result
 
 
 @functools.partial(_straight_through.defjvp, symbolic_zeros=True)
-def _straight_through_jvp(transposed: bool, primals: Any, tangents: Any) -> tuple[Array, Array]:
+def _straight_through_jvp(
+    transposed: bool, backend: Any, primals: Any, tangents: Any
+) -> tuple[Array, Array]:
     (result, x, w, picks), (result_dot, x_dot, *_) = primals, tangents
     terms = [] if isinstance(result_dot, SymbolicZero) else [result_dot]
     if not isinstance(x_dot, SymbolicZero):
-        job, operands = _job(x, w, picks, transposed)
+        job, operands = _job(x, w, picks, transposed, backend)
         rows = jnp.expand_dims(x_dot.astype(FLOAT32), job.columns)
-        terms.append(jnp.squeeze(job.times_weights(rows, operands), job.contracted))
-    return _straight_through(*primals, transposed), sum(terms, jnp.zeros_like(result))
+        terms.append(jnp.squeeze(job.times_weights(rows, operands, result), job.contracted))
+    return _straight_through(*primals, transposed, backend), sum(terms, jnp.zeros_like(result))

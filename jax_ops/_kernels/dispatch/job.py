@@ -127,7 +127,7 @@ class Transformable(Job, Protocol):
     def tangents(
         self, operands: Sequence[Array], tangents: Sequence[Array], results: Sequence[Array]
     ) -> list[Array]:
-        """The tangents of the results, in plain `jnp` so that reverse mode follows."""
+        """The tangents of the results, from steps that JAX can transpose for reverse mode."""
 
 
 def traced_types(function: Callable[..., list[Array]], *operands: ShapedArray) -> list[ShapedArray]:

@@ -59,6 +59,14 @@ def _jvp(
     return results, job.tangents(operands, tangents, results)
 
 
+def _transpose(
+    cotangents: Sequence[Any], x: Any, *others: Array, job: Any, implementation: Backend | None
+) -> list[Array | None]:
+    """Only the matmul's tangent is a job again. It is linear in its first operand."""
+    is_zero = isinstance(cotangents[0], ad.Zero)
+    return [None if is_zero else job.cotangent(*cotangents, x.aval, *others), *[None] * len(others)]
+
+
 def _lower_to_xla(ctx: Any, *values: Any, job: Job, implementation: Backend | None) -> Any:
     return sharding.lower(None, ctx, *values, job=job, implementation="xla")
 
@@ -66,6 +74,7 @@ def _lower_to_xla(ctx: Any, *values: Any, job: Job, implementation: Backend | No
 bodies.lower_inside_as(kernel_p, _lower_to_xla)
 batching.primitive_batchers[kernel_p] = _batch
 ad.primitive_jvps[kernel_p] = _jvp
+ad.primitive_transposes[kernel_p] = _transpose
 mlir.register_lowering(kernel_p, functools.partial(sharding.lower, None))
 for _platform in set(PLATFORMS.values()):
     mlir.register_lowering(kernel_p, functools.partial(sharding.lower, _platform), _platform)

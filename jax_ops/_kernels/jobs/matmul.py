@@ -16,7 +16,8 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from jax_ops._kernels.cpu.llvm import host
 from jax_ops._kernels.cpu.matmul import call as native
-from jax_ops._kernels.dispatch.job import Kernel, Place, traced_types
+from jax_ops._kernels.dispatch import primitive
+from jax_ops._kernels.dispatch.job import Backend, Kernel, Place, traced_types
 from jax_ops._kernels.dispatch.sharding import mesh_axes, sharded_by_xla
 from jax_ops._kernels.xla import matmul as xla
 from jax_ops._kernels.xla.coded import Coded
@@ -123,6 +124,7 @@ class Matmul:
     transposed: bool
     cut_axes: tuple[int, ...]
     shards: int
+    of_derivatives: Backend | None
 
     name = "quantized_matmul"
     composite = False
@@ -137,7 +139,9 @@ class Matmul:
     )
 
     @classmethod
-    def of(cls, x: Coded, w: Coded, picks: Any, transposed: bool) -> tuple["Matmul", list[Array]]:
+    def of(
+        cls, x: Coded, w: Coded, picks: Any, transposed: bool, backend: Backend | None
+    ) -> tuple["Matmul", list[Array]]:
         """The job and its operands, for sides that have its axes."""
         operands, structure = jax.tree.flatten((x, w, picks))
         cuts = {
@@ -150,7 +154,8 @@ class Matmul:
         mesh, k = _mesh(x, w), -1 if transposed else -2
         split = (mesh_axes(jax.typeof(side.values).sharding.spec[k]) for side in (x, w))
         shards = math.prod(mesh.shape[axis] for axis in set(mesh.auto_axes).union(*split))
-        return cls(structure, transposed, tuple(sorted(cuts)), shards), operands
+        own = backend if backend == "xla" else None  # the kernel might refuse a derivative
+        return cls(structure, transposed, tuple(sorted(cuts)), shards, own), operands
 
     @property
     def contracted(self) -> int:
@@ -205,7 +210,7 @@ class Matmul:
             return dataclasses.replace(side, blocks=(1, *side.blocks))
 
         x, w, picks = self.structure.unflatten(map(in_front, operands, axes))
-        return *Matmul.of(joined(x), joined(w), picks, self.transposed), 0
+        return *Matmul.of(joined(x), joined(w), picks, self.transposed, self.of_derivatives), 0
 
     def tangents(
         self, operands: Sequence[Array], tangents: Sequence[Any], results: Sequence[Array]
@@ -217,31 +222,28 @@ class Matmul:
 
         terms = []
         if 0 in moving and operands[0].dtype == np.float32:
-            terms.append(self.times_weights(moving.pop(0), operands))
+            terms.append(self.times_weights(moving.pop(0), operands, results[0]))
         if moving:
             terms += jax.jvp(of_moving, ({i: operands[i] for i in moving},), (moving,))[1]
         return [functools.reduce(jnp.add, terms)]
 
-    def times_weights(self, x: Array, operands: Sequence[Array]) -> Array:
-        """The tangent from that of `x`. A backward pass saves the codes, and not their floats."""
-        (_, w, picks), result = self.structure.unflatten(operands), self.sharding(operands)
-        own = NamedSharding(result.mesh, jax.typeof(w.values).sharding.spec)
+    def times_weights(self, x: Array, operands: Sequence[Array], result: Array) -> Array:
+        """The tangent of the `result` from that of a float `x`, which is the same job on that."""
+        # Inside `shard_map` this makes it vary as the result does, so that its cotangent is summed.
+        x = x * jnp.ones_like(result, shape=()) if jax.typeof(x).sharding.mesh.manual_axes else x
+        return primitive.bind(self, self.of_derivatives, x, *operands[1:])[0]
 
-        def floats(w: Coded, picks: Any) -> Array:
-            return w.picked(picks).dequantized()
-
-        # JAX could not transpose the einsum inside `sharded_by_xla` on a partly manual mesh.
-        @jax.checkpoint
-        def multiply(x: Array, w: Coded, picks: Any) -> Array:
-            return jnp.einsum(
-                "...ok,...nk->...no" if self.transposed else "...ko,...kn->...on",
-                x,
-                sharded_by_xla(floats, own)(w, picks),
-                precision=lax.Precision.HIGHEST,
-                out_sharding=result if result.mesh.explicit_axes else None,
-            )
-
-        return multiply(x, w, picks)
+    def cotangent(self, result: Array, x: ShapedArray, *others: Array) -> Array:
+        """That of `x`, from the same codes along their other axis. No floats of them are made."""
+        rows, w, picks = self.structure.unflatten([result, *others])
+        blocks = [1] * result.ndim
+        blocks[self.columns] = result.shape[self.columns]
+        rows = dataclasses.replace(rows, blocks=tuple(blocks))
+        job, operands = Matmul.of(rows, w, picks, not self.transposed, self.of_derivatives)
+        (each,) = primitive.bind(job, self.of_derivatives, *operands)
+        repeated = [axis for axis, n in enumerate(x.shape) if n == 1]
+        total = each.sum(repeated, keepdims=True)
+        return jax.sharding.reshard(total, x.sharding) if x.sharding.mesh.explicit_axes else total
 
 
 def _mesh(x: Coded, w: Coded) -> Any:

@@ -21,6 +21,8 @@ from jax_ops._record import admit
 
 # A stack of matrices with a shorter side than this is slower than one copy of their codes.
 _SHORTEST = 32
+# For so few rows, multiplying by so many times the columns that are wanted beats copying those.
+_FEW_ROWS, _MOST_EXCESS = 32, 8
 Labels = list[Hashable]
 
 
@@ -86,21 +88,29 @@ def _matrices(view: View, roles: dict[Hashable, str]) -> tuple[list[Dim], list[D
     return stack, outer, inner
 
 
-def _is_read_in_place(view: View, roles: dict[Hashable, str], devices: int) -> bool:
+def _is_read_in_place(view: View, x: Array, axes: Axes, devices: int) -> bool:
     """Whether the kernel can pick whole matrices. It would gather experts that are sharded."""
+    roles = axes.roles(view)
     stack, outer, inner = _matrices(view, roles)
     dims = [*view.picked, *stack, *outer, *inner]
-    is_whole = outer and inner and all(dim.is_whole for dim in (*outer, *inner))
-    is_local = devices <= 1 or not view.is_looked_up
-    return bool(is_whole) and dims == in_memory_order(dims) and is_local
+    if (
+        not (outer and inner)
+        or dims != in_memory_order(dims)
+        or (devices > 1 and view.is_looked_up)
+    ):
+        return False
+    cut = [dim for dim in (*outer, *inner) if not dim.is_whole]
+    shared = (*axes.x_contracted, *axes.x_batch)
+    rows = math.prod(n for axis, n in enumerate(x.shape) if axis not in shared)
+    is_few = not jax.export.is_symbolic_dim(rows) and rows <= _FEW_ROWS
+    excess = math.prod(dim.length / len(dim.kept) for dim in cut)
+    return not cut or (is_few and excess <= _MOST_EXCESS and all(roles[d] == "N" for d in cut))
 
 
 def _product(view: View, x: Array, axes: Axes, activations: str, devices: int) -> Array:
     """In float32, with the elements of the result in their order."""
-    is_picking = (
-        view.picks is not None or view.picking_axes or not all(d.is_whole for d in view.dims)
-    )
-    if is_picking and not _is_read_in_place(view, axes.roles(view), devices):
+    is_picking = view.is_indexed
+    if is_picking and not _is_read_in_place(view, x, axes, devices):
         view, is_picking = view.taken(), False
     roles, lengths = axes.roles(view), _lengths(view, x)
     dims, outer, inner = _matrices(view, roles)
@@ -131,9 +141,10 @@ def _product(view: View, x: Array, axes: Axes, activations: str, devices: int) -
     admit("quantized_matmul", rows, array.values, dtype=x.dtype, transposed=is_transposed)
     result = matmul.multiply(rows, array, picks, scheme, is_transposed, None)
     result = result.squeeze(-2) if is_picking else result
+    result = result.reshape(*result.shape[:-1], *(dim.length for dim in columns))
+    result = result[..., *(dim.part for dim in columns)]
 
-    whole = [lengths[label] for label in (*stack, *of_rows)]
-    result = jnp.broadcast_to(result, (*whole, result.shape[-1]))
+    result = jnp.broadcast_to(result, [lengths[label] for label in (*stack, *of_rows, *columns)])
     result = result.sum([i for i, label in enumerate(stack) if roles[label] == "K"])
     old = [*(label for label in stack if roles[label] != "K"), *of_rows, *columns]
     own = [view.labels[axis] for axis in axes.free(view)]

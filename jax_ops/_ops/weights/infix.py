@@ -10,8 +10,7 @@ from jax_ops._errors import ShapeError
 from jax_ops._kernels.formats import FLOAT32
 from jax_ops._ops import arguments
 from jax_ops._ops.quantized_array import QuantizedArray
-from jax_ops._ops.weights.tracing import type_of
-from jax_ops._ops.weights.view import View
+from jax_ops._ops.weights.tracing import as_operand, type_of
 from jax_ops._ops.weights.walk import Walk
 
 _NAME = "QuantizedArray.__matmul__"
@@ -24,7 +23,7 @@ def matmul(left: Any, right: Any) -> Array:
         for x in (left, right)
     ]
     dtype = next((x.dtype for x in operands if not isinstance(x, QuantizedArray)), FLOAT32)
-    return _run(*(View.of(x, dtype) if isinstance(x, QuantizedArray) else x for x in operands))
+    return _run(*(as_operand(x, dtype) if isinstance(x, QuantizedArray) else x for x in operands))
 
 
 @jax.jit

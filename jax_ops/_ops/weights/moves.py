@@ -195,6 +195,11 @@ def _constrain(equation: Any, view: View) -> View:
     return _on_the_codes(equation, view) if view.is_plain and not is_explicit else view
 
 
+def _device_put(equation: Any, view: View, *others: Any) -> View | None:
+    """With no device, as in `jnp.asarray`, it moves nothing."""
+    return None if others or any(equation.params["devices"]) else view
+
+
 def _same(_equation: Any, view: View) -> View:
     return view
 
@@ -210,6 +215,7 @@ MOVES: dict[str, Move] = {
     "dynamic_slice": _dynamic_slice,
     "gather": _gather,
     "convert_element_type": _convert,
+    "device_put": _device_put,
     "copy": _same,
     "name": _same,
     "reshard": _same,

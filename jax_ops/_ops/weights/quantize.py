@@ -20,13 +20,12 @@ from jax_ops._ops.weights import gptq, tracing
 from jax_ops._ops.weights.calibration import Moments, calibrate
 from jax_ops._ops.weights.options import Choice, choose, most_used
 from jax_ops._ops.weights.survey import Uses, survey
-from jax_ops._ops.weights.tracing import Call, is_array, is_quantized
+from jax_ops._ops.weights.tracing import Call, Place, is_array
 from jax_ops._ops.weights.view import View
 
 _NAME = "quantize_weights"
 _FEWEST_ELEMENTS = 2**16
 _PARAMS = 1  # among the parts of the call
-_Place = tuple[int, int]
 
 
 def quantize_weights(
@@ -60,15 +59,12 @@ def quantize_weights(
         raise ArgumentError(f"{_NAME}: rule must be a function or None, but got {rule!r}.")
     _check_early(options)
     call = Call.of(_NAME, fn, (params, *args), {})
-    given = {
-        (i, j): View.of(x, call.dtype_of(i, x)) if is_quantized(x) else x
-        for i, leaves in enumerate(call.leaves)
-        for j, x in enumerate(leaves)
-        if is_quantized(x) or is_array(x)
-    }
+    given = call.operands(_PARAMS)
     types = {at: tracing.type_of(x) for at, x in given.items()}
-    jaxpr, _ = call.trace(types, keeps_state=False)
-    large = [at for at, x in given.items() if at[0] == _PARAMS and _is_large(x)]
+    jaxpr, _ = call.trace(given, keeps_state=False)
+    large = {
+        at: None for at in given if at[0] == _PARAMS and _is_large(call.leaves[_PARAMS][at[1]])
+    }
 
     def stand_ins() -> list[Any]:
         return [
@@ -78,7 +74,7 @@ def quantize_weights(
 
     leaves = list(call.leaves[_PARAMS])
     uses = survey(jaxpr, stand_ins, len(leaves))
-    paths = [path for path, _ in jax.tree.leaves_with_path(params, is_quantized)]
+    paths = call.paths(_PARAMS)
     choices: dict[int, Choice] = {}
     for j in (j for _, j in large if uses[j].contracted or uses[j].rows):
         if (ruled := rule(paths[j], leaves[j]) if rule else {}) is not None:
@@ -89,14 +85,17 @@ def quantize_weights(
     if moments:
         _calibrate(jaxpr, given, moments, paths)
     dtypes = {aval.dtype for (i, _), aval in types.items() if i == _PARAMS and aval.dtype in FLOATS}
+    made: dict[Any, Any] = {}  # an array that stands in two places is stored once
     with _progress("rounding", sum(math.prod(leaves[j].shape) for j in moments)) as progress:
         for j, (scheme, backend, _) in choices.items():
             x = _concrete(leaves[j])
             dynamic.admit_scheme(x, scheme)
             if j in moments:
                 array = gptq.quantized(x, scheme, backend, moments.pop(j), progress.update)
+            elif (key := (id(leaves[j]), scheme)) in made:
+                array = made[key]
             else:
-                array = dynamic.quantized(x, scheme, backend)
+                array = made[key] = dynamic.quantized(x, scheme, backend)
             leaves[j] = standing_for(x.dtype.name if dtypes != {FLOAT32} else None, array)
     return call.structures[_PARAMS].unflatten(leaves)
 
@@ -135,7 +134,7 @@ def _progress(stage: str, weights: int) -> Any:
     return tqdm(desc=f"{_NAME}: {stage}", total=weights, **options)
 
 
-def _calibrate(jaxpr: Any, given: dict[_Place, Any], moments: Any, paths: list[KeyPath]) -> None:
+def _calibrate(jaxpr: Any, given: dict[Place, Any], moments: Any, paths: list[KeyPath]) -> None:
     """The model runs on int8 weights, which are views and so show where they are multiplied."""
     if not compat.trace_state_clean():
         raise ArgumentError(f"{_NAME}: method 'gptq' runs the model, so it cannot be traced.")

@@ -12,8 +12,8 @@ from jax_ops._kernels import compat
 from jax_ops._ops import matmul
 from jax_ops._ops.quantized_array import like
 from jax_ops._ops.weights import meshes, tracing
-from jax_ops._ops.weights.survey import is_unchanged, survey
-from jax_ops._ops.weights.tracing import Call, is_array, is_quantized
+from jax_ops._ops.weights.survey import survey
+from jax_ops._ops.weights.tracing import Call, Place, is_quantized
 from jax_ops._ops.weights.view import NAME, View
 from jax_ops._ops.weights.walk import Walk
 
@@ -43,43 +43,43 @@ def with_quantized_weights(
     @functools.wraps(fn, updated=())
     def with_codes(*args: Any, **kwargs: Any) -> Any:
         call = Call.of(NAME, fn, args, kwargs)
-        is_coded = [any(map(is_quantized, leaves)) for leaves in call.leaves]
-        if not any(is_coded):
+        if not any(is_quantized(x) for leaves in call.leaves for x in leaves):
             return fn(*args, **kwargs)
-        operands = {
-            (i, j): View.of(x, call.dtype_of(i, x)) if is_quantized(x) else x
-            for i, leaves in enumerate(call.leaves)
-            for j, x in enumerate(leaves)
-            if isinstance(x, jax.Array) or (is_coded[i] and (is_quantized(x) or is_array(x)))
-        }
-        types = {at: tracing.type_of(x) for at, x in operands.items()}
-        jaxpr, build = call.trace(types, keeps_state=True)
+        operands = call.operands()
+        jaxpr, build = call.trace(operands, keeps_state=True)
         if record := _record.current():
-            names = call.names(fn)
-            _report(record, jaxpr, {names[i][j]: x for (i, j), x in operands.items()})
-        given = {id(x): call.leaves[i][j] for (i, j), x in operands.items()}
-        results = walk.run(jaxpr, list(operands.values()))
-        return build([given[id(x)] if id(x) in given else _as_result(walk, x) for x in results])
+            _report(record, call, jaxpr, operands)
+
+        def run(operands: list[Any]) -> list[Any]:
+            return [_as_result(walk, x) for x in walk.run(jaxpr, operands)]
+
+        # Views on an explicit mesh have automatic types, which JAX cannot mix with others eagerly.
+        if any(aval.sharding.mesh.explicit_axes for aval in jaxpr.in_avals):
+            run = jax.jit(run, inline=compat.INLINE_WHEN_TRACED)
+        return build(run(list(operands.values())))
 
     return with_codes
 
 
 def _as_result(walk: Walk, x: Any) -> Any:
     """A weight that is handed back stays quantised."""
-    if not (isinstance(x, View) and is_unchanged(x)):
+    if not (isinstance(x, View) and x.is_as_given):
         return walk.floats(x, "it is a result")
     mesh, spec = x.aval.sharding.mesh, x.aval.sharding.spec
-    if jax.typeof(x.array.values).sharding.mesh == mesh:
+    if x.is_plain and jax.typeof(x.array.values).sharding.mesh == mesh:
         return x.array
-    split = meshes.automatically(x.aval, lambda array: meshes.split(array, mesh, spec), x.array)
+    split = meshes.automatically(x.aval, lambda x: meshes.split(x.settled().array, mesh, spec), x)
     return like(x.array, meshes.placed(split, mesh, spec))
 
 
-def _report(record: _record.Record, jaxpr: Any, operands: dict[str, Any]) -> None:
+def _report(record: _record.Record, call: Call, jaxpr: Any, operands: dict[Place, Any]) -> None:
     """Tell a plan which weights are dequantised."""
     own = [
         replace(x, leaf=i) if isinstance(x, View) else x for i, x in enumerate(operands.values())
     ]
+    paths = list(map(call.paths, range(len(call.parts))))
     uses = survey(compat.without_dead_code(jaxpr), lambda: own, len(own))
-    for name, use in zip(operands, uses, strict=True):
-        record.dequantized.update(dict.fromkeys((name, reason) for reason in use.dequantized))
+    for (i, j), use in zip(operands, uses, strict=True):
+        record.dequantized.update(
+            ((call.name(i, paths[i][j]), why), None) for why in use.dequantized
+        )

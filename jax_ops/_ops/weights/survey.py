@@ -65,14 +65,9 @@ def survey(jaxpr: Any, operands: Callable[[], list[Any]], count: int) -> list[Us
     def run() -> None:
         walk = _Survey("float", uses)
         for x in walk.run(jaxpr, operands()):
-            if isinstance(x, View) and not is_unchanged(x):
+            if isinstance(x, View) and not x.is_as_given:
                 walk.floats(x, "it is a result")
 
     with unobserved():
         jax.make_jaxpr(run)()
     return uses
-
-
-def is_unchanged(view: View) -> bool:
-    """Whether a result is one of the weights as it came in."""
-    return view.is_plain and not view.is_copied and len(set(view.casts)) == 1

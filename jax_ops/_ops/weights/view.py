@@ -29,6 +29,10 @@ class Dim(NamedTuple):
     origin: int | None
 
     @property
+    def part(self) -> slice:
+        return slice(self.kept.start, self.kept.stop, self.kept.step)
+
+    @property
     def is_whole(self) -> bool:
         return len(self.kept) == self.length
 
@@ -102,6 +106,14 @@ class View:
         return self.picks is None and self.shape == self.array.shape and dims == self.dims
 
     @property
+    def is_as_given(self) -> bool:
+        """Whether it has every element of its leaf, on the same axes and in the same dtype."""
+        origins = [[dim.origin for dim in dims if dim.is_whole] for dims in self.axes]
+        is_in_order = origins == [[] if n == 1 else [i] for i, n in enumerate(self.shape)]
+        is_whole = self.picks is None and len(self.shape) == self.array.ndim and not self.is_copied
+        return is_in_order and is_whole and len(set(self.casts)) == 1
+
+    @property
     def is_rows(self) -> bool:
         """Whether what each pick gives is less than a matrix."""
         return sum(map(bool, self.axes)) < 2
@@ -121,22 +133,34 @@ class View:
         rest = tuple(() if i in chosen else dims for i, dims in enumerate(self.axes))
         return replace(self, picks=picks, picked=picked, axes=rest)
 
-    def taken(self) -> "View":
-        """The same floats but for holes, from an array that has their codes alone, in its order."""
+    @property
+    def is_indexed(self) -> bool:
+        """Whether it leaves out or repeats some elements of the array."""
+        is_whole = all(dim.is_whole for dim in self.dims)
+        return self.picks is not None or bool(self.picking_axes) or not is_whole
+
+    def elements(self) -> QuantizedArray:
+        """Its codes alone, in the order of its picking axes and then of its dims."""
         axes, dims = self.picking_axes, self.dims
-        if self.picks is None and not axes and all(dim.is_whole for dim in dims):
-            return self
+        if not self.is_indexed:
+            return self.array
         stored = in_memory_order([*self.picked, *dims])
         array = reshaped(self.array, [1, *(dim.length for dim in stored)])
-        index: dict[Dim, Any] = {d: slice(d.kept.start, d.kept.stop, d.kept.step) for d in dims}
+        index: dict[Dim, Any] = {dim: dim.part for dim in dims}
         rest = picks = self.picking(()).picks.ravel()
         for dim in reversed(self.picked):
             rest, index[dim] = jnp.divmod(rest, dim.length)
         # An array in the first place also puts the picks' axis first.
         first = jnp.zeros_like(picks) if self.picked or axes else slice(None)
-        array = array[first, *(index[dim] for dim in stored)]
+        return array[first, *(index[dim] for dim in stored)]
+
+    def taken(self) -> "View":
+        """The same floats but for holes, from an array of its `elements`."""
+        if not self.is_indexed:
+            return self
+        axes, dims = self.picking_axes, self.dims
         labels = [*axes, *dims]
-        array = reshaped(array, [self.lengths[label] for label in labels])
+        array = reshaped(self.elements(), [self.lengths[label] for label in labels])
         origins = [*[None] * len(axes), *(dim.origin for dim in dims)]
         new = dict(zip(labels, _dims_of(array.shape, origins), strict=True))
         own = tuple(tuple(dim for label in axis for dim in new[label]) for axis in self.labels)
@@ -195,9 +219,9 @@ def rearranged(
 @jax.jit
 def dequantized(view: View) -> Array:
     def floats(view: View) -> Array:
-        own = view.taken()
         first = view.casts[0] if view.casts[0].itemsize < 4 else FLOAT32
-        x = rearranged(own.array.dequantize(first), own.dims, own.axes, own.lengths)
+        labels = [*view.picking_axes, *view.dims]
+        x = rearranged(view.elements().dequantize(first), labels, view.labels, view.lengths)
         for dtype in view.casts:
             x = convert(x, dtype)
         return jnp.where(view.picks < 0, float(view.fill), x) if view.fill else x

@@ -1,5 +1,6 @@
 """Running a jaxpr whose float arguments are views of quantised weights."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -84,10 +85,8 @@ def _move(walk: Walk, equation: Any, view: View, *others: Any) -> list[Any] | No
 
 
 def _dot(walk: Walk, equation: Any, *operands: Any) -> list[Array] | str:
-    def rank(side: int) -> tuple[bool, int]:
-        return isinstance(operands[side], View), int(np.prod(operands[side].shape))
-
-    side = max((1, 0), key=rank)
+    sides = (side for side in (1, 0) if isinstance(operands[side], View))
+    side = max(sides, key=lambda side: math.prod(operands[side].array.shape))
     view, x = operands[side], operands[1 - side]
     axes, aval = Axes.of(equation.params["dimension_numbers"], side), equation.outvars[0].aval
     if (dtype := equation.invars[1 - side].aval.dtype) not in FLOATS or aval.dtype not in FLOATS:

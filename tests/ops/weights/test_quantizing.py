@@ -92,6 +92,14 @@ def test_a_rule_changes_some_options_or_leaves_a_leaf(params, ruled, table, dens
     assert seen == [(f"['{name}']", params[name].shape) for name in ("dense", "heads", "table")]
 
 
+def test_one_array_in_two_places_stays_one(params):
+    weights = ops.quantize_weights(
+        lambda p, x: x @ p[0] @ p[1], [params["dense"]] * 2, np.ones(256)
+    )
+    assert weights[0] is weights[1]
+    assert weights[0].dtype == np.int8
+
+
 def test_numpy_leaves_in_any_layout_give_the_same_codes(params):
     strided = {name: np.asfortranarray(x, np.float64) for name, x in params.items()}
     found, expected = (ops.quantize_weights(model, p, PICKS[0]) for p in (strided, params))

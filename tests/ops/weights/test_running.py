@@ -1,5 +1,6 @@
 """`with_quantized_weights` gives what the function gives on the dequantised weights."""
 
+import dataclasses
 import functools
 
 import jax
@@ -148,19 +149,67 @@ def test_decoding_copies_no_weight_and_not_even_its_codes(rng, native, form):
     assert compiled.memory_analysis().temp_size_in_bytes < 512 * 512 // 8
 
 
-def test_a_backward_pass_saves_codes_and_not_floats(rng):
+def test_a_backward_pass_makes_no_floats_of_a_weight(rng, native):
     def model(weights, adapters, x):
         for w, (down, up) in zip(weights, adapters, strict=True):
             x = jnp.tanh(x @ w + x @ down @ up)
         return x.sum()
 
-    weights = [ops.dynamic_quantize(normal(rng, (96, 96)) / 8, 0, dtype="int4") for _ in range(2)]
-    adapters, x = [(normal(rng, (96, 2)), normal(rng, (2, 96)) / 16)] * 2, normal(rng, (3, 96))
-    own = ops.with_quantized_weights(model)
-    _, backward = jax.eval_shape(lambda a: jax.vjp(lambda a: own(weights, a, x), a), adapters)
-    assert max(x.size for x in jax.tree.leaves(backward) if x.dtype == np.float32) == 3 * 96
-    found = jax.jit(jax.grad(own, 1))(weights, adapters, x)
-    jax.tree.map(assert_near, found, jax.jit(jax.grad(model, 1))(in_floats(weights), adapters, x))
+    weights = [ops.dynamic_quantize(normal(rng, (256, 256)) / 16, 0, dtype="int4")] * 2
+    adapters, x = [(normal(rng, (256, 2)), normal(rng, (2, 256)) / 32)] * 2, normal(rng, (3, 256))
+    own = jax.jit(jax.grad(ops.with_quantized_weights(model), 1))
+    compiled = own.lower(weights, adapters, x).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < 256 * 256
+    expected = jax.jit(jax.grad(model, 1))(in_floats(weights), adapters, x)
+    jax.tree.map(assert_near, compiled(weights, adapters, x), expected)
+
+
+@pytest.mark.thorough
+def test_a_slice_of_picked_experts_copies_no_codes(rng, native):
+    def fn(w, x):
+        gate, up = (jnp.einsum("td,tkdf->tkf", x, own) for own in jnp.split(w[PICKS], 2, -1))
+        return gate * up
+
+    weight, x = ops.dynamic_quantize(normal(rng, (4, 256, 256)), 1), normal(rng, (3, 256))
+    plan = ops.plan(ops.with_quantized_weights(fn), weight, x)
+    assert plan.workspace_size < 256 * 256
+    assert_near(plan(weight, x), fn(weight.dequantize(), x))
+
+
+@pytest.mark.thorough
+def test_an_export_may_have_a_symbolic_batch(rng):
+    def fn(params, cache, tokens):
+        x = params["table"][tokens]
+        x = jnp.einsum("td,tdh->th", x, params["experts"][tokens % 4]) @ params["table"].T
+        return jnp.einsum("tv,tvn->tn", x, cache)
+
+    shapes = {"table": (40, 64), "experts": (4, 64, 64), "cache": (3, 40, 8)}
+    params = {name: ops.dynamic_quantize(normal(rng, shape)) for name, shape in shapes.items()}
+    args = params, params.pop("cache"), PICKS[:, 0]
+    specs = jax.export.symbolic_args_specs(args, (None, "batch, ...", "batch"))
+    exported = jax.export.export(jax.jit(ops.with_quantized_weights(fn)))(*specs)
+    assert_near(exported.call(*args), fn(*in_floats(args)))
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass
+class Layer:
+    w: object
+    last: object
+
+
+@pytest.mark.parametrize("change", [lambda old, x: old + 1, lambda old, x: x, lambda old, x: 0])
+def test_a_change_of_an_object_is_returned_or_refused(rng, change):
+    def step(model, x):
+        model["layer"].last = change(model["layer"].last, x)
+        model["local"] = x
+        return x, model["layer"]
+
+    x = normal(rng, 8)
+    model = {"layer": Layer(ops.dynamic_quantize(normal(rng, (8, 8))), jnp.zeros(8))}
+    np.testing.assert_array_equal(ops.with_quantized_weights(step)(model, x)[1].last, change(0, x))
+    with pytest.raises(ops.UnsupportedError, match=r"changes model\['layer'\]\.last"):
+        ops.with_quantized_weights(lambda model, x: step(model, x)[0])(model, x)
 
 
 def test_other_arguments_and_results_pass_as_they_are(rng):
@@ -170,7 +219,8 @@ def test_other_arguments_and_results_pass_as_they_are(rng):
     params = {"w": ops.dynamic_quantize(normal(rng, (8, 8)), 0), "activation": jnp.tanh}
     x = np.ones(8, np.float32)
     same, y, rest = ops.with_quantized_weights(step)(params, x, "key", train=True)
-    assert (same, rest) == (params, {"key": None, "count": 3})
+    assert (same["w"].values is params["w"].values, same["activation"]) == (True, jnp.tanh)
+    assert rest == {"key": None, "count": 3}
     assert_near(y, x @ params["w"].dequantize())
     assert ops.with_quantized_weights(step)(in_floats(params), x, "key", train=False)[1] is x
 

@@ -84,8 +84,10 @@ def test_rows_on_each_device(rng, devices):
     expected = fn(x, weight.dequantize())
     with jax.set_mesh(devices.mesh):
         mapped = jax.jit(devices.mapped(ops.with_quantized_weights(fn), weight))
-        found = mapped(devices.put(x, devices.mesh.axis_names[0]), devices.put(weight))
-    assert_near(found, expected)
+        args = devices.put(x, devices.mesh.axis_names[0]), devices.put(weight)
+        assert_near(mapped(*args), expected)
+        if devices is explicit:
+            assert_near(ops.with_quantized_weights(lambda x, w: x @ w[1].T)(*args), x @ weight[1].T)
 
 
 @pytest.mark.thorough

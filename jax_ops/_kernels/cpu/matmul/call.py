@@ -1,5 +1,6 @@
 """A matmul as one FFI call of a generated kernel."""
 
+import dataclasses
 import math
 
 import jax
@@ -44,6 +45,17 @@ def _filled(x: Array, axis: int, length: int, value: int = 0) -> Array:
     return x if x.shape[axis] >= length else jnp.pad(x, padding, constant_values=value)
 
 
+def _scaling_rows(x: Coded, w: Coded, k: int, picks: Array | None) -> tuple[Coded, Coded]:
+    """A scale for each term and all columns, as a cache of V has, is cheaper to apply to `x`."""
+    if x.scale is not None or w.offset is not None or w.block(k) > 1 or w.scale.shape[3 - k] > 1:
+        return x, w
+    scales = w.with_whole_scale().scale.reshape(len(w.scale), 1, -1)
+    rows = x.values * (scales if picks is None else scales[picks])
+    ones = jnp.ones((len(w.scale), 1, 1), FLOAT32)
+    whole = Coded(w.values, ones, None, None, (1, *w.values.shape[1:]))
+    return dataclasses.replace(x, values=rows), whole
+
+
 def run(x: Coded, w: Coded, transposed: bool, picks: Array | None = None) -> Array:
     """[S, M, K] by [S, K, N], or by [S, N, K]. `x` has parameters for each row.
 
@@ -53,6 +65,7 @@ def run(x: Coded, w: Coded, transposed: bool, picks: Array | None = None) -> Arr
     target = host.target()
     target = target.with_dot() if library.has_dot(target.instruction_set) else target
     lanes, (k, n) = lanes_of(target), (2, 1) if transposed else (1, 2)
+    x, w = _scaling_rows(x, w, k, picks)
     stack, count, depth = x.values.shape
     columns, shape = w.values.shape[n], list(w.values.shape)
     shape[n] = max(columns, VECTORS * lanes)
