@@ -3,7 +3,8 @@
 import functools
 import itertools
 import operator
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
 
 import jax
 import numpy as np
@@ -21,7 +22,7 @@ from jax_ops._kernels.cpu.matmul.weights import Tile, Weights
 # In a model the threads are still awake from the last matmul, so 128 Ki codes are worth sharing.
 _BYTES_PER_CODE = 8
 # For each term, its vectors across a panel.
-_Terms = Iterable[Sequence[Vector]]
+_Terms = Iterable[Iterable[Vector]]
 
 
 def operands(problem: Problem) -> dict[str, jax.ShapeDtypeStruct]:
@@ -60,6 +61,18 @@ def build(problem: Problem, target: Target) -> image.Image:
     ]
     inputs = dict(enumerate(operands(problem).values()))
     return image.assemble(writer.code, stages, inputs, results, writer.tiling.scratch["end"])
+
+
+def _pairs(rows: Iterable[Vector], columns: Iterable[Vector], band: int) -> Iterator[Any]:
+    """Each numbered row with each column. The fewer are loaded first, and the others one by one.
+
+    Three rows' sums and all four columns would need 17 of AVX2's 16 registers, at half the speed.
+    """
+    if band < VECTORS:
+        xs = list(enumerate(rows))
+        return ((x, w) for w in enumerate(columns) for x in xs)
+    ws = list(enumerate(columns))
+    return ((x, w) for x in enumerate(rows) for w in ws)
 
 
 class _Writer:
@@ -166,7 +179,7 @@ class _Writer:
 
         def kept(term: Vector) -> _Terms:
             addresses = (self.w.address("terms", term, vector) for vector in range(VECTORS))
-            return [[code.load(address, self.sums.dtype, tiling.lanes) for address in addresses]]
+            return [(code.load(address, self.sums.dtype, tiling.lanes) for address in addresses)]
 
         def keep_all(way: sums.Sums) -> Callable[[], list[Vector]]:
             return lambda: code.loop(0, tile.words, 1, functools.partial(keep, way))
@@ -217,11 +230,10 @@ class _Writer:
         def step(index: Vector, *carried: Vector) -> list[Vector]:
             held = list(carried)
             for i, w in enumerate(source(index)):
-                for r in range(tiling.band):
-                    x = self.x.term(terms, r, index * terms_in_step + i)
-                    for vector in range(VECTORS):
-                        at = r * VECTORS + vector
-                        held[at] = self.sums.add(held[at], w[vector], x)
+                xs = (self.x.term(terms, r, index * terms_in_step + i) for r in range(tiling.band))
+                for (r, x), (vector, own) in _pairs(xs, w, tiling.band):
+                    at = r * VECTORS + vector
+                    held[at] = self.sums.add(held[at], own, x)
             return held
 
         def finish(held: Sequence[Vector]) -> None:
