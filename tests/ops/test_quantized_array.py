@@ -120,7 +120,7 @@ def test_numpy_gets_the_floats_and_jax_an_error_that_names_the_way():
         jax.jit(jnp.array),
         lambda q: jnp.array([q, q]),
         lambda q: jnp.where(True, q, 0),
-        lambda q: jnp.ones((1, 1)) @ q,
+        lambda q: jnp.matmul(jnp.ones((1, 1)), q),
         lambda q: ops.add(floats, q),
         ops.reduce_max,
         ops.dynamic_quantize,

@@ -42,7 +42,7 @@ def linen_model(dtype):
     class Block(nn.Module):
         @nn.compact
         def __call__(self, x, _):
-            x += nn.SelfAttention(4, dtype=dtype)(nn.LayerNorm(dtype=dtype)(x))
+            x += nn.MultiHeadDotProductAttention(4, dtype=dtype)(nn.LayerNorm(dtype=dtype)(x))
             return x + nn.Dense(256, dtype=dtype)(nn.gelu(x)), None
 
     class Model(nn.Module):

@@ -163,7 +163,10 @@ STACKS = {
 
 
 @pytest.mark.thorough
-@pytest.mark.parametrize("name", STACKS)
+@pytest.mark.parametrize(
+    "name",
+    [pytest.param(name, marks=[pytest.mark.slow] * (i > 1)) for i, name in enumerate(STACKS)],
+)
 def test_gptq_gives_each_matrix_of_a_stack_its_own_inputs(rng, any_size, name):
     """The inputs of the three matrices lie in different directions."""
     x = jnp.stack([correlated(rng, (1024, 64)) for _ in range(3)], 1)

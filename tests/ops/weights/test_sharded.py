@@ -31,9 +31,14 @@ def model(sharding, params, tokens):
     return x @ params["table"].T, jnp.einsum("tk,tkn->tn", x, experts)
 
 
-@pytest.mark.sampled
+@pytest.mark.thorough
 @pytest.mark.parametrize(
-    "options", [{}, {"dtype": "int4", "group_size": 32, "method": "gptq"}], ids=str
+    "options",
+    [
+        {},
+        pytest.param({"dtype": "int4", "group_size": 32, "method": "gptq"}, marks=pytest.mark.slow),
+    ],
+    ids=str,
 )
 @on("automatic", "explicit")
 def test_tensor_parallel_weights_stay_where_they_are(rng, devices, options):
