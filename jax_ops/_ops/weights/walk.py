@@ -85,15 +85,15 @@ def _move(walk: Walk, equation: Any, view: View, *others: Any) -> list[Any] | No
 
 
 def _dot(walk: Walk, equation: Any, *operands: Any) -> list[Array] | str:
-    sides = (side for side in (1, 0) if isinstance(operands[side], View))
-    side = max(sides, key=lambda side: math.prod(operands[side].array.shape))
+    views = {side: operands[side] for side in (1, 0) if isinstance(operands[side], View)}
+    side = max(views, key=lambda i: (not views[i].is_looked_up, math.prod(views[i].array.shape)))
     view, x = operands[side], operands[1 - side]
     axes, aval = Axes.of(equation.params["dimension_numbers"], side), equation.outvars[0].aval
     if (dtype := equation.invars[1 - side].aval.dtype) not in FLOATS or aval.dtype not in FLOATS:
         return f"a product with {dtype} that gives {aval.dtype}"
     if reason := contraction.obstacle(view, axes):
         return reason
-    x = walk.floats(x, "a product with a larger weight", equation)
+    x = walk.floats(x, "a product with another weight", equation)
     return [walk.multiply(view, x, axes, aval)]
 
 

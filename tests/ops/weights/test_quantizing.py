@@ -92,6 +92,18 @@ def test_a_rule_changes_some_options_or_leaves_a_leaf(params, ruled, table, dens
     assert seen == [(f"['{name}']", params[name].shape) for name in ("dense", "heads", "table")]
 
 
+def test_rows_of_a_large_table_meet_a_matrix_directly():
+    def fn(params, tokens):
+        return jnp.einsum("thd,hdn->tn", params["table"][tokens], params["out"])
+
+    shapes = {"table": (1024, 4, 64), "out": (4, 64, 256)}
+    params = {name: jax.ShapeDtypeStruct(shape, np.float32) for name, shape in shapes.items()}
+    assert schemes(types(fn, params, PICKS[0], **INT4)) == {
+        "table": ("int8", (1024, 1, 1)),
+        "out": ("int4", (4, 2, 256)),
+    }
+
+
 def test_one_array_in_two_places_stays_one(params):
     weights = ops.quantize_weights(
         lambda p, x: x @ p[0] @ p[1], [params["dense"]] * 2, np.ones(256)
