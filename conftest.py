@@ -24,13 +24,16 @@ pytest.register_assert_rewrite("benchmarks.reference.arrays")
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Of a `sampled` test, a fixed twelfth of the cases is quick, and always at least one."""
+    """Of a `sampled` test, a fixed twelfth of the cases is quick and a third slow.
+
+    Always at least one is quick.
+    """
     seen = collections.Counter()
     for item in sorted(items, key=lambda item: zlib.crc32(item.name.encode())):
         marks = {mark.name for mark in item.iter_markers()}
         if "sampled" in marks and not marks & {"slow", "thorough"}:
             if seen[item.function] % 12:
-                item.add_marker("thorough")
+                item.add_marker("slow" if seen[item.function] % 3 == 2 else "thorough")
             seen[item.function] += 1
 
 
