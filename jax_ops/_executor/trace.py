@@ -13,7 +13,7 @@ from jax_ops._chips import check, survey, target
 from jax_ops._chips.call import Call
 from jax_ops._chips.product import Product
 from jax_ops._chips.report import PortabilityReport
-from jax_ops._errors import ArgumentError, NarrowingError
+from jax_ops._errors import NarrowingError
 from jax_ops._executor import arrays
 from jax_ops._kernels import compat, x64
 from jax_ops._kernels.ir.source import call_for_user
@@ -57,8 +57,7 @@ def trace(
     caller: str, fn: Callable[..., Any], args: tuple[Any, ...], for_report: bool = False
 ) -> Trace:
     """Trace `fn` under the active target, in 64-bit mode if it needs that."""
-    if not callable(fn):
-        raise ArgumentError(f"{caller}: fn must be a function, but got {type(fn).__name__}.")
+    arguments.require_callable(caller, fn)
     wide = jax.enable_x64.value or x64.needed_for(jax.tree.leaves(_specs(caller, args)))
     if not wide:
         # 64-bit mode changes what `jnp` makes of Python numbers, so it is not the rule. But

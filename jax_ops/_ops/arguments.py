@@ -205,3 +205,8 @@ def broadcast_shape(operator: str, **operands: Any) -> tuple[int, ...]:
 def with_rank(x: jax.Array, rank: int) -> jax.Array:
     """`x` with leading axes of length 1, so that broadcasting needs no rank promotion."""
     return jax.lax.expand_dims(x, range(rank - x.ndim)) if x.ndim else x
+
+
+def require_callable(operator: str, fn: Any) -> None:
+    if not callable(fn):
+        raise ArgumentError(f"{operator}: fn must be a function, but got {type(fn).__name__}.")

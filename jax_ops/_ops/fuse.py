@@ -99,8 +99,7 @@ def fuse(
     )
     if fn is None:
         return functools.partial(fuse, implementation=backend, max_temporary=limit, **given)
-    if not callable(fn):
-        raise ArgumentError(f"fuse: fn must be a function, but got {type(fn).__name__}.")
+    arguments.require_callable("fuse", fn)
     static, options = jit_options.checked(fn, given)
     name, parameters = getattr(fn, "__name__", type(fn).__name__), signature(fn)
     call: Callable[..., Any]

@@ -1,4 +1,4 @@
-"""Leaving the rules of an explicit mesh, with no sharding stated for the results."""
+"""Leaving the rules of an explicit mesh, and giving a result its explicit sharding again."""
 
 from collections.abc import Callable
 from typing import Any
@@ -19,3 +19,8 @@ def with_automatic_axes(mesh: Any, function: Callable[..., Any], *args: Any) -> 
 
     with jax.sharding.use_abstract_mesh(mesh):
         return function(*jax.tree.map(recast, args))
+
+
+def as_typed(x: jax.Array, aval: Any) -> jax.Array:
+    """`x` with the explicit sharding of this type, if it has one."""
+    return jax.sharding.reshard(x, aval.sharding) if aval.sharding.mesh.explicit_axes else x

@@ -17,6 +17,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 from jax_ops._kernels.cpu.llvm import host
 from jax_ops._kernels.cpu.matmul import call as native
 from jax_ops._kernels.dispatch import primitive
+from jax_ops._kernels.dispatch.automatic import as_typed
 from jax_ops._kernels.dispatch.job import Backend, Kernel, Place, traced_types
 from jax_ops._kernels.dispatch.sharding import mesh_axes, sharded_by_xla
 from jax_ops._kernels.xla import matmul as xla
@@ -242,8 +243,7 @@ class Matmul:
         job, operands = Matmul.of(rows, w, picks, not self.transposed, self.of_derivatives)
         (each,) = primitive.bind(job, self.of_derivatives, *operands)
         repeated = [axis for axis, n in enumerate(x.shape) if n == 1]
-        total = each.sum(repeated, keepdims=True)
-        return jax.sharding.reshard(total, x.sharding) if x.sharding.mesh.explicit_axes else total
+        return as_typed(each.sum(repeated, keepdims=True), x)
 
 
 def _mesh(x: Coded, w: Coded) -> Any:

@@ -13,6 +13,7 @@ from jax import Array
 from jax.experimental import io_callback
 
 from jax_ops._kernels import compat
+from jax_ops._kernels.dispatch.automatic import as_typed
 from jax_ops._kernels.formats import FLOAT32
 from jax_ops._ops.weights import contraction, meshes
 from jax_ops._ops.weights.contraction import Axes
@@ -76,7 +77,7 @@ class _Calibration(Walk):
         if own and is_whole and is_placed:
             # The product waits for the host, or XLA might keep every input until the end.
             show = functools.partial(self._show, own, axes, depth)
-            x = meshes.as_typed(meshes.automatically(aval, show, view, x), jax.typeof(x))
+            x = as_typed(meshes.automatically(aval, show, view, x), jax.typeof(x))
         return super().multiply(view, x, axes, aval)
 
     def _show(self, own: Moments, axes: Axes, depth: list[Dim], view: View, x: Array) -> Array:

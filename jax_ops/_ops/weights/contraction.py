@@ -11,10 +11,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jax_ops._kernels.dispatch.automatic import as_typed
 from jax_ops._kernels.xla.rounding import convert
 from jax_ops._ops import dynamic, matmul
 from jax_ops._ops.quantized_array import transposed
-from jax_ops._ops.weights.meshes import as_typed, automatically
+from jax_ops._ops.weights.meshes import automatically
 from jax_ops._ops.weights.regroup import reshaped
 from jax_ops._ops.weights.view import NAME, Dim, View, in_memory_order, positions, rearranged
 from jax_ops._record import admit

@@ -19,11 +19,6 @@ def automatically(aval: Any, function: Callable[..., Any], *args: Any) -> Any:
     return with_automatic_axes(aval.sharding.mesh, function, *args)
 
 
-def as_typed(x: Array, aval: Any) -> Array:
-    """`x` with the explicit sharding of this type, if it has one."""
-    return jax.sharding.reshard(x, aval.sharding) if aval.sharding.mesh.explicit_axes else x
-
-
 def split(array: QuantizedArray, mesh: Any, spec: PartitionSpec) -> QuantizedArray:
     """The array with whole groups on each device."""
     entries = [*spec, *[None] * (array.ndim - len(spec))]

@@ -54,7 +54,7 @@ def quantize_weights(
     >>> quantize_weights(lambda p, x: x @ p["w"] + p["b"], params, params["b"], dtype="int4")["w"]
     QuantizedArray(values=int4[256,256], scale=float32[1,256])
     """
-    tracing.require_callable(_NAME, fn)
+    arguments.require_callable(_NAME, fn)
     if rule is not None and not callable(rule):
         raise ArgumentError(f"{_NAME}: rule must be a function or None, but got {rule!r}.")
     _check_early(options)
@@ -62,21 +62,19 @@ def quantize_weights(
     given = call.operands(_PARAMS)
     types = {at: tracing.type_of(x) for at, x in given.items()}
     jaxpr, _ = call.trace(given, keeps_state=False)
-    large = {
-        at: None for at in given if at[0] == _PARAMS and _is_large(call.leaves[_PARAMS][at[1]])
-    }
+    leaves = list(call.leaves[_PARAMS])
+    large = {j for j, x in enumerate(leaves) if _is_large(x)}
 
     def stand_ins() -> list[Any]:
         return [
-            _stand_in(aval, at[1]) if at in large else compat.zeros_like_aval(aval)
-            for at, aval in types.items()
+            _stand_in(aval, j) if i == _PARAMS and j in large else compat.zeros_like_aval(aval)
+            for (i, j), aval in types.items()
         ]
 
-    leaves = list(call.leaves[_PARAMS])
     uses = survey(jaxpr, stand_ins, len(leaves))
     paths = call.paths(_PARAMS)
     choices: dict[int, Choice] = {}
-    for j in (j for _, j in large if uses[j].contracted or uses[j].rows):
+    for j in (j for j in sorted(large) if uses[j].contracted or uses[j].rows):
         if (ruled := rule(paths[j], leaves[j]) if rule else {}) is not None:
             name = f"{_NAME}: params{jax.tree_util.keystr(paths[j])}"
             choices[j] = choose(name, leaves[j], uses[j], options, ruled)

@@ -9,9 +9,9 @@ import jax
 
 from jax_ops import _record
 from jax_ops._kernels import compat
-from jax_ops._ops import matmul
+from jax_ops._ops import arguments, matmul
 from jax_ops._ops.quantized_array import like
-from jax_ops._ops.weights import meshes, tracing
+from jax_ops._ops.weights import meshes
 from jax_ops._ops.weights.survey import survey
 from jax_ops._ops.weights.tracing import Call, Place, is_quantized
 from jax_ops._ops.weights.view import NAME, View
@@ -37,7 +37,7 @@ def with_quantized_weights(
     >>> with_quantized_weights(lambda w, x: jnp.einsum("nk,k", w, x))(w, jnp.ones(2)).tolist()
     [128.0, 254.0]
     """
-    tracing.require_callable(NAME, fn)
+    arguments.require_callable(NAME, fn)
     walk = Walk(matmul.as_activations(NAME, activations))
 
     @functools.wraps(fn, updated=())

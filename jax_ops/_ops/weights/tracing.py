@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import KeyPath, Partial
 
-from jax_ops._errors import ArgumentError, UnsupportedError
+from jax_ops._errors import UnsupportedError
 from jax_ops._kernels.formats import FLOAT32
 from jax_ops._kernels.ir.source import call_for_user
 from jax_ops._ops import modules
@@ -143,8 +143,3 @@ class Call:
 
 def _is_traced(x: Any) -> bool:
     return isinstance(x, jax.core.Tracer)
-
-
-def require_callable(operator: str, fn: Any) -> None:
-    if not callable(fn):
-        raise ArgumentError(f"{operator}: fn must be a function, but got {type(fn).__name__}.")

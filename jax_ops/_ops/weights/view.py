@@ -10,10 +10,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jax_ops._kernels.dispatch.automatic import as_typed
 from jax_ops._kernels.formats import FLOAT32
 from jax_ops._kernels.xla.rounding import convert
 from jax_ops._ops.quantized_array import QuantizedArray, checked, like, transposed
-from jax_ops._ops.weights.meshes import as_typed, automatically
+from jax_ops._ops.weights.meshes import automatically
 from jax_ops._ops.weights.regroup import reshaped
 
 NAME = "with_quantized_weights"
