@@ -66,6 +66,8 @@ def fuse(
             all pairs, or raises and names what it cannot express. "xla" is `jax.jit`.
         max_temporary: Bytes. A larger intermediate is made in blocks of rows, where its rows are
             independent. None means a quarter of the device's memory, or with "xla" no limit.
+            A fused function inside another has the outer one's limit. With a number of its own it
+            is compiled apart.
         static_argnums: As in `jax.jit`.
         static_argnames: As in `jax.jit`.
         donate_argnums: As in `jax.jit`. A module's weights are not counted, and never donated.

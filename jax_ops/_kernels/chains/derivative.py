@@ -1,4 +1,8 @@
-"""A call as two: what is known and the rest. For a derivative little is saved between the two."""
+"""A call as two: what is known and the rest. For a derivative little is saved between the two.
+
+A chain saves its inputs and the results of its reductions. A larger function also saves what one
+chain hands to another, and the results of matmuls other than scores.
+"""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple

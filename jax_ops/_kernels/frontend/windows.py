@@ -2,6 +2,9 @@
 
 `f(x)[1:]` is `f(x[1:])`. A concatenation is a choice, by position, between such slices of its
 operands, which then reach past their ends. What lies there is computed and never chosen.
+
+So a sum of differences along several axes gets a kernel for each axis and one for its gradient,
+and none of them copies the array. A difference of differences stores the first.
 """
 
 import functools
