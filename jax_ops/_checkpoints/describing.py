@@ -1,4 +1,10 @@
-"""The `config.json` of saved weights, and what it takes over from an earlier one."""
+"""The `config.json` of saved weights, and what it takes over from an earlier one.
+
+Each module becomes a target by name. It keeps its schemes for activations if its codes have the
+same format as before, and the scales that they read are among the tensors. `kv_cache_scheme` and
+groups without weights are likewise kept with their scales, an entry of `ignore` if it cannot match
+a quantised module, and `moe_sparsity_config` always.
+"""
 
 import json
 import re

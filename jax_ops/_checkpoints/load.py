@@ -24,6 +24,11 @@ def load_quantized(folder: str | os.PathLike[str]) -> dict[str, Array | Quantize
     tensor is an array. Codes that cannot be read exactly raise `UnsupportedError`, and a missing or
     damaged file `ArgumentError`. It needs the extra `jax_ops[checkpoints]`.
 
+    A shard that is loaded by itself brings the rest of its modules from the others, by the index.
+    An integer `weight` is a plain array only if nothing in the folder could scale it, or if
+    `save_quantized` wrote it as one. Outside 64-bit mode, int64 becomes int32 if no value changes,
+    and is otherwise an error, as is float64.
+
     Args:
         folder: A path, such as `huggingface_hub.snapshot_download` gives, or that of one
             `.safetensors` file.

@@ -29,6 +29,10 @@ def save_quantized(
     it stays whole if the save fails, and the folder's other files are kept. It needs the extra
     `jax_ops[checkpoints]`.
 
+    Links, as in the Hugging Face cache, are replaced and not written through. New files get the
+    permissions of the earlier ones, or else those of the umask. Saves to one folder on one machine
+    take turns.
+
     Args:
         folder: A path. The folder is made if it is missing.
         tensors: A dict or any other pytree of arrays and `QuantizedArray`s, whose keys are joined
@@ -36,7 +40,7 @@ def save_quantized(
             look for it under `<module>.weight`.
         config: The rest of `config.json`, by default that which the folder has. Its
             `quantization_config` is written anew, and keeps the schemes of activations and of the
-            KV cache that still apply.
+            KV cache that still apply. `{}` starts afresh.
 
     >>> import jax_ops as ops, numpy as np, tempfile
     >>> q = ops.dynamic_quantize(np.ones((4, 64), "f4"), dtype="int4", group_size=32)

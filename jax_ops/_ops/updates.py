@@ -50,7 +50,7 @@ class Selection:
 
         Args:
             values: Floats that broadcast to the shape of `q[index]`, or a `QuantizedArray`. One in
-                the same format and groups is copied exactly.
+                the same format and groups is copied exactly, and any other is quantised again.
 
         >>> cache = dynamic_quantize(jnp.zeros((3, 2)))
         >>> cache.at[1].set(jnp.array([254.0, -20])).values.tolist()

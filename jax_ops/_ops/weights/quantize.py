@@ -40,6 +40,10 @@ def quantize_weights(
     Such a leaf has 2^16 elements or more. It keeps its shape, and is grouped along the axes that
     are contracted. A table that is looked up keeps 8 bits unless `rule` names its dtype.
 
+    Several contracted axes count as one: over heads of 16, a group of 32 is two heads. A leaf that
+    is contracted in two ways is grouped for the commoner one, and is right in both. `axis` among
+    the options overrides this.
+
     Args:
         fn: It is traced as `fn(params, *args)`. Run it as `with_quantized_weights(fn)`.
         params: Any pytree, such as a dict or a module.
