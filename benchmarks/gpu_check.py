@@ -1,10 +1,12 @@
 """Check every GPU kernel and the default route against NumPy, then time them beside the peers.
 
 Needs an NVIDIA GPU and jax[cuda13] 0.11.2 or newer; nothing has to be built or installed.
-The exit status is 0 only if every kernel ran and was right.
+The exit status is 0 only if every kernel ran and was right. GB/s counts each input and result once.
+With both `time` and `torch` among the parts, torch's time is also given as a ratio to the kernel's.
 
 With --compiled, needs no GPU: compiles the timed cases and prints what the compilers made of them,
-and then the memory of some programs that need blocks of rows.
+and then the memory of some programs that need blocks of rows. "Passes" counts the kernels that read
+an array as large as the input, and "Registers" is per thread, in the kernel that takes most.
 """
 
 import argparse

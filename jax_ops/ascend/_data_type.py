@@ -12,7 +12,10 @@ from jax_ops._ops import arguments
 
 
 class DataType(enum.IntEnum):
-    """The `aclDataType` numbers. Wherever one is taken, so is its name or number, or a dtype."""
+    """The `aclDataType` numbers. Wherever one is taken, so is its name or number, or a dtype.
+
+    A name may have any letter case and may lack `ACL_`, so "FLOAT" is float32.
+    """
 
     ACL_DT_UNDEFINED = -1
     ACL_FLOAT = 0

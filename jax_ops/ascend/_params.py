@@ -75,6 +75,9 @@ class GraphParam:
     """Nodes in execution order. Tensor ids count the inputs, the outputs, then the internal ones.
 
     `infer_shape_func` maps the specs of the inputs to those of the outputs, and may reshape them.
+
+    It and the nodes' reshape functions must depend on their argument alone. A graph has up to 256
+    tensors of each kind, and 1,023 nodes.
     """
 
     name: str = ""

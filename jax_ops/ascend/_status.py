@@ -13,7 +13,14 @@ _Error = TypeVar("_Error", bound=JaxOpsError)
 
 
 class Status(enum.IntEnum):
-    """`aclnnStatus`."""
+    """`aclnnStatus`.
+
+    - 161001: `x`, `dims`, `out` or the executor is None.
+    - 161002: any other bad argument, a spent or destroyed executor, or too small a workspace. Also
+      a view that leaves its storage, or an output that overlaps itself.
+    - 361001: XLA failed.
+    - 561103: `set_repeatable` on a null or destroyed executor.
+    """
 
     ACLNN_SUCCESS = 0
     ACLNN_ERR_PARAM_NULLPTR = 161001
@@ -29,7 +36,21 @@ class Status(enum.IntEnum):
 
 
 class ErrorType(enum.IntEnum):
-    """`atb::ErrorType`."""
+    """`atb::ErrorType`.
+
+    - 1: a bad parameter, UNDEFINED or TYPE_MAX, an operation that the product lacks, `execute`
+      without `setup`, or an output that overlaps itself or another.
+    - 2: a malformed graph.
+    - 4: XLA failed.
+    - 5: the number of inputs, or a graph's counts of tensors.
+    - 6: a dtype.
+    - 8: lengths, broadcasting, alignment, limits on the last axis, or the shape of an output.
+    - 11: `infer_shape_func` raised, or contradicts the nodes.
+    - 15: the number of outputs.
+    - 16: the rank of an input.
+    - 18: a reshape function raised, or changed the size.
+    - 22: too small a workspace.
+    """
 
     NO_ERROR = 0
     ERROR_INVALID_PARAM = 1

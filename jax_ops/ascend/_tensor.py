@@ -42,6 +42,10 @@ class Tensor:
 
     Making a tensor, or assigning to its `array`, copies the value. An operation that writes a
     tensor takes over the buffer of its `array`, which is then deleted.
+
+    An output may also be an input. It then gets a new buffer, as do the outputs of sharded inputs.
+    If phase 2 fails while it runs, or is interrupted, its outputs are lost until they are assigned.
+    Copying or pickling a tensor copies its data.
     """
 
     __slots__ = ("__weakref__", "_storage", "_view")
@@ -68,6 +72,10 @@ class Tensor:
 
         `strides` and `offset` count elements of the whole storage, also on a view. An input may
         have strides that are zero or negative; an output must not overlap itself.
+
+        Writing a view changes its own elements alone. It costs a gather or a scatter, which
+        compiles on first use. If the tensor is assigned another size or dtype, its views keep the
+        old memory.
 
         >>> Tensor(np.arange(6, dtype="int8")).as_strided((2, 2), (1, 3), 1).array.tolist()
         [[1, 4], [2, 5]]

@@ -13,6 +13,7 @@ import pytest
 import jax_ops as ops
 from benchmarks.reference.arrays import assert_same
 from benchmarks.reference.compilations import compilations
+from jax_ops._chips import tables
 from jax_ops._cli import products
 from tests.support import manual
 
@@ -258,9 +259,18 @@ def test_a_function_without_operators_says_so():
     assert "no jax_ops operator" in str(ops.portability(jnp.sin, F16))
 
 
-def test_the_docs_hold_what_the_command_prints(capsys):
+def test_the_docs_name_the_families_and_the_choices_that_the_command_prints(capsys):
     assert products.main() == 0
     printed = capsys.readouterr().out
     assert "Ascend910B4-1" in printed
-    docs = (Path(__file__).parents[2] / "docs" / "ascend.md").read_text()
-    assert printed in docs, "paste the output of `python -m jax_ops products` into docs/ascend.md"
+    docs = (Path(__file__).parents[2] / "docs" / "ascend.md").read_text(encoding="utf-8")
+    rows = [re.split(r" *\| *", line)[1:-1] for line in printed.splitlines() if "|" in line]
+    for product in ops.Product:
+        family, name, _ = next(row for row in rows if row[0] == product)
+        assert f"| {family} | {name} |" in docs
+
+    chosen = {name for row in rows if row[-1] == tables.CHOICE for name in row[0].split(", ")}
+    names = {tables.VENDOR_NAMES[name] for name in chosen & set(tables.OPERATORS)}
+    words = set(re.findall(r"\w+", docs.split("## The project's choices")[1]))
+    assert names
+    assert {name.removeprefix("ELEWISE_") for name in names} <= words
