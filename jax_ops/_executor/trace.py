@@ -102,6 +102,7 @@ def portability(fn: Callable[..., Any], *args: Any, plain_jnp: bool = False) -> 
     """Hold every operator call in `fn(*args)` against every product. Nothing is compiled or run.
 
     The verdict is about aclnnMaxV2 and ATB Elewise only, and the report lists what it left out.
+    Its `for_product("A2")` is the report for one product.
 
     Args:
         fn: Any function that JAX can trace.

@@ -1,5 +1,6 @@
 """What a report checks, what it admits to leaving out, and that equal calls get one verdict."""
 
+import doctest
 import functools
 import inspect
 
@@ -226,3 +227,54 @@ def test_where_the_manuals_disagree_a_call_runs_with_a_caution(fn, cells, words)
     with ops.target("A2"):
         assert jax.tree.leaves(fn(np.ones((4, 32), "float16")))[0].dtype == np.int8
     assert "aution" not in str(ops.portability(ops.dynamic_quantize, F16))
+
+
+def mixed(x):
+    """Some products refuse its first call, and some have a caution about the second."""
+    return ops.sin(x.astype("bfloat16")), ops.dynamic_quantize(x, asymmetric=True)
+
+
+def column(report, index):
+    rows = (line.split("|") for line in str(report).splitlines() if line.startswith("| "))
+    return [row[index].strip() for row in rows if "---" not in row[1]]
+
+
+@pytest.mark.parametrize("product", manual.PRODUCTS)
+def test_a_report_for_one_product_shows_no_other(product):
+    whole = ops.portability(mixed, F16)
+    own = whole.for_product(product)
+    lines = str(own).splitlines()
+    assert column(own, 2) == column(whole, 2 + list(ops.Product).index(product))
+    assert lines[0].count("|") == 3
+    assert [line[2:] for line in lines if line.startswith("- ")] == whole.refusals(product)
+    assert ("Caution" in str(own)) == (product in ("A2", "Inference"))
+    assert "Not checked, in plain jnp: convert_element_type" in lines
+    if product in ("A3", "A2"):
+        assert own.supported == (product,)
+        assert f"Only a part was checked. That part runs on: {product}" in lines
+    else:
+        assert own.supported == ()
+        assert f"Not supported: {product}" in lines
+
+
+@pytest.mark.parametrize("name", [ops.Product.A2, "a2", "ascend910b4", "Atlas A2 training series"])
+def test_a_report_takes_any_name_of_a_product(name):
+    report = ops.portability(ops.sin, BF16)
+    assert "\nSupported: A2\n" in str(report.for_product(name))
+    assert report.for_product("Training").for_product(name).products == ("A2",)
+
+
+@pytest.mark.parametrize("name", ["A4", "", None, ["A2"]])
+def test_a_report_for_an_unknown_product_lists_the_known_ones(name):
+    with pytest.raises(ops.ArgumentError, match=r"Unknown product.*'A2' \(Ascend910B1\)"):
+        ops.portability(ops.sin, F16).for_product(name)
+
+
+def test_plain_jnp_gets_no_verdict_for_one_product_either():
+    assert str(ops.portability(jnp.exp, F16).for_product("A2")).startswith("No verdict")
+
+
+def test_the_example_of_a_report_for_one_product_runs():
+    names = {"portability": ops.portability, "sin": ops.sin, "jnp": jnp}
+    (example,) = doctest.DocTestFinder().find(ops.PortabilityReport.for_product, globs=names)
+    assert doctest.DocTestRunner().run(example) == (0, 2)
