@@ -5,6 +5,7 @@ import functools
 import importlib.resources
 import itertools
 import os
+import sys
 from typing import Any
 
 import jax
@@ -13,11 +14,17 @@ from jax_ops._errors import ArgumentError
 from jax_ops._kernels import compat
 
 _TARGETS = ("jax_ops_reduce", "jax_ops_locate")
+_NO_WINDOWS = (
+    "the C++ kernels have no Windows port (they map code with POSIX mmap, and call it by the "
+    "System V convention), so no compiler helps; under WSL 2, install the Linux build"
+)
 
 
 @functools.cache
 def _load() -> ctypes.CDLL | str:
     """The registered library, or the reason why there is none."""
+    if sys.platform == "win32":
+        return _NO_WINDOWS
     path = importlib.resources.files(__package__) / "libjax_ops.so"
     if not path.is_file():
         return _not_built()

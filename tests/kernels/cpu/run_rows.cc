@@ -47,8 +47,10 @@ int Fail(const char* reason) { return std::fputs(reason, stderr), 1; }
 
 }  // namespace
 
-// The linker's --wrap sends the kernel's scratch memory here.
-extern "C" void* __wrap_aligned_alloc(size_t, size_t bytes) { return scratch = Guarded(bytes); }
+// The linker's --wrap sends the kernel's scratch memory here. It is as strict as macOS.
+extern "C" void* __wrap_aligned_alloc(size_t alignment, size_t bytes) {
+  return bytes % alignment ? nullptr : scratch = Guarded(bytes);
+}
 extern "C" void __real_free(void*);
 extern "C" void __wrap_free(void* memory) { __real_free(memory == scratch ? nullptr : memory); }
 

@@ -1,4 +1,8 @@
 cmake_minimum_required(VERSION 3.18)
+if(WIN32)
+  message(FATAL_ERROR "The C++ kernels have no Windows port. "
+                      "Unset JAX_OPS_REQUIRE_NATIVE to install without them.")
+endif()
 project(jax_ops_cpu LANGUAGES CXX)
 
 option(JAX_OPS_FFI "Build the library that JAX loads; needs jaxlib's headers" ON)
@@ -34,7 +38,7 @@ if(JAX_OPS_FFI)
   execute_process(
     COMMAND "${Python_EXECUTABLE}" -c "import jaxlib; print(jaxlib.__path__[0], end='')"
     OUTPUT_VARIABLE jaxlib_folder)
-  add_library(jax_ops MODULE ffi.cc)
+  add_library(jax_ops SHARED ffi.cc)
   set_target_properties(jax_ops PROPERTIES PREFIX lib SUFFIX .so)
   target_include_directories(jax_ops SYSTEM PRIVATE "${jaxlib_folder}/include")
   target_link_libraries(jax_ops PRIVATE kernels)
