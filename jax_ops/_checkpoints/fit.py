@@ -10,8 +10,8 @@ from jax_ops._checkpoints.files import NAME, Tensor
 from jax_ops._checkpoints.schemes import Storage
 from jax_ops._errors import ArgumentError
 from jax_ops._kernels.formats import E8M0, FLOAT32
+from jax_ops._kernels.xla.groups import count
 from jax_ops._ops.arguments import FLOATS
-from jax_ops._ops.groups import count
 
 BYTE, INT8, WORD, _LONG = map(np.dtype, (np.uint8, np.int8, np.int32, np.int64))
 Shape = tuple[int, ...]

@@ -6,7 +6,7 @@ from jax_ops._checkpoints.fit import BYTE, WORD
 from jax_ops._checkpoints.leaves import on_host
 from jax_ops._checkpoints.storing import Stored, divisor_of, offset_of, signed
 from jax_ops._kernels.formats import E8M0
-from jax_ops._ops.groups import count
+from jax_ops._kernels.xla.groups import count
 from jax_ops._ops.quantized_array import blocks
 
 

@@ -20,8 +20,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_ops._errors import ArgumentError, ShapeError
+from jax_ops._kernels.xla.groups import count
 from jax_ops._ops import arguments
-from jax_ops._ops.groups import count
 from jax_ops._ops.scheme import as_size
 
 Shape = tuple[int, ...]

@@ -14,12 +14,13 @@ from jax_ops._kernels.dispatch import primitive
 from jax_ops._kernels.dispatch.job import Backend
 from jax_ops._kernels.jobs.quantization import Quantization
 from jax_ops._kernels.jobs.reduction import Reduction
+from jax_ops._kernels.jobs.short_groups import ShortQuantization
 from jax_ops._kernels.xla import quantize as xla
+from jax_ops._kernels.xla.groups import Grouping
 from jax_ops._kernels.xla.least_squares import Coded
 from jax_ops._ops import arguments, search
 from jax_ops._ops.arguments import FLOATS, Axes
 from jax_ops._ops.fused_once import fused_once
-from jax_ops._ops.groups import Grouping
 from jax_ops._ops.quantized_array import QuantizedArray
 from jax_ops._ops.scheme import Scheme, as_format, as_method, as_offset, as_scale_dtype, as_scheme
 from jax_ops._record import admit
@@ -157,6 +158,7 @@ def _coded(
     split, *outer = operands
     coded = Coded(codes, scale, offset[0] if offset else None, outer[1] if outer else None)
     if scheme.method == "mse":
+        assert isinstance(job, Quantization)
         weight = grouping.weights(lax.stop_gradient(importance))
         coded = search.improve(split, weight, coded, job.axes, job.form, job.offset, backend)
     return grouping, coded
@@ -164,17 +166,21 @@ def _coded(
 
 def _job(
     x: Array, scheme: Scheme, backend: Backend | None, back: bool
-) -> tuple[Grouping, Quantization, list[Array]]:
-    """The groups, the job that spans their ranges, and its operands."""
+) -> tuple[Grouping, Quantization | ShortQuantization, list[Array]]:
+    """The groups that are split off, the job that spans the ranges, and its operands.
+
+    A search needs all groups split, and takes so long that a padded copy is little beside it.
+    """
     blocks = scheme.blocks(x.shape)
-    grouping = Grouping.of(x.shape, blocks)
+    every = Grouping.of(x.shape, blocks)
+    grouping, short = every.in_two() if scheme.method == "range" else (every, ())
     axes = tuple(grouping.within(axis) for axis in scheme.axes if blocks[axis] != 1)
     operands = [grouping.split(x)]
     if scheme.form.has_two_levels:
         outer = xla.outer_scale(_largest_finite(lax.stop_gradient(x), backend), scheme.form)
         operands += map(grouping.beside, outer)
     job = Quantization(axes, scheme.form, scheme.offset, back, scheme.scale_dtype)
-    return grouping, job, operands
+    return grouping, ShortQuantization(short, job) if any(short) else job, operands
 
 
 def _largest_finite(x: Array, backend: Backend | None) -> Array:

@@ -10,12 +10,14 @@ from jax.custom_derivatives import SymbolicZero
 from jax.typing import ArrayLike, DTypeLike
 
 from jax_ops._errors import ArgumentError, ShapeError
+from jax_ops._kernels.dispatch.job import Backend
 from jax_ops._kernels.formats import FLOAT32, Format
 from jax_ops._kernels.xla import quantize as xla
+from jax_ops._kernels.xla.groups import count
 from jax_ops._ops import arguments, dynamic, quantize
 from jax_ops._ops.arguments import FLOATS, Axes
 from jax_ops._ops.fused_once import fused_once
-from jax_ops._ops.groups import Grouping, count
+from jax_ops._ops.in_groups import in_groups
 from jax_ops._ops.scheme import (
     Scheme,
     as_format,
@@ -105,8 +107,8 @@ def fake_quantize(
     blocks = Scheme(axes, form, kind, sizes).blocks(array.shape)
     parameters = _parameters(array, blocks, scale, offset)
     admit("quantize", array, *parameters, dtype=form.codes, group_size=sizes)
-    fused = fused_once(round_trip, backend, 3, 4, 5)
-    return fused(array, *parameters, form, tuple(blocks), kind == "integer")
+    fused = fused_once(round_trip, backend, 3, 4, 5, 6)
+    return fused(array, *parameters, form, tuple(blocks), kind == "integer", backend)
 
 
 def _parameters(x: Array, blocks: list[int], scale: Any, offset: Any) -> tuple[Any, Any]:
@@ -137,19 +139,19 @@ def _in_place_of_jvp(
 
 
 def round_trip(
-    x: Array, scale: Array, offset: Any, form: Format, blocks: tuple[int, ...], to_code: bool
+    x: Array,
+    scale: Array,
+    offset: Any,
+    form: Format,
+    blocks: tuple[int, ...],
+    to_code: bool,
+    backend: Backend | None,
 ) -> Array:
-    grouping = Grouping.of(x.shape, blocks)
-
-    def beside(parameter: Array) -> Array:
-        parameter = lax.expand_dims(parameter.astype(FLOAT32), range(x.ndim - parameter.ndim))
-        return grouping.beside(parameter)
-
-    scale, offset = jax.tree.map(beside, (scale, offset))
+    scale, offset = jax.tree.map(lambda own: own.astype(FLOAT32), (scale, offset))
     if to_code:
         code = jnp.clip(xla.nearest(lax.stop_gradient(offset)), form.low, form.high)
         offset = _in_place_of(offset, code)
-    return grouping.join(_learned_step(form, grouping.split(x), scale, offset))
+    return in_groups(_NAME, _learned_step, (form,), x, (scale, offset), blocks, backend)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))

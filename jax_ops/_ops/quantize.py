@@ -14,7 +14,7 @@ from jax_ops._kernels.jobs.quantization import refuse_gradient
 from jax_ops._kernels.xla import quantize as xla
 from jax_ops._ops import arguments, block_sizes, eager, scalars
 from jax_ops._ops.arguments import FLOATS, INTEGERS, OFFSETS, Axes
-from jax_ops._ops.groups import Grouping
+from jax_ops._ops.in_groups import in_groups
 from jax_ops._ops.scheme import as_format, as_size, check_shards
 from jax_ops._record import admit
 
@@ -54,7 +54,7 @@ def quantize(
     codes = form.codes
     parameters, blocks = _in_groups("quantize", array, scale, offset, group_size)
     _admit("quantize", array, parameters, codes, blocks)
-    return _statically(_without_gradient, array, *parameters, codes, blocks)
+    return _statically("quantize", array, *parameters, codes, blocks)
 
 
 def dequantize(
@@ -84,7 +84,7 @@ def dequantize(
         dtype = FLOAT32 if parameters[0].dtype == E8M0 else parameters[0].dtype
     result = arguments.as_dtype("dequantize", dtype, FLOATS)
     _admit("dequantize", array, parameters, result, blocks)
-    return _statically(xla.dequantize, array, *parameters, result, blocks)
+    return _statically("dequantize", array, *parameters, result, blocks)
 
 
 def _admit(operator: str, x: Any, parameters: Any, dtype: np.dtype, blocks: _Blocks) -> None:
@@ -143,15 +143,14 @@ def _in_groups(
 
 @eager.jit(0, 4, 5)
 def _statically(
-    formula: Any, x: Array, scale: Array, offset: Any, dtype: np.dtype, blocks: _Blocks
+    operator: str, x: Array, scale: Array, offset: Any, dtype: np.dtype, blocks: _Blocks
 ) -> Array:
-    grouping = Grouping.of(x.shape, blocks or x.shape)
+    return in_groups(operator, _formula, (operator, dtype), x, (scale, offset), blocks or x.shape)
 
-    def beside(parameter: Array) -> Array:
-        parameter = arguments.with_rank(parameter, x.ndim)
-        return grouping.beside(parameter) if parameter.ndim else parameter
 
-    return grouping.join(formula(grouping.split(x), *jax.tree.map(beside, (scale, offset)), dtype))
+def _formula(operator: str, dtype: np.dtype, *arrays: Any) -> Array:
+    formula: Any = _without_gradient if operator == "quantize" else xla.dequantize
+    return formula(*arrays, dtype)
 
 
 _without_gradient = jax.custom_jvp(xla.quantize, nondiff_argnums=(3,))

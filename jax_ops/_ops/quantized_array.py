@@ -17,7 +17,7 @@ from jax_ops._kernels.formats import CODES, E4M3, E8M0, nbytes, type_name
 from jax_ops._kernels.xla import quantize as xla
 from jax_ops._ops import arguments, block_sizes, eager, indexing
 from jax_ops._ops.array_protocols import ArrayProtocols
-from jax_ops._ops.groups import Grouping
+from jax_ops._ops.in_groups import in_groups
 from jax_ops._record import admit
 
 if TYPE_CHECKING:
@@ -264,6 +264,8 @@ def checked(operator: str, array: QuantizedArray) -> QuantizedArray:
 def _dequantize(
     values: Array, scale: Array, offset: Any, divisor: Any, sizes: tuple[int, ...], dtype: np.dtype
 ) -> Array:
-    grouping = Grouping.of(values.shape, sizes)
-    scale, offset, divisor = map(grouping.beside, (scale, offset, divisor))
-    return grouping.join(xla.dequantize(grouping.split(values), scale, offset, dtype, divisor))
+    return in_groups("dequantize", _formula, (dtype,), values, (scale, offset, divisor), sizes)
+
+
+def _formula(dtype: np.dtype, values: Array, scale: Array, offset: Any, divisor: Any) -> Array:
+    return xla.dequantize(values, scale, offset, dtype, divisor)

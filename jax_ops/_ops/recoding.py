@@ -11,11 +11,11 @@ from jax_ops._errors import UnsupportedError
 from jax_ops._kernels.formats import CODES, E4M3, FLOAT32, FORMATS, Format
 from jax_ops._kernels.jobs.quantization import refuse_gradient
 from jax_ops._kernels.xla import quantize as xla
+from jax_ops._kernels.xla.groups import Grouping
 from jax_ops._kernels.xla.reduce import keeping_nan
 from jax_ops._kernels.xla.rounding import convert, divide
 from jax_ops._ops import arguments, dynamic
 from jax_ops._ops.fused_once import fused_once
-from jax_ops._ops.groups import Grouping
 from jax_ops._ops.quantized_array import QuantizedArray, blocks
 from jax_ops._ops.regions import NAME
 from jax_ops._ops.scheme import Scheme

@@ -14,8 +14,8 @@ import numpy as np
 from jax import Array, lax
 
 from jax_ops._errors import ArgumentError, ShapeError
+from jax_ops._kernels.xla.groups import count
 from jax_ops._ops import indexing
-from jax_ops._ops.groups import count
 
 NAME = "QuantizedArray.at"
 _DynamicSlice = type(jax.ds(0, 1))

@@ -17,8 +17,8 @@ from jax_ops._kernels.dispatch import primitive
 from jax_ops._kernels.dispatch.sharding import sharded_by_xla
 from jax_ops._kernels.formats import FLOAT32
 from jax_ops._kernels.jobs.scatter import Scatter
+from jax_ops._kernels.xla.groups import count
 from jax_ops._ops import arguments, recoding, regions
-from jax_ops._ops.groups import count
 from jax_ops._ops.quantized_array import QuantizedArray, blocks, checked, like, parts
 from jax_ops._ops.regions import NAME, Region
 

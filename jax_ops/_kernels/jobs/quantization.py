@@ -107,7 +107,7 @@ def _in_two_passes(
     return job.from_statistics(x, _statistics(backend, job, place, x), outer)
 
 
-def _second_pass_refusal(job: "Quantization", place: Place, x: Array, *_: Array) -> str | None:
+def second_pass_refusal(job: "Quantization", place: Place, x: Any, *_: Array) -> str | None:
     is_narrow = not x.size or collapse(x.shape, job.axes)[-1] in range(2, _NARROWEST)
     return "too few columns for a vector" if is_narrow else host.obstacle(place)
 
@@ -151,7 +151,7 @@ class Quantization:
             "native",
             "native reduction, then a generated kernel",
             _in_two_kernels,
-            _second_pass_refusal,
+            second_pass_refusal,
         ),
         Kernel(
             "native",

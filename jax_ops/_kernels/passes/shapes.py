@@ -29,6 +29,14 @@ class Access(NamedTuple):
     overhangs: bool
 
 
+class Placement(NamedTuple):
+    """Where an operand or a result lies in a larger array, whose `shape` that is. In elements."""
+
+    shape: Shape
+    offset: int
+    strides: tuple[int, ...]
+
+
 class Geometry:
     """A program for operands of given shapes, on as few axes as their broadcasting allows.
 
@@ -37,16 +45,27 @@ class Geometry:
     gives their axis for each of the frame's. A column reduction has its unreduced shape, and a
     kernel may reduce those in `chunked` along the frame's `chunk_axis`, a chunk of rows at a time.
     With strided rows it reduces them along all the `inner_axes` instead.
+    With `placements`, one for each of the `arrays`, all are parts of larger ones.
     """
 
-    def __init__(self, program: RowProgram, shapes: Sequence[Shape], limit: float = math.inf):
-        self.program, self.full = program, program.frame(shapes)
+    def __init__(
+        self,
+        program: RowProgram,
+        shapes: Sequence[Shape],
+        limit: float = math.inf,
+        placements: Sequence[Placement] = (),
+    ):
+        self.program, self.full, self._placed = program, program.frame(shapes), placements
         unreduced = [result.shape(self.full, reduced=False) for result in program.results]
         self._runs = self._merge([*shapes, *(r.shape(self.full) for r in program.results)], limit)
         self.kept = [i for i, run in enumerate(self._runs) if not self._holds_parts(run)]
         self.shape = tuple(self.merged(self.full)[i] for i in self.kept)
         self.arrays = [self.merged(shape) for shape in (*shapes, *unreduced)]
         self.operands = len(shapes)
+        self.placements = [
+            own._replace(strides=tuple(own.strides[run[-1]] if run else 0 for run in self._runs))
+            for own in placements
+        ]
         self.inputs = [self._access(view, view.array) for view in program.views]
         self.outputs = [self._access(view, len(shapes) + view.array) for view in program.places]
         self.group_axes = self._among(program.groups)
@@ -73,7 +92,8 @@ class Geometry:
         program, last = self.program, self.program.ndim - 1
         reduces_columns = any(result.reduced for result in program.results)
         counts_columns = program.reduces or program.column or program.cut_axes or reduces_columns
-        alone = {*program.cut_axes, *([last] if counts_columns or program.inner else [])}
+        keeps_row = counts_columns or program.inner or self._placed
+        alone = {*program.cut_axes, *([last] if keeps_row else [])}
         runs: list[list[int]] = []
         previous = None
         for axis, length in enumerate(self.full):
@@ -85,6 +105,10 @@ class Geometry:
                 kind
                 and kind == previous
                 and length * math.prod(self.full[i] for i in runs[-1]) < limit
+                and all(
+                    shape[axis] == 1 or own.strides[runs[-1][-1]] == length * own.strides[axis]
+                    for own, shape in zip(self._placed, shapes, strict=False)
+                )
             ):
                 runs[-1].append(axis)
             else:

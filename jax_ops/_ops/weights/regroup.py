@@ -8,8 +8,8 @@ import jax.numpy as jnp
 from jax import Array
 
 from jax_ops._kernels.xla.coded import stretch
+from jax_ops._kernels.xla.groups import count
 from jax_ops._kernels.xla.quantize import whole_scale
-from jax_ops._ops.groups import count
 from jax_ops._ops.quantized_array import QuantizedArray, blocks
 
 Shape = Sequence[int]

@@ -54,19 +54,27 @@ def layout_of(geometry: Geometry, target: Target) -> Layout:
     return lay_out(geometry, target.register_bytes)
 
 
-def build(geometry: Geometry, target: Target, in_place: bool = False) -> image.Image:
-    """Compile an elementary program. One that works `in_place` has its results in the cache."""
-    layout = layout_of(geometry, target)
+def build(
+    geometry: Geometry, target: Target, in_place: bool = False, continues: bool = False
+) -> image.Image:
+    """Compile an elementary program. One that works `in_place` has its results in the cache.
+
+    One that `continues` the results of another kernel takes them as its last inputs.
+    """
+    layout = replace(
+        layout_of(geometry, target), continued=continues * len(geometry.program.results)
+    )
     layout = replace(layout, may_stream=False) if in_place else layout
     notes.current().listings.append(functools.partial(listing, geometry, layout.sweeps))
+    shapes = [own.shape for own in geometry.placements]
     buffers = [
-        jax.ShapeDtypeStruct(layout.array_shape(array), layout.array_dtype(array))
-        for array in geometry.buffers
+        jax.ShapeDtypeStruct(shapes[i] if shapes else layout.array_shape(i), layout.array_dtype(i))
+        for i in geometry.buffers
     ]
     if layout.split and layout.size:
         buffers.append(jax.ShapeDtypeStruct((layout.size,), np.uint8))
     count = sum(array < geometry.operands for array in geometry.buffers)
-    inputs = dict(zip(geometry.buffers, buffers[:count], strict=False))
+    inputs = dict(zip(geometry.buffers, buffers[: count + layout.continued], strict=False))
     scratch = 0 if layout.split else layout.size
     if isinstance(layout, strided_layout.StridedLayout):
         code = strided_loops.write(layout, target)

@@ -43,7 +43,8 @@ class Layout:
     the offset in `slots`, a number or a row for each of its rows. A reduction's `partials` hold a
     number for each segment of a split row, or else some lanes for each row of one segment.
     With a column reduction, a unit goes on for a `chunk` of rows. A kernel `may_stream` large
-    results past the cache.
+    results past the cache. If it goes on with `continued` results of another kernel, those follow
+    its operands.
     """
 
     geometry: Geometry
@@ -56,6 +57,7 @@ class Layout:
     partials: dict[Value, int]
     size: int
     may_stream: bool = True
+    continued: int = 0
 
     @property
     def program(self) -> RowProgram:

@@ -60,14 +60,18 @@ class Memory:
     def __init__(self, code: Function, layout: Layout, converter: dtypes.Converter) -> None:
         self.code, self.layout, self.converter = code, layout, converter
         self.geometry = geometry = layout.geometry
-        self._bases = {array: code.buffer(i) for i, array in enumerate(geometry.buffers)}
+        self._bases = {
+            array: code.buffer(i + layout.continued * (array >= geometry.operands))
+            for i, array in enumerate(geometry.buffers)
+        }
         self.inputs = {x: self._buffer(x, access) for x, access in geometry.read.items()}
         # The numbers that all rows share are read where they lie.
         self.shared = {
             x: b for x, b in self.inputs.items() if math.prod(b.shape) == 1 < layout.width
         }
         self.outputs = list(map(self._buffer, layout.program.outputs, geometry.outputs))
-        self.slots = code.buffer(len(self._bases)) if layout.split and layout.size else "%scratch"
+        workspace = len(self._bases) + layout.continued
+        self.slots = code.buffer(workspace) if layout.split and layout.size else "%scratch"
         stored = [b for b in self.outputs if b.array not in geometry.chunked]
         read = [b for b in self.inputs.values() if b.shape == layout.shape]
         written = [b for b in stored if b.shape == layout.shape]
@@ -77,6 +81,9 @@ class Memory:
         is_aligned = not layout.width % layout.lanes or (
             layout.rows == 1 and not any(b.offset for b in stored)
         )
+        if geometry.placements:
+            steps = (n for b in written for n in (b.offset, *b.strides[:-1]))
+            is_aligned &= not any(n % layout.lanes for n in steps)
         self.streams = size >= CACHED_BYTES and is_aligned and layout.may_stream
         cached = (*read, *(() if self.streams else written))
         self.fetched = list({(b.array, b.offset): b for b in cached}.values())
@@ -86,10 +93,13 @@ class Memory:
         inner = 0 if access.array in self.geometry.chunked else len(self.geometry.inner_axes)
         laid = in_memory(whole, inner)
         strides = row_last([math.prod(laid[axis + 1 :]) for axis in range(len(laid))], inner)
+        first = 0
+        if self.geometry.placements:
+            _, first, strides = self.geometry.placements[access.array]
         starts = [i if isinstance(i, int) else i.start or 0 for i in access.at]
         turns = getattr(access.at[-1], "step", None) or 1
         turn = starts[-1] % turns
-        offset = int(np.dot(starts, strides)) - turn
+        offset = first + int(np.dot(starts, strides)) - turn
         kept = [strides[axis] for axis in self.geometry.kept]
         array, _, shape, overhangs = access
         base, dtype = self._bases[array], self.layout.array_dtype(array)

@@ -29,9 +29,22 @@ class Grouping:
         pairs = zip(shape, sizes, strict=True)
         return cls(tuple(shape), tuple(None if size in (1, n) else size for n, size in pairs))
 
+    def in_two(self) -> tuple["Grouping", tuple[int | None, ...]]:
+        """The axes of whole groups alone, and the other sizes on the axes of their `split`."""
+        short = [size if size and n % size else None for n, size in self._axes]
+        pairs = zip(self.sizes, short, strict=True)
+        whole = Grouping(self.shape, tuple(None if own else size for size, own in pairs))
+        for axis in whole._new_axes:
+            short.insert(axis, None)
+        return whole, tuple(short)
+
     def within(self, axis: int) -> int:
         """The axis of the split array that runs within the groups of `axis`."""
         return axis + sum(map(bool, self.sizes[: axis + 1]))
+
+    @property
+    def _axes(self) -> list[tuple[int, int | None]]:
+        return list(zip(self.shape, self.sizes, strict=True))
 
     @property
     def _new_axes(self) -> list[int]:
@@ -39,8 +52,7 @@ class Grouping:
 
     @property
     def _filled(self) -> tuple[int, ...]:
-        pairs = zip(self.shape, self.sizes, strict=True)
-        return tuple(count(n, size) * size if size else n for n, size in pairs)
+        return tuple(count(n, size) * size if size else n for n, size in self._axes)
 
     def split(self, x: Array) -> Array:
         """`x` in groups. A short one is filled with its last element, which moves no extreme."""
