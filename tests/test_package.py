@@ -116,23 +116,24 @@ def test_an_unknown_command_lists_the_known_ones():
 
 @pytest.fixture
 def small_demo(monkeypatch):
-    monkeypatch.setattr(demo, "_TOKENS", 64)
+    monkeypatch.setattr(demo, "_TOKENS", 256)
+    monkeypatch.setattr(demo, "_WIDTH", 1024)
 
 
 @pytest.mark.thorough
 def test_the_demo_agrees_with_numpy(native, small_demo, capsys):
     assert demo.main() == 0
-    rows = capsys.readouterr().out.split("\n\n")[0].splitlines()[2:]
-    assert len(rows) == 7 and all(" native " in row for row in rows)
-    assert [row.split()[-1] for row in rows[1:]] == ["exact"] * 6
-    assert rows[0].startswith("fuse: add, norm, quantise") and rows[0].endswith(("close", "exact"))
+    rows = [row for row in capsys.readouterr().out.splitlines() if " native " in row]
+    assert [row.split()[1] for row in rows[:3]] == ["all", "causal", "add,"]
+    assert all(row.endswith(("close", "exact")) for row in rows[:3])
+    assert [row.split()[-1] for row in rows[3:]] == ["exact"] * 6
 
 
 @pytest.mark.thorough
 def test_the_demo_agrees_with_numpy_when_xla_serves(small_demo, monkeypatch, capsys):
     monkeypatch.setattr(library, "problem", lambda: "it is missing")
     assert demo.main() == 0
-    assert capsys.readouterr().out.count(" xla ") == 7
+    assert capsys.readouterr().out.count(" xla ") == 9
 
 
 def test_the_demo_fails_on_a_wrong_result(small_demo, monkeypatch, capsys):

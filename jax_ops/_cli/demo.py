@@ -1,4 +1,4 @@
-"""Fuse, reduce and quantise on a model's activations, check them against NumPy, and time them."""
+"""Run two programs under fuse and some operators, check them against NumPy, and time them."""
 
 import functools
 import statistics
@@ -19,11 +19,25 @@ from jax_ops._ops.reduce import reduce_max
 
 # Four sequences of 2048 tokens in a model of width 4096.
 _SEQUENCES, _TOKENS, _WIDTH = 4, 2048, 4096
-_ROUNDS = 9
-_ROW = "{:<27} {:<9} {:>8} {:>8} {:>9} {:>9} {:>12}  {}".format
+_HEADS, _HEAD_WIDTH = 4, 64
+_ROUNDS = 7
+_ROW = "{:<27} {:<9} {:>8} {:>8} {:>9} {:>9} {:>9} {:>8}  {}".format
 KEEP_MEMORY = (
     "glibc.malloc.mmap_max=0:glibc.malloc.trim_threshold=17179869184:glibc.malloc.arena_max=1"
 )
+
+
+def _soft_minimum(xp: Any, x: Any, y: Any) -> Any:
+    squares = ((x[:, None] - y) ** 2).sum(-1)
+    least = squares.min(1)
+    return least - xp.log(xp.exp(least[:, None] - squares).sum(1))
+
+
+def _attention(xp: Any, q: Any, k: Any, v: Any) -> Any:
+    position = xp.arange(q.shape[1])
+    scores = xp.where(position[:, None] >= position, q @ k.mT / q.shape[2] ** 0.5, -np.inf)
+    weights = xp.exp(scores - scores.max(-1, keepdims=True))
+    return weights / weights.sum(-1, keepdims=True) @ v
 
 
 def _plain_quantize(xp: Any, x: Any) -> tuple[Any, Any]:
@@ -69,26 +83,23 @@ def _show(
     ours: Callable[..., Any],
     plain: Callable[..., Any],
     *arrays: jax.Array,
-    sums: bool = False,
+    ulp: int = 0,
 ) -> bool:
-    """Print one line, and return whether our result is NumPy's."""
+    """Print one line, and return whether our result is within so many `ulp` of NumPy's."""
     with routing.watch() as routes:  # a cached lowering has no routes, so the function is new
         compiled = jax.jit(lambda *xs: ours(*xs)).lower(*arrays).compile()
     expected = plain(np, *map(np.asarray, arrays))
     pairs = zip(jax.tree.leaves(compiled(*arrays)), jax.tree.leaves(expected), strict=True)
-    # A sum's last bits depend on its order, and a GPU's division may be 2 ULP off.
-    ulp = 16 if sums else 0 if jax.default_backend() == "cpu" else 2
+    ulp = ulp or 2 * (jax.default_backend() != "cpu")  # a GPU's division may be so far off
     verdicts = {_compare(np.asarray(got, np.float32), want, ulp) for got, want in pairs}
     verdict = next(word for word in ("WRONG", "close", "exact") if word in verdicts)
-    times = _milliseconds([compiled, jax.jit(functools.partial(plain, jnp))], arrays)
-    mine, mine_again, theirs, theirs_again = times
-    memory = compiled.memory_analysis()
-    assert memory is not None
+    both: list[Any] = [compiled, jax.jit(functools.partial(plain, jnp)).lower(*arrays).compile()]
+    mine, mine_again, theirs, theirs_again = _milliseconds(both, arrays)
     gains = f"{theirs / mine:.1f}x", f"{theirs_again / mine_again:.1f}x"
     figures = f"{mine:.2f}", f"{theirs:.2f}", *gains
-    temporary = f"{memory.temp_size_in_bytes / arrays[0].nbytes:.2%}"
-    backend = "xla" if routes[0].ran == STEPWISE else routes[0].backend
-    print(_ROW(label, backend, *figures, temporary, verdict), flush=True)
+    temporaries = (f"{own.memory_analysis().temp_size_in_bytes / 2**20:.1f}" for own in both)
+    backend = routes[0].backend if routes and routes[0].ran != STEPWISE else "xla"
+    print(_ROW(label, backend, *figures, *temporaries, verdict), flush=True)
     return verdict != "WRONG"
 
 
@@ -103,17 +114,30 @@ def _compare(got: np.ndarray, want: np.ndarray, ulp: int) -> str:
     return "close" if close else "WRONG"
 
 
-def main() -> int:
-    normal = np.random.default_rng(0).standard_normal((_SEQUENCES, _TOKENS, _WIDTH), np.float32)
+def _programs(rng: np.random.Generator) -> list[bool]:
+    """A long sum's last bits depend on its order. No result here is near 0."""
+    points = jnp.asarray(rng.random((2, 2 * _TOKENS, 3), np.float32))
+    q, k, v = jnp.asarray(rng.random((3, _HEADS, _TOKENS, _HEAD_WIDTH), np.float32))
+    print(f"\nPlain jnp under fuse and under jit: {list(points[0].shape)} and {list(q.shape)}")
+    with jax.default_matmul_precision("float32"):
+        return [
+            _show(label, fuse(functools.partial(plain, jnp)), plain, *arrays, ulp=64)
+            for label, plain, arrays in (
+                ("fuse: all pairs of points", _soft_minimum, points),
+                ("fuse: causal attention", _attention, (q, k, v)),
+            )
+        ]
+
+
+def _operators(rng: np.random.Generator) -> list[bool]:
+    normal = rng.standard_normal((_SEQUENCES, _TOKENS, _WIDTH), np.float32)
     batch = jnp.asarray(normal.astype(jnp.bfloat16))
     matrix = batch.reshape(-1, _WIDTH)
-    print(f"bfloat16 {list(matrix.shape)}, jax {jax.__version__} on {jax.devices()[0].device_kind}")
-    titles = "ours ms", "jnp ms", "in turns", "repeated", "temporaries", "NumPy"
-    print(_ROW("under jit", "back end", *titles))
+    print(f"\nThe operators and plain jnp, under jit: bfloat16 {list(matrix.shape)}")
     rows, columns = (functools.partial(_plain_max, axis=axis) for axis in (-1, 0))
     others = matrix[::-1], jnp.linspace(0.5, 1.5, _WIDTH, dtype=np.float32)
-    results = [
-        _show("fuse: add, norm, quantise", fuse(_chain), _plain_chain, matrix, *others, sums=True),
+    return [
+        _show("fuse: add, norm, quantise", fuse(_chain), _plain_chain, matrix, *others, ulp=16),
         _show("reduce_max of rows", functools.partial(reduce_max, axis=-1), rows, matrix),
         _show("reduce_max of columns", functools.partial(reduce_max, axis=0), columns, matrix),
         _show("dynamic_quantize", dynamic_quantize, _plain_quantize, matrix),
@@ -121,8 +145,17 @@ def main() -> int:
         _show("vmap of dynamic_quantize", jax.vmap(dynamic_quantize), _plain_quantize, batch),
         _show("reduce_max of one row", functools.partial(reduce_max, axis=-1), rows, matrix[:1]),
     ]
+
+
+def main() -> int:
+    print(f"jax {jax.__version__} on {jax.devices()[0].device_kind}")
+    titles = "ours ms", "jnp ms", "in turns", "repeated", "ours MiB", "jnp MiB", "NumPy"
+    print(_ROW("", "back end", *titles))
+    rng = np.random.default_rng(0)
+    results = _programs(rng) + _operators(rng)
     print(
-        "\nThe times are of the two taking turns, as in a model. Large results then mostly wait for"
-        f"\nfresh pages. With glibc this keeps freed memory:\n  export GLIBC_TUNABLES={KEEP_MEMORY}"
+        "\nMiB are XLA's temporaries. The times are of the two taking turns, as in a model, so"
+        "\nlarge arrays mostly wait for fresh pages. With glibc this keeps freed memory:"
+        f"\n  export GLIBC_TUNABLES={KEEP_MEMORY}"
     )
     return 0 if all(results) else 1
