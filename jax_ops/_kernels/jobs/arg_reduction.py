@@ -20,10 +20,10 @@ from jax_ops._kernels.dispatch.routing import Route
 from jax_ops._kernels.frontend import reading
 from jax_ops._kernels.ir import jaxprs
 from jax_ops._kernels.ir.steps import Value
-from jax_ops._kernels.jobs.collapse import collapse, kept_shape
 from jax_ops._kernels.jobs.matrix import TWO_PASSES, as_matrix, leaves_gpu_idle
 from jax_ops._kernels.jobs.reduction import Reduction
 from jax_ops._kernels.xla import arg_reduce as xla
+from jax_ops._kernels.xla.collapse import collapse, kept_shape
 from jax_ops._kernels.xla.reduce import Kind
 
 

@@ -4,7 +4,7 @@ from typing import Any
 
 import jax
 
-from jax_ops._kernels.jobs.collapse import collapse
+from jax_ops._kernels.xla.collapse import collapse
 
 TWO_PASSES = "two passes serve these slices better than one"
 

@@ -20,13 +20,13 @@ from jax_ops._kernels.dispatch.job import Backend, Kernel, Place, shift_axes, tr
 from jax_ops._kernels.dispatch.routing import Route
 from jax_ops._kernels.formats import FLOAT32, Format
 from jax_ops._kernels.ir.program import RowProgram
-from jax_ops._kernels.jobs.collapse import collapse, kept_shape
 from jax_ops._kernels.jobs.matrix import TWO_PASSES, as_matrix, leaves_gpu_idle
 from jax_ops._kernels.jobs.reduction import Reduction
 from jax_ops._kernels.passes.elementary import trace_rows
 from jax_ops._kernels.passes.simplify import without_guards, without_opaque
 from jax_ops._kernels.xla import narrow
 from jax_ops._kernels.xla import quantize as xla
+from jax_ops._kernels.xla.collapse import collapse, kept_shape
 from jax_ops._kernels.xla.reduce import plain
 
 _NARROWEST = 8  # a shorter row leaves a vector mostly empty

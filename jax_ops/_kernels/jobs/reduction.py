@@ -6,19 +6,26 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax import Array
 from jax.core import ShapedArray
 
 from jax_ops._kernels.cpu import calls as native
 from jax_ops._kernels.cpu import library
 from jax_ops._kernels.dispatch.job import Kernel, Place, shift_axes, traced_types, untimed
-from jax_ops._kernels.jobs.collapse import reduce_in_steps
 from jax_ops._kernels.pallas.reduce import tiling
 from jax_ops._kernels.xla import reduce as xla
+from jax_ops._kernels.xla.collapse import reduce_in_steps
+
+_IEEE = (jnp.float16, jnp.bfloat16, jnp.float32, jnp.float64)
+_FEWEST_FOR_KEYS = 4096
 
 
 def _with_xla(job: "Reduction", place: Place, x: Array) -> list[Array]:
     define = xla.plain if place.max_keeps_nan else xla.keeping_nan
+    is_known = not any(map(jax.export.is_symbolic_dim, x.shape))
+    if place.platform == "cpu" and x.dtype in _IEEE and is_known and x.size >= _FEWEST_FOR_KEYS:
+        define = xla.in_one_pass
     return [xla.across_shards(define(x, job.kind, job.axes), job.kind, place.across)]
 
 

@@ -152,7 +152,10 @@ bool CheckReduction(int64_t budget_bytes) {
 // A call picks its way of reading by the clock, so here each is asked for by name.
 bool CheckStreams(int64_t) {
   const Type type{Format::kSigned, 1 << Between(0, 3)};
-  const int64_t length = Between(2000, 3000) / type.bytes, rows = Length(80);
+  const bool is_long = Between(0, 7) == 0;
+  const int64_t length = (is_long ? Between(65000, 67000) : Between(8, 3000)) / type.bytes;
+  const int64_t rows = Length(is_long ? 6 : 200);
+  const Reading reading = Between(0, 1) ? Reading::kStreams : Reading::kPages;
   const bool columns = Between(0, 1), accumulate = Between(0, 1);
   const int64_t count = columns ? Between(1, 2) : rows, reduced = columns ? rows : length;
   const int64_t stride = columns ? length : 1, width = Between(0, 1) ? stride : Between(1, stride);
@@ -165,7 +168,7 @@ bool CheckStreams(int64_t) {
     isa.reduce({type, Kind::kMax, in.data(), in_order.data(), count, reduced, width, stride,
                 accumulate, Reading::kInOrder});
     isa.reduce({type, Kind::kMax, in.data(), in_streams.data(), count, reduced, width, stride,
-                accumulate, Reading::kStreams});
+                accumulate, reading});
   };
   const bool passed = OnEverySet(
       kernel, [&] { return std::memcmp(in_order.data(), in_streams.data(), out_bytes) == 0; });

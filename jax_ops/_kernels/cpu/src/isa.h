@@ -25,8 +25,10 @@ constexpr Type kFloat64{Format::kFloat, 8, 52};
 
 enum class Kind { kMax, kMin, kAbsMax };
 
-// Whether memory is fetched in order, or from several stretches side by side.
-enum class Reading { kInOrder, kStreams };
+// Whether memory is read from several distant stretches side by side, which is a fifth faster on
+// Zen 3, or in order, or in order while the next few pages are fetched side by side.
+enum class Reading { kStreams, kInOrder, kPages };
+constexpr int kReadings = 3;
 
 // Part of an array [count, reduced, stride], of which `width` columns are reduced into
 // [count, stride]. Lengths are in elements and positive. No pointer needs any alignment.

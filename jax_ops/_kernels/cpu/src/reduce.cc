@@ -19,22 +19,24 @@ struct Range {
 };
 
 // Runs `work(reading, range)` on the ranges of `pool.ForRanges`. Which way of reading is faster
-// depends on the processor, the width and what is in cache, and both give the same bits. So the
-// first tasks of a long call try each twice, and the rest take the faster.
+// depends on the processor, the width and what is in cache, and all give the same bits. So the
+// first tasks of a long call try each twice, and the rest take the fastest.
 template <class Work>
 void Race(const Pool& pool, int64_t length, int64_t tasks, Work work) {
   using Clock = std::chrono::steady_clock;
-  constexpr int64_t kTrials = 4, kFewestTasks = 32;
+  constexpr int64_t kTrials = 2 * kReadings, kFewestTasks = 32;
   constexpr double kUnknown = std::numeric_limits<double>::infinity();
-  std::atomic<double> least[] = {kUnknown, kUnknown};
+  std::atomic<double> least[kReadings] = {kUnknown, kUnknown, kUnknown};
   std::atomic<int64_t> begun{tasks < kFewestTasks ? kTrials : 0};
   pool.ForRanges(length, tasks, [&](int64_t begin, int64_t end) {
     const int64_t turn = begun++;
-    if (turn >= kTrials) return work(Reading(least[1] < least[0]), Range{begin, end});
+    if (turn >= kTrials) {
+      return work(Reading(std::min_element(least, least + kReadings) - least), Range{begin, end});
+    }
     const auto start = Clock::now();
-    work(Reading(turn % 2), Range{begin, end});
+    work(Reading(turn % kReadings), Range{begin, end});
     const double each = double((Clock::now() - start).count()) / (end - begin);
-    if (each < least[turn % 2]) least[turn % 2] = each;
+    if (each < least[turn % kReadings]) least[turn % kReadings] = each;
   });
 }
 

@@ -82,7 +82,7 @@ struct Kernels {
       const char *in = block.in + item * block.reduced * stride, *target = block.out + item * stride;
       for (int64_t column = 0; column < block.width; ++column) found[column] = 0;
       char settled[kMostFoundBytes];
-      __builtin_memset(settled, 0, width);
+      __builtin_memset(settled, 0, Max<int64_t>(width, 0));
       for (int64_t first = 0; first < block.reduced; first += kRows) {
         const int64_t end = Min(first + kRows, block.reduced);
         for (int64_t next = 0; next < width; next += kBytes) {

@@ -1,65 +1,18 @@
-// Every reduction of every type, as the maximum of signed integer keys.
-//
-// An *order* maps bit patterns to keys and back. Keys make NaN the largest value, keep subnormals
-// in threads that flush them to zero, and give one result in whatever order parts are combined.
-#include "simd.h"
+// Every reduction of every type, as the maximum of the keys of an order.
+#include "simd_orders.h"
 
 namespace jax_ops::JAX_OPS_ISA {
 namespace {
 
-template <class T>
-constexpr T kAllButSign = static_cast<T>((uint64_t{1} << (8 * sizeof(T) - 1)) - 1);
-
-// Flipping the sign bit orders unsigned integers; flipping every bit turns min into max.
-template <class T>
-struct IntegerOrder {
-  using Lane = T;
-  T flip;
-  template <class V>
-  JAX_OPS_INLINE V Key(V bits) const { return bits ^ flip; }
-  template <class V>
-  JAX_OPS_INLINE V Bits(V key) const { return key ^ flip; }
-};
-
-// Without its sign, a float's bit pattern already grows with its magnitude, NaN being largest.
-template <class T>
-struct MagnitudeOrder {
-  using Lane = T;
-  template <class V>
-  JAX_OPS_INLINE V Key(V bits) const { return bits & kAllButSign<T>; }
-  template <class V>
-  JAX_OPS_INLINE V Bits(V key) const { return key; }
-};
-
-// Mirroring the negative floats orders all of them, with a block of NaNs at either end.
-// Subtracting the size of that block wraps the lower one round to the top.
-template <class T, bool kMin>
-struct FloatOrder {
-  using Lane = T;
-  using Unsigned = std::make_unsigned_t<T>;
-  Unsigned nans;
-  template <class V>
-  JAX_OPS_INLINE static V Mirror(V v) { return v ^ ((v >> (8 * sizeof(T) - 1)) & kAllButSign<T>); }
-  template <class V>
-  JAX_OPS_INLINE V Key(V bits) const {
-    const auto ordered = (Vector<Unsigned, sizeof(V)>)Mirror(bits);
-    return (V)((kMin ? ~ordered : ordered) - nans);
-  }
-  template <class V>
-  JAX_OPS_INLINE V Bits(V key) const {
-    const auto ordered = (Vector<Unsigned, sizeof(V)>)key + nans;
-    return Mirror((V)(kMin ? ~ordered : ordered));
-  }
-};
-
 constexpr int kUnroll = 4;
 constexpr int kGroupBytes = 2048;
 constexpr int kStreams = 4;
+constexpr int kLongRowBytes = 64 << 10;
 
-// The prefetch of a loop that reads in order. In streams it takes the lines of the next kStreams
+// The prefetch of a loop that reads in order. By pages it takes the lines of the next kStreams
 // pages in turn, as Intel's own prefetcher runs ahead only within each page that is being read.
 JAX_OPS_INLINE void Fetch(Reading reading, const char* from, int64_t ahead) {
-  if (reading == Reading::kInOrder) return Prefetch(from, ahead);
+  if (reading != Reading::kPages) return Prefetch(from, ahead);
   constexpr uintptr_t kPage = 4096, kSpan = kStreams * kPage;
   const uintptr_t address = reinterpret_cast<uintptr_t>(from) + ahead + kSpan - kPage;
   const uintptr_t line = address % kSpan / kCacheLine;
@@ -114,7 +67,8 @@ struct Kernels {
     const int64_t width = block.width * sizeof(T), stride = block.stride * sizeof(T);
     const int64_t group = Max<int64_t>(1, kGroupBytes / stride);
     if constexpr (kBytes == kVectorBytes) {
-      if (block.reading == Reading::kStreams && group == 1 && block.reduced >= kStreams) {
+      const bool suits = block.reading == Reading::kStreams ? group <= kStreams : group == 1;
+      if (block.reading != Reading::kInOrder && suits && block.reduced >= kStreams) {
         return ColumnsInStreams(order, block);
       }
     }
@@ -148,24 +102,44 @@ struct Kernels {
     }
   }
 
-  // One vector of keys, among which is the row's largest.
-  JAX_OPS_INLINE static V Narrow(Order order, Reading reading, const char* row, int64_t length) {
-    Fetch(reading, row, length - kBytes + kPrefetchBytes);
-    V best = order.Key(Load<V>(row + length - kBytes));
+  // For each of kCount rows that lie `gap` apart, one vector of keys that holds its largest.
+  template <int kCount>
+  JAX_OPS_INLINE static void Narrow(Order order, Reading reading, const char* row, int64_t length,
+                                    int64_t gap, V (&best)[kCount]) {
+    const auto each = [&](auto work) JAX_OPS_INLINE_LAMBDA {
+#pragma GCC unroll 4
+      for (int i = 0; i < kCount; ++i) work(best[i], row + i * gap);
+    };
+    constexpr int64_t kAhead = kPrefetchBytes / kCount;
+    each([&](V& own, const char* from) JAX_OPS_INLINE_LAMBDA {
+      Fetch(reading, from, length - kBytes + kAhead);
+      own = order.Key(Load<V>(from + length - kBytes));
+    });
     int64_t at = 0;
     for (; kBytes == kVectorBytes && at + kUnroll * kBytes <= length; at += kUnroll * kBytes) {
-      for (int line = 0; line < kUnroll * kBytes; line += kCacheLine) {
-        Fetch(reading, row + at, kPrefetchBytes + line);
-      }
-      V keys[kUnroll];
-      for (int i = 0; i < kUnroll; ++i) keys[i] = order.Key(Load<V>(row + at + i * kBytes));
-      best = Max(best, Max(Max(keys[0], keys[1]), Max(keys[2], keys[3])));
+      each([&](V& own, const char* from) JAX_OPS_INLINE_LAMBDA {
+        for (int line = 0; line < kUnroll * kBytes; line += kCacheLine) {
+          Fetch(reading, from + at, kAhead + line);
+        }
+        V keys[kUnroll];
+        for (int i = 0; i < kUnroll; ++i) keys[i] = order.Key(Load<V>(from + at + i * kBytes));
+        own = Max(own, Max(Max(keys[0], keys[1]), Max(keys[2], keys[3])));
+      });
     }
     for (; at + kBytes < length; at += kBytes) {
-      Fetch(reading, row + at, kPrefetchBytes);
-      best = Max(best, order.Key(Load<V>(row + at)));
+      each([&](V& own, const char* from) JAX_OPS_INLINE_LAMBDA {
+        Fetch(reading, from + at, kAhead);
+        own = Max(own, order.Key(Load<V>(from + at)));
+      });
     }
-    return best;
+  }
+
+  // The same for one row, whose parts are the streams. They overlap if it does not divide evenly.
+  JAX_OPS_INLINE static V NarrowInStreams(Order order, const char* row, int64_t elements) {
+    const int64_t gap = elements / kStreams * sizeof(T);
+    V best[kStreams];
+    Narrow(order, Reading::kInOrder, row, elements * sizeof(T) - (kStreams - 1) * gap, gap, best);
+    return Max(Max(best[0], best[1]), Max(best[2], best[3]));
   }
 
   // Halves `rows` rows of kLength bytes in place until each is one key. Two shuffles and a maximum
@@ -181,28 +155,51 @@ struct Kernels {
     }
   }
 
-  static void Rows(Order order, const Block block) {
-    constexpr int64_t kBatchBytes = 4096, kBatch = kBatchBytes / kBytes;
-    Full keys[kBatchBytes / kVectorBytes + 2];
-    char* const buffer = reinterpret_cast<char*>(keys);
-    const int64_t length = block.reduced * sizeof(T);
-    for (int64_t first = 0; first < block.count; first += kBatch) {
-      const int64_t rows = Min(kBatch, block.count - first);
+  static void Rows(Order order, Block block) {
+    if constexpr (kBytes == kVectorBytes) {
+      const int64_t length = block.reduced * sizeof(T), taken = block.count / kStreams * kStreams;
+      if (block.reading == Reading::kStreams && length > kBytes && length < kLongRowBytes) {
+        Stretches<kStreams>(order, block);
+        block.in += taken * length, block.out += taken * sizeof(T), block.count -= taken;
+      }
+    }
+    Stretches<1>(order, block);
+  }
+
+  // Takes a row from each of kCount stretches. Rows that do not share out evenly are left.
+  template <int kCount>
+  static void Stretches(Order order, const Block block) {
+    constexpr int64_t kBatchBytes = 4096 / kCount, kBatch = kBatchBytes / kBytes;
+    Full keys[kCount][kBatchBytes / kVectorBytes + 2];
+    const auto buffer = [&](int i) { return reinterpret_cast<char*>(keys[i]); };
+    const int64_t length = block.reduced * sizeof(T), apart = block.count / kCount;
+    const Reading reading = kCount > 1 ? Reading::kInOrder : block.reading;
+    const bool is_long = reading == Reading::kStreams && length >= kLongRowBytes;
+    for (int64_t first = 0; first < apart; first += kBatch) {
+      const int64_t rows = Min(kBatch, apart - first);
       const char* in = block.in + first * length;
       int64_t row = 0;
-      if (length == kBytes) {
+      if (kCount == 1 && length == kBytes) {
         constexpr int64_t kPerVector = kVectorBytes / kBytes;
         for (; row + kPerVector <= rows; row += kPerVector) {
-          Fetch(block.reading, in + row * kBytes, kBatchBytes);
-          keys[row / kPerVector] = order.Key(Load<Full>(in + row * kBytes));
+          Fetch(reading, in + row * kBytes, kBatchBytes);
+          keys[0][row / kPerVector] = order.Key(Load<Full>(in + row * kBytes));
         }
       }
-      for (; row < rows; ++row) {
-        Store(buffer + row * kBytes, Narrow(order, block.reading, in + row * length, length));
+      for (; kCount == 1 && kBytes == kVectorBytes && is_long && row < rows; ++row) {
+        Store(buffer(0) + row * kBytes, NarrowInStreams(order, in + row * length, block.reduced));
       }
-      __builtin_memset(buffer + rows * kBytes, 0, 2 * kVectorBytes);
-      Halve<kBytes>(keys, rows);
-      Finish(order, buffer, block.out + first * sizeof(T), rows * sizeof(T), block.accumulate);
+      for (; row < rows; ++row) {
+        V best[kCount];
+        Narrow(order, reading, in + row * length, length, apart * length, best);
+        for (int i = 0; i < kCount; ++i) Store(buffer(i) + row * kBytes, best[i]);
+      }
+      for (int i = 0; i < kCount; ++i) {
+        __builtin_memset(buffer(i) + rows * kBytes, 0, 2 * kVectorBytes);
+        Halve<kBytes>(keys[i], rows);
+        char* out = block.out + (i * apart + first) * sizeof(T);
+        Finish(order, buffer(i), out, rows * sizeof(T), block.accumulate);
+      }
     }
   }
 
