@@ -118,19 +118,21 @@ class Activations:
             group += chunk * problem.chunk // problem.x_group
             scale = code.load(code.address(self.buffers["x_scale"], group * 4), F32, 1)
 
-        def copy(length: int, word: Vector, total: Vector) -> list[Vector]:
+        def copy(length: int, word: Vector, total: Vector, excess: Vector) -> list[Vector]:
             start = (source * problem.depth + word * problem.word) * problem.x.itemsize
             x = code.load(code.address(self.buffers["x"], start), raw(problem.x), length)
             x = x.resized(problem.word)
             terms = self.terms(matrix, word // tiling.tile, row)
             place = code.address(terms, word % tiling.tile * (4 * tiling.terms))
             code.store(place, self.sums.arranged(x, scale))
-            return [total + x.astype(WORD) if problem.is_integer else total]
+            if not problem.is_integer:
+                return [total, excess]
+            return [total + x.astype(WORD), excess + self.sums.excess(x.astype(WORD))]
 
         whole, rest = divmod(problem.depth, problem.word)
         first = chunk * (problem.chunk // problem.word)
         end = (first + problem.chunk // problem.word).apply("min", whole)
-        totals = [code.constant(0, np.int32, problem.word)]
+        totals = [code.constant(0, np.int32, problem.word)] * 2
         each = functools.partial(copy, problem.word)
         totals = code.changed_when(
             first < end, totals, lambda: code.loop(first, end, 1, each, totals)
@@ -142,8 +144,8 @@ class Activations:
             )
         if not problem.has_row_scales:
             return
-        total = totals[0].halved(operator.add)
-        fields = Chunk(scale, total, total * -self.sums.bias)
+        total, excess = (x.halved(operator.add) for x in totals)
+        fields = Chunk(scale, total, -excess)
         for address, field in zip(self._fields(matrix, chunk, row), fields, strict=True):
             code.store(address, field)
 

@@ -65,20 +65,21 @@ def dot_of_halves(sums: Vector, w: Vector, x: Vector) -> Vector:
     return sums + _x86("halves", np.int32, in_lanes_of(w, np.int16), in_lanes_of(x, np.int16))
 
 
+def pairs_of_bytes(w: Vector, x: Vector) -> Vector:
+    """The two products in each int16, on x86. `x` is signed, and they saturate."""
+    return _x86("bytes", np.int16, in_lanes_of(w, np.int8), in_lanes_of(x, np.int8))
+
+
 def dot_of_bytes(sums: Vector, w: Vector, x: Vector) -> Vector:
     """Add the four products in each word. `x` is signed, and `w` is so only on Arm.
 
-    On x86 without a dot instruction pairs saturate at 16 bits, so there `w` must be below 128.
+    On x86 it needs a dot instruction.
     """
-    has_dot = sums.code.target.has_dot
-    if has_dot and not is_arm(sums):
+    if not is_arm(sums):
         return _x86("dot", np.int32, sums, w, x)
     w, x = in_lanes_of(w, np.int8), in_lanes_of(x, np.int8)
-    if has_dot:
+    if sums.code.target.has_dot:
         return _call("aarch64.neon.sdot.v4i32.v16i8", np.int32, sums, w, x)
-    if not is_arm(sums):
-        pairs = _x86("bytes", np.int16, w, x)
-        return dot_of_halves(sums, pairs, pairs.like(1))
     products = w.astype(np.int16) * x.astype(np.int16)
     halves = (products.shuffle(range(first, first + 8)) for first in (0, 8))
     low, high = (_call("aarch64.neon.saddlp.v4i32.v8i16", np.int32, half) for half in halves)

@@ -21,8 +21,8 @@ from jax_ops._kernels.cpu.matmul.weights import Tile, Weights
 
 # In a model the threads are still awake from the last matmul, so 128 Ki codes are worth sharing.
 _BYTES_PER_CODE = 8
-# For each term, its vectors across a panel.
-_Terms = Iterable[Iterable[Vector]]
+# For each step, the terms that are taken together in each vector across a panel.
+_Terms = Iterable[Iterable[Sequence[Vector]]]
 
 
 def operands(problem: Problem) -> dict[str, jax.ShapeDtypeStruct]:
@@ -63,7 +63,7 @@ def build(problem: Problem, target: Target) -> image.Image:
     return image.assemble(writer.code, stages, inputs, results, writer.tiling.scratch["end"])
 
 
-def _pairs(rows: Iterable[Vector], columns: Iterable[Vector], band: int) -> Iterator[Any]:
+def _pairs(rows: Iterable[Any], columns: Iterable[Any], band: int) -> Iterator[Any]:
     """Each numbered row with each column. The fewer are loaded first, and the others one by one.
 
     Three rows' sums and all four columns would need 17 of AVX2's 16 registers, at half the speed.
@@ -169,17 +169,16 @@ class _Writer:
             terms = []
             for vector in range(VECTORS):
                 codes = code.load(self.w.address("words", word, vector), WORD, tiling.lanes)
-                terms.append(way.decode(codes, self.w.of_terms(tile, word, vector)))
+                terms.append(zip(way.decode(codes, self.w.of_terms(tile, word, vector))))
             return zip(*terms, strict=True)
 
         def keep(way: sums.Sums, word: Vector) -> None:
             for i, vectors in enumerate(decoded(word, way)):
-                for vector, x in enumerate(vectors):
+                for vector, (x,) in enumerate(vectors):
                     code.store(self.w.address("terms", word * tiling.terms + i, vector), x)
 
-        def kept(term: Vector) -> _Terms:
-            addresses = (self.w.address("terms", term, vector) for vector in range(VECTORS))
-            return [(code.load(address, self.sums.dtype, tiling.lanes) for address in addresses)]
+        def kept(step: Vector) -> _Terms:
+            return [(self._kept(step, vector) for vector in range(VECTORS))]
 
         def keep_all(way: sums.Sums) -> Callable[[], list[Vector]]:
             return lambda: code.loop(0, tile.words, 1, functools.partial(keep, way))
@@ -189,6 +188,8 @@ class _Writer:
             code.either(~self._may_overflow(tile, careful), keep_all(self.sums), keep_all(careful))
         elif tiling.is_decoded_once:
             keep_all(self.sums)()
+        if isinstance(self.sums, sums.WinogradSums):
+            code.loop(0, tile.words, tiling.piece, functools.partial(self._keep_excess, tile))
         source = kept if tiling.is_decoded_once else decoded
 
         def band(number: Vector) -> None:
@@ -197,6 +198,25 @@ class _Writer:
             code.loop(0, tile.words, tiling.piece, piece)
 
         code.loop(0, bands, 1, band)
+
+    def _kept(self, step: Vector, vector: int) -> list[Vector]:
+        together = self.sums.together
+        places = (self.w.address("terms", step * together + i, vector) for i in range(together))
+        return [self.code.load(x, self.sums.dtype, self.tiling.lanes) for x in places]
+
+    def _keep_excess(self, tile: Tile, first: Vector) -> None:
+        """What the columns of a piece add to their sums, as a row of zeros shows."""
+        code, tiling = self.code, self.tiling
+        zero, end = (
+            code.constant(0, WORD, tiling.lanes),
+            (first + tiling.piece).apply("min", tile.words),
+        )
+
+        def step(word: Vector, *held: Vector) -> list[Vector]:
+            return [self.sums.add(x, self._kept(word, i), [zero] * 2) for i, x in enumerate(held)]
+
+        for vector, x in enumerate(code.loop(first, end, 1, step, [zero] * VECTORS)):
+            code.store(self.w.address("excess", first // tiling.piece, vector), x)
 
     def _may_overflow(self, tile: Tile, way: sums.SaturatingSums) -> Vector:
         def in_group(line: Vector, found: Vector) -> list[Vector]:
@@ -220,9 +240,9 @@ class _Writer:
         chunk = (tile.first + first) // in_chunk
         end = (first + tiling.piece).apply("min", tile.words)
         terms = self.x.terms(tile.matrix, tile.first // tiling.tile, row)
-        steps_in_word, terms_in_step = (
-            (tiling.terms, 1) if tiling.is_decoded_once else (1, tiling.terms)
-        )
+        together = self.sums.together
+        terms_in_step = together if tiling.is_decoded_once else tiling.terms
+        steps_in_word = tiling.terms // terms_in_step
 
         def each(part: str) -> list[str]:
             return [self.w.address(part, line + r, vector) for r, vector in places]
@@ -230,11 +250,20 @@ class _Writer:
         def step(index: Vector, *carried: Vector) -> list[Vector]:
             held = list(carried)
             for i, w in enumerate(source(index)):
-                xs = (self.x.term(terms, r, index * terms_in_step + i) for r in range(tiling.band))
+                taken = [index * terms_in_step + (i + n) for n in range(together)]
+                xs = ([self.x.term(terms, r, n) for n in taken] for r in range(tiling.band))
                 for (r, x), (vector, own) in _pairs(xs, w, tiling.band):
                     at = r * VECTORS + vector
                     held[at] = self.sums.add(held[at], own, x)
             return held
+
+        def steps(first: Vector, end: Vector, held: Sequence[Vector]) -> list[Vector]:
+            return code.loop(first * steps_in_word, end * steps_in_word, 1, step, held)
+
+        def narrowly(first: Vector, *held: Vector) -> list[Vector]:
+            zeros = [code.constant(0, np.int16, 2 * tiling.lanes)] * len(held)
+            narrow = steps(first, (first + self.sums.narrow_words).apply("min", end), zeros)
+            return list(map(self.sums.widened, held, narrow))
 
         def finish(held: Sequence[Vector]) -> None:
             for (r, vector), x, address in zip(places, held, each("totals"), strict=True):
@@ -250,7 +279,15 @@ class _Writer:
         held = [starts[r] for r, _ in places]
         if tiling.spans:
             held = code.changed_when(tile.first % in_chunk > 0, held, carried)
-        held = code.loop(first * steps_in_word, end * steps_in_word, 1, step, held)
+        if isinstance(self.sums, sums.WinogradSums):
+            excess = (self.w.address("excess", first // tiling.piece, i) for _, i in places)
+            held = [x - code.load(e, WORD, tiling.lanes) for x, e in zip(held, excess, strict=True)]
+        if not self.sums.narrow_words:
+            held = steps(first, end, held)
+        elif self.sums.narrow_words < tiling.piece:
+            held = code.loop(first, end, self.sums.narrow_words, narrowly, held)
+        else:
+            held = narrowly(first, *held)
         if not tiling.spans:
             return finish(held)
         for address, x in zip(each("partials"), held, strict=True):

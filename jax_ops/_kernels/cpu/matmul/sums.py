@@ -52,6 +52,9 @@ class Sums(ABC):
     terms: int
     # What each code has gained in its term.
     bias = 0
+    together = 1
+    # If so many words are summed in 16 bits, `add` takes such sums, which are then `widened`.
+    narrow_words = 0
 
     def __init__(self, problem: Problem, target: Target) -> None:
         self.problem, self.target = problem, target
@@ -66,8 +69,15 @@ class Sums(ABC):
         """The terms of a word, given the parameters of each of its codes."""
 
     @abstractmethod
-    def add(self, sums: Vector, w: Vector, x: Vector) -> Vector:
-        """`sums` and the product of two terms."""
+    def add(self, sums: Vector, w: Sequence[Vector], x: Sequence[Vector]) -> Vector:
+        """`sums` and the products of the terms that are taken `together`."""
+
+    def widened(self, sums: Vector, narrow: Vector) -> Vector:
+        raise NotImplementedError
+
+    def excess(self, x: Vector) -> Vector:
+        """What a word's worth of `x`, as int32, adds to the sums of every column."""
+        return x * self.bias
 
     @abstractmethod
     def finish(
@@ -105,9 +115,9 @@ class IntegerSums(Sums):
             return iter([word & 0x00FF00FF, in_lanes_of(in_lanes_of(word, np.uint16) >> 8, WORD)])
         return iter([word])
 
-    def add(self, sums: Vector, w: Vector, x: Vector) -> Vector:
+    def add(self, sums: Vector, w: Sequence[Vector], x: Sequence[Vector]) -> Vector:
         dot = instructions.dot_of_halves if self.in_halves else instructions.dot_of_bytes
-        return dot(sums, w, x)
+        return dot(sums, *w, *x)
 
     def finish(
         self, total: Vector, sums: Vector, row: Chunk, scale: Vector, offset: Vector | None
@@ -120,6 +130,40 @@ class IntegerSums(Sums):
         exact = sums - row.total * nearest.astype(WORD)
         centred = exact.astype(F32) - row.total.astype(F32) * (offset - nearest)
         return total + _rescale(centred, row.scale, scale)
+
+
+class NarrowSums(IntegerSums):
+    """4-bit codes on x86 without a dot instruction, where widening costs as much as multiplying."""
+
+    def __init__(self, problem: Problem, target: Target) -> None:
+        super().__init__(problem, target)
+        largest = max(_whole_numbers(problem.codes)) + self.bias
+        self.narrow_words = 2**15 // (4 * 128 * largest)
+
+    def add(self, sums: Vector, w: Sequence[Vector], x: Sequence[Vector]) -> Vector:
+        return sums + instructions.pairs_of_bytes(*w, *x)
+
+    def widened(self, sums: Vector, narrow: Vector) -> Vector:
+        return instructions.dot_of_halves(sums, narrow, narrow.like(1))
+
+
+class WinogradSums(IntegerSums):
+    """Many rows by 8-bit codes in halves, with half the multiplications.
+
+    `(w0 + x1) * (w1 + x0)` is `w0 * x0 + w1 * x1`, and a product each of `w` and of `x` alone.
+    Those are taken off once for each column and each row. All is exact, as the sums wrap round.
+    """
+
+    together = 2
+
+    def add(self, sums: Vector, w: Sequence[Vector], x: Sequence[Vector]) -> Vector:
+        pairs = zip(w, reversed(x), strict=True)
+        factors = (in_lanes_of(a, np.int16) + in_lanes_of(b, np.int16) for a, b in pairs)
+        return instructions.dot_of_halves(sums, *factors)
+
+    def excess(self, x: Vector) -> Vector:
+        partners = x.shuffle([1, 4, 3, 4], x.like(0))
+        return x * (partners + self.bias)
 
 
 class FloatSums(Sums):
@@ -182,8 +226,8 @@ class FloatSums(Sums):
             for x in halves:
                 yield x.shuffle(range(first, first + lanes)).view(_HALF).astype(F32)
 
-    def add(self, sums: Vector, w: Vector, x: Vector) -> Vector:
-        return w.multiply_add(x, sums)
+    def add(self, sums: Vector, w: Sequence[Vector], x: Sequence[Vector]) -> Vector:
+        return w[0].multiply_add(x[0], sums)
 
     def finish(
         self, total: Vector, sums: Vector, row: Chunk, scale: Vector, offset: Vector | None
@@ -232,5 +276,10 @@ def _field(word: Vector, index: int, bits: int, signed: bool) -> Vector:
 
 
 def for_problem(problem: Problem, target: Target) -> Sums:
-    floats = DequantizedSums if problem.scales_first else FloatSums
-    return (IntegerSums if problem.is_integer else floats)(problem, target)
+    if not problem.is_integer:
+        return (DequantizedSums if problem.scales_first else FloatSums)(problem, target)
+    if target.has_dot or target.architecture == "aarch64":
+        return IntegerSums(problem, target)
+    if problem.bits == 4:
+        return NarrowSums(problem, target)
+    return (WinogradSums if problem.has_many_rows else IntegerSums)(problem, target)

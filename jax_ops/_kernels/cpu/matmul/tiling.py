@@ -18,6 +18,7 @@ import functools
 import itertools
 import math
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -32,10 +33,26 @@ SLACK = 16
 # With more rows than this, arithmetic takes longer than reading the weights.
 _FEW_ROWS = 24
 _BLOCK_ROWS, _STRIP_PANELS = 256, 128
-# Of [K, N], whose next tile is prefetched across the whole strip.
-_TILE_ROWS = 64
-# What a tile may take of the first-level cache, and a strip's sums of the second.
-_TILE_BYTES, _STRIP_BYTES = 16 << 10, 256 << 10
+# What a tile for few rows may take of the first-level cache.
+_TILE_BYTES = 16 << 10
+
+
+class _Caches(NamedTuple):
+    """How a processor's caches are shared out.
+
+    `tile` and `strip` are the bytes of a tile for many rows, and of a strip's sums. A tile of
+    [K, N] has so many `rows`, as the next is prefetched across the whole strip. The next panel of
+    [N, K] is prefetched in so many `streams`.
+    """
+
+    tile: int = 32 << 10
+    strip: int = 256 << 10
+    rows: int = 64
+    streams: int = 1
+
+
+# Processors without AVX-512 mostly have 32 KiB and at most 512 KiB. Measured on Zen 3.
+_CACHES = {"avx2": _Caches(16 << 10, 128 << 10, 16, 2)}
 
 
 def ceil_div(a: int, b: int) -> int:
@@ -134,6 +151,10 @@ class Tiling:
         return lanes_of(self.target)
 
     @property
+    def caches(self) -> _Caches:
+        return _CACHES.get(self.target.instruction_set, _Caches())
+
+    @property
     def panel(self) -> int:
         return VECTORS * self.lanes
 
@@ -178,11 +199,11 @@ class Tiling:
     def tile(self) -> int:
         """In words."""
         problem = self.problem
-        longest = _TILE_BYTES // self.line // (self.terms if self.is_decoded_once else 1)
-        if problem.has_many_rows:
-            longest *= 2
-        elif not problem.transposed:
-            longest = min(longest, _TILE_ROWS // problem.word)
+        size = self.caches.tile if problem.has_many_rows else _TILE_BYTES
+        longest = size // self.line // (self.terms if self.is_decoded_once else 1)
+        if not (problem.has_many_rows or problem.transposed):
+            whole = problem.chunk if problem.chunk <= _Caches().rows else 0
+            longest = min(longest, max(self.caches.rows, whole) // problem.word)
         longest, chunk = min(longest, 128), problem.chunk // problem.word
         if problem.chunks == 1:
             return min(longest, problem.words)
@@ -211,9 +232,8 @@ class Tiling:
         """In panels. Weights are read along their rows, and many rows of `x` seldom."""
         if self.problem.transposed and not self.problem.has_many_rows:
             return 1
-        return max(
-            1, min(self.panels, _STRIP_BYTES // (self.block * self.band * self.line), _STRIP_PANELS)
-        )
+        fitting = self.caches.strip // (self.block * self.band * self.line)
+        return max(1, min(self.panels, fitting, _STRIP_PANELS))
 
     @property
     def run(self) -> int:
@@ -237,6 +257,7 @@ class Tiling:
         padded = {"words": self.tile} | dict.fromkeys(("scales", "offsets"), self.groups)
         lines = {name: count + 2 * SLACK for name, count in padded.items()}
         lines["terms"] = self.tile * self.terms * self.is_decoded_once
+        lines["excess"] = ceil_div(self.tile, self.piece) * self.is_decoded_once
         lines |= {"totals": sums, "partials": sums * self.spans, "end": 0}
         starts = itertools.accumulate(lines.values(), initial=0)
         pairs = zip(lines, starts, strict=False)

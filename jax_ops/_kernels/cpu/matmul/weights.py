@@ -45,7 +45,10 @@ class Weights:
         problem = self.problem
         self.stride = (problem.depth if problem.transposed else problem.columns) * problem.bits // 8
         self.size = problem.depth * problem.columns * problem.bits // 8
-        self.ahead = Prefetcher(code, buffers["codes"], None if problem.transposed else self.stride)
+        streams = tiling.caches.streams if problem.transposed else 1
+        stride = None if problem.transposed else self.stride
+        gap = tiling.strip * tiling.panel * self.stride // streams
+        self.ahead = Prefetcher(code, buffers["codes"], stride, streams, gap)
 
     def address(self, part: str, line: Vector | int, vector: Vector | int) -> str:
         """Of a vector in a part of the scratch memory."""
@@ -219,8 +222,8 @@ class Weights:
         problem, tiling = self.problem, self.tiling
         columns = panels * tiling.panel
         if problem.transposed:
-            start = (tile.column + columns) * self.stride + tile.first * columns * 4
+            start, at = (tile.column + columns) * self.stride, tile.first * columns * 4
         else:
             row = (tile.first + tiling.tile) * problem.word
-            start = row * self.stride + tile.column * problem.bits // 8
-        self.ahead.start(tile.stored * self.size + start, columns * problem.bits // 8)
+            start, at = row * self.stride + tile.column * problem.bits // 8, row.like(0)
+        self.ahead.start(tile.stored * self.size + start, at, columns * problem.bits // 8)
