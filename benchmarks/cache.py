@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jax_ops as ops
-from benchmarks import timing
+from benchmarks import command, timing
 from benchmarks.reference.arrays import named
 from benchmarks.tables import markdown
 
@@ -53,6 +53,7 @@ def main(arguments=None):
     parser = argparse.ArgumentParser(prog="python -m benchmarks.cache", description=__doc__)
     for name, default in (("keys", 8192), ("layers", 4), ("rounds", 15), ("shapes", len(SHAPES))):
         parser.add_argument(f"--{name}", type=int, default=default)
+    command.add_out(parser)
     options, rows = parser.parse_args(arguments), []
     for shape in SHAPES[: options.shapes]:
         seconds = measure(shape, options.keys, options.layers, options.rounds)
@@ -61,7 +62,9 @@ def main(arguments=None):
             [str(list(shape)), f"{1e3 * base:.2f}", *(f"{base / t:.1f}" for t in seconds.values())]
         )
     print(f"jax {jax.__version__}, {options.keys:,} keys")
-    print(markdown(["Queries", "float32, ms", *(f"{named(own)}, x" for own in FORMATS)], rows))
+    table = markdown(["Queries", "float32, ms", *(f"{named(own)}, x" for own in FORMATS)], rows)
+    print(table)
+    command.keep(options.out, "cache", table)
     return 0
 
 

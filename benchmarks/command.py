@@ -1,6 +1,7 @@
 """What the commands that time named cases share."""
 
 import re
+from pathlib import Path
 
 import jax
 
@@ -16,6 +17,17 @@ def matching(parser, regex, names, noun):
     if not chosen:
         parser.error(f"no {noun} matches; they are {', '.join(names)}")
     return chosen
+
+
+def add_out(parser):
+    parser.add_argument("--out", type=Path, help="a folder in which to keep the table")
+
+
+def keep(folder, name, table):
+    """Leave a table for `benchmarks.page`, which has a place for each name."""
+    if folder:
+        folder.mkdir(parents=True, exist_ok=True)
+        (folder / f"{name}.md").write_text(table, encoding="utf-8")
 
 
 def title(quick):

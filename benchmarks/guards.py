@@ -12,7 +12,8 @@ import numpy as np
 
 import jax_ops as ops
 from benchmarks import formulas, timing
-from benchmarks.suite.cases import BIG, sample
+from benchmarks.suite.case import sample
+from benchmarks.suite.cases import BIG
 
 f32, bf16 = jnp.float32, jnp.bfloat16
 # The dtypes of the operands, ours, and plain `jnp`.

@@ -2,14 +2,18 @@
 
 import argparse
 import json
+import platform
 import re
 import sys
+from importlib import metadata
 from pathlib import Path
 
 from benchmarks import matmul
 from benchmarks.llama import __main__ as llama
 from benchmarks.suite import report
+from benchmarks.suite.cases import FLOATS
 from benchmarks.tables import markdown
+from benchmarks.timing import THREADS
 
 GROUPS = {
     "fuse": "`fuse`, 16 to 8192 rows",
@@ -17,6 +21,7 @@ GROUPS = {
     "formats": "`dynamic_quantize` and `fake_quantize` in each format",
     "quantize": "`dynamic_quantize` to 8 bits",
     "reduce": "`reduce_max`, each dtype and pattern of axes",
+    "portable": "`reduce_max` of floats with no kernel",
     "argmax": "`reduce_argmax`",
     "elementwise": "Element-wise operators, called alone",
     "prefill": "`reduce_max` and `dynamic_quantize`, 256 rows or more",
@@ -24,34 +29,68 @@ GROUPS = {
     "softmax": "A softmax on `reduce_max`, outside `fuse`",
 }
 BEHIND = 1 / 1.05
+SOFTWARE = (
+    *("Python", "jax", "numpy", "torch", "torchao", "onnxruntime"),
+    *("pykeops", "ott-jax", "llama_cpp_python"),
+)
+# The benchmarks that write their own tables.
+KEPT = ("programs", "pairs", "scaling", "scores", "cache")
+
+
+def _label(record):
+    return re.sub(r" \w+ \[.*", "", record["name"])
+
+
+def _dtype(record):
+    return re.search(r"(\w+) \[", record["name"])[1]
 
 
 def _of(records, group):
     return [record for record in records if record["group"] == group]
 
 
-def allocators(kept, default):
-    by_name = {record["name"]: record for record in kept}
-    header = ["Case", "Kept: ms", "x jnp", "x best peer", "Default, in turns: ms", "x jnp"]
+def run():
+    """This process has the machine and the packages of the benchmarks before it."""
+    processor = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    versions = {"Python": platform.python_version()} | {
+        package.name.lower(): package.version for package in metadata.distributions()
+    }
+    named = (f"{name} {versions[name]}" for name in SOFTWARE if name in versions)
+    row = [processor[1] if processor else platform.machine(), str(THREADS), ", ".join(named)]
+    return markdown(["Processor", "Cores", "Software"], [row])
 
-    def cells(record, *others):
-        ratios = (f"{report.ratio(record, other):.1f}" for other in others)
-        return f"{1e3 * record['seconds']['ours']:.1f}", *ratios
 
-    rows = [
-        [r["name"], *cells(by_name[r["name"]], "jnp", "peers"), *cells(r, "jnp")] for r in default
-    ]
-    return markdown(header, rows)
+def headlines(kept, default):
+    """A row for each job, with its dtypes side by side."""
+    by_name, rows = {record["name"]: record for record in kept}, {}
+    for record in default:
+        own = by_name[record["name"]]
+        ratios = report.ratio(own, "jnp"), report.ratio(own, "peers"), report.ratio(record, "jnp")
+        rows.setdefault(_label(own), {})[_dtype(own)] = 1e3 * own["seconds"]["ours"], *ratios
+
+    def cells(by_dtype):
+        columns = zip(*(by_dtype[dtype] for dtype in FLOATS if dtype in by_dtype), strict=True)
+        return (" / ".join(f"{figure:.1f}" for figure in column) for column in columns)
+
+    header = ["Case", "ms", "x jnp", "x best peer", "x jnp, memory not kept"]
+    return markdown(header, [[label, *cells(by_dtype)] for label, by_dtype in rows.items()])
 
 
 def summary(records):
-    header = ["Work", "Cases", "Of the floor", "x jnp", "x best peer"]
-    rows = [
-        [title, str(len(own)), *(report.spread(own, other) for other in ("floor", "jnp", "peers"))]
-        for group, title in GROUPS.items()
-        if (own := _of(records, group))
-    ]
-    return markdown(header, rows)
+    def cells(own):
+        dtypes = ([record for record in own if _dtype(record) == dtype] for dtype in FLOATS)
+        plain = (report.spread(each, "jnp") for each in dtypes)
+        return str(len(own)), report.spread(own, "floor"), *plain, report.spread(own, "peers")
+
+    header = ["Work", "Cases", "Of the floor", *(f"x jnp, {x}" for x in FLOATS), "x best peer"]
+    groups = ((title, _of(records, group)) for group, title in GROUPS.items())
+    return markdown(header, [[title, *cells(own)] for title, own in groups if own])
+
+
+def short_groups(records):
+    own = _of(records, "short")
+    row = [str(len(own)), report.spread(own, "whole groups")]
+    return markdown(["Cases in groups of 96", "x groups of 128"], [row])
 
 
 def losses(records):
@@ -88,7 +127,7 @@ def _bars(path, label, series):
 def _bandwidths(path, records):
     series = {name: {} for name in ("jax_ops", "jnp", "best other peer", "floor")}
     for record in records:
-        seconds, row = record["seconds"], re.sub(r"^fuse | \w+ \[.*", "", record["name"])
+        seconds, row = record["seconds"], _label(record).removeprefix("fuse ")
         others = [seconds[name] for name in report.PEERS if name in seconds and name != "jnp"]
         times = seconds["ours"], seconds.get("jnp"), min(others, default=None), seconds["floor"]
         for lengths, time in zip(series.values(), times, strict=True):
@@ -97,8 +136,8 @@ def _bandwidths(path, records):
 
 
 def plots(folder, records, models):
-    chains = [r for r in _of(records, "fuse") if "[8192," in r["name"]]
-    _bandwidths(folder / "chains.png", chains + _of(records, "training"))
+    chains = [r for r in _of(records, "fuse") if "[8192," in r["name"]] + _of(records, "training")
+    _bandwidths(folder / "chains.png", [r for r in chains if _dtype(r) == "bfloat16"])
     _bandwidths(folder / "formats.png", _of(records, "formats"))
     rates = {name: record["decode"] for name, record in models.items()}
     _bars(folder / "decoding.png", "tokens a second", {"jax_ops": rates})
@@ -123,13 +162,16 @@ def main(arguments=None):
         kept, default, matmuls, models = (
             json.loads((options.results / name).read_text()) for name in names
         )
+        tables = {name: (options.results / f"{name}.md").read_text("utf-8") for name in KEPT}
     except OSError as error:
         parser.error(f"{error}; `make performance` runs every benchmark first")
-    tables = {
-        "allocators": allocators(kept["cases"], default["cases"]),
+    tables |= {
+        "run": run(),
+        "short": short_groups(kept["cases"]),
+        "headlines": headlines(kept["cases"], default["cases"]),
         "summary": summary(kept["cases"]),
         "losses": losses(kept["cases"]),
-        "matmul": matmul.table([r for r in matmuls if r["activations"] != "per_group"]),
+        "matmul": matmul.table(matmuls),
         "models": llama.table(models),
     }
     page = options.docs / "performance.md"

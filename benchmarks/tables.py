@@ -1,5 +1,12 @@
 """Tables as the benchmarks print them."""
 
+import statistics
+
+
+def spread(ratios):
+    """Their geometric mean, and in brackets the worst."""
+    return f"{statistics.geometric_mean(ratios):.2f} ({min(ratios):.2f})" if ratios else ""
+
 
 def markdown(header, rows):
     rows = [header, *rows]

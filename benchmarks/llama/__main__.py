@@ -154,8 +154,8 @@ def main(arguments=None):
         print(f"{name}: ", end="", flush=True)
         try:
             running[name] = engine = makers[name]()
-        except ModuleNotFoundError as error:
-            print(f"skipped: {error} (pip install '.[peers]')")
+        except ImportError as error:
+            print(f"skipped: {error} (pip install '.[peers,llama-cpp]')")
             continue
         print(repr(options.prompt + tokenizer.decode(generate(engine, prompt))), flush=True)
         exact = exact or list(map(engine.logits, windows))  # float32 comes first

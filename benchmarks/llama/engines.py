@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jax_ops as ops
-from benchmarks.llama import model, onnx_graph
+from benchmarks.llama import in_llama_cpp, model, onnx_graph
 
 CONTEXT = 160  # the length of the cache
 WINDOW = 256  # tokens in a sequence that is scored
@@ -110,6 +110,10 @@ def _in_onnx(config, weights, _batch, bits):
     return onnx_graph.Session(config, weights, WINDOW, STRIDE, bits)
 
 
+def _in_llama_cpp(config, weights, _batch, codes):
+    return in_llama_cpp.Session(config, weights, WINDOW, STRIDE, codes)
+
+
 _grouped = functools.partial(ours, activations="per_group")
 _int4 = functools.partial(_grouped, dtype="int4", group_size=32, scale_dtype="float16")
 ENGINES = {
@@ -125,4 +129,6 @@ ENGINES = {
     "ONNX Runtime W8A8": functools.partial(_in_onnx, bits=None),
     "ONNX Runtime int8 in 32s": functools.partial(_in_onnx, bits=8),
     "ONNX Runtime int4 in 32s": functools.partial(_in_onnx, bits=4),
+    "llama.cpp Q8_0": functools.partial(_in_llama_cpp, codes="Q8_0"),
+    "llama.cpp Q4_0": functools.partial(_in_llama_cpp, codes="Q4_0"),
 }

@@ -24,6 +24,7 @@ def _parser():
     parser.add_argument("--points", type=int, default=4096, help="in each cloud")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--quick", action="store_true", help="few points, to check the results")
+    command.add_out(parser)
     plot = parser.add_argument_group(f"time and memory of '{scaling.CASE.name}' against the points")
     plot.add_argument("--scaling", action="store_true", help="draw these, in place of the tables")
     plot.add_argument("--seconds", type=float, default=30, help="the budget for one call")
@@ -51,6 +52,7 @@ def _compare(cases, names, options):
     if measured:
         print(f"{points} points in each cloud. {report.LEGEND}")
         print(f"\n{report.table(measured, names)}\n\n{report.summary(measured)}")
+        command.keep(options.out, "pairs", report.summary(measured))
     if wrong:
         print(f"Wrong results: {', '.join(wrong)}")
     return 1 if wrong else 0
@@ -64,6 +66,7 @@ def _scale(names, options):
         print(f"WRONG: {error}")
         return 1
     print(f"{scaling.CASE.name}. -: over the budget of time or memory.\n\n{scaling.table(curves)}")
+    command.keep(options.out, "scaling", scaling.table(curves))
     path = options.picture or Path("build" if options.quick else "docs", "pairs.png")
     scaling.draw(path, curves)
     print(f"\nDrew {path}")

@@ -1,9 +1,7 @@
-"""A table with a row for each case, and one of the geometric means."""
-
-import statistics
+"""A table with a row for each case, and one of the geometric means and the worst cases."""
 
 from benchmarks.pairs.contenders import PEERS
-from benchmarks.tables import markdown
+from benchmarks.tables import markdown, spread
 
 LEGEND = (
     "x: the speed of fuse over the other's. MiB: temporaries.\n"
@@ -48,7 +46,7 @@ def _mean(group, rivals):
     if not (speeds := [x for figures in group if (x := speed(figures, rivals))]):
         return "-"
     count = f" ({len(speeds)} of them)" if len(speeds) < len(group) else ""
-    return f"{statistics.geometric_mean(speeds):.2f}{count}"
+    return f"{spread(speeds)}{count}"
 
 
 def summary(measured):
@@ -57,4 +55,4 @@ def summary(measured):
         for title, belongs in GROUPS.items()
         if (group := [figures for case, figures in measured.items() if belongs(case)])
     ]
-    return markdown(["Geometric mean", "Cases", *RIVALS], rows)
+    return markdown(["Problems", "Cases", *RIVALS], rows)

@@ -6,8 +6,12 @@ hand: `piece` decorates the parts that a careful user would fuse. Building one m
 
 from benchmarks.programs import loops, models, norms, solvers, stencils, training
 
-PROGRAMS = {
-    name: builder
-    for family in (models, training, norms, solvers, stencils, loops)
-    for name, builder in family.PROGRAMS.items()
+FAMILIES = {
+    "Models": models.PROGRAMS,
+    "Training steps": training.PROGRAMS,
+    "Norms and softmaxes": norms.PROGRAMS,
+    "Solvers": solvers.PROGRAMS,
+    "Stencils": stencils.PROGRAMS,
+    "Small loops": loops.PROGRAMS,
 }
+PROGRAMS = {name: builder for family in FAMILIES.values() for name, builder in family.items()}

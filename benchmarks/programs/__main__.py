@@ -19,6 +19,7 @@ def _parser():
     parser.add_argument("--rounds", type=int, default=27)
     parser.add_argument("--quick", action="store_true", help="one round, to check the results")
     parser.add_argument("--json", type=Path, metavar="FILE", help="write the figures here too")
+    command.add_out(parser)
     return parser
 
 
@@ -44,7 +45,8 @@ def main(arguments=None):
             record = {"run": title, "programs": measured, "wrong": wrong}
             options.json.write_text(json.dumps(record, default=dataclasses.asdict, indent=1))
     if measured:
-        print(f"\n{report.summary(measured)}")
+        print(f"\n{report.families(measured)}\n\n{report.summary(measured)}")
+        command.keep(options.out, "programs", report.families(measured))
     if wrong:
         print(f"Wrong results: {', '.join(wrong)}")
     return 1 if wrong else 0

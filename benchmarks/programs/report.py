@@ -2,6 +2,9 @@
 
 import statistics
 
+from benchmarks.programs import FAMILIES
+from benchmarks.tables import markdown, spread
+
 
 def speed(figures, name, over="jit"):
     return figures[over].seconds / figures[name].seconds
@@ -49,6 +52,24 @@ def header():
 
 def row(name, figures):
     return _line(name, [cell(figures) for cell in COLUMNS.values()])
+
+
+def _family(title, group):
+    def total(figure):
+        ours, plain = (sum(getattr(f[name], figure) for f in group) for name in ("whole", "jit"))
+        return f"{ours / plain:.2f}" if plain else ""
+
+    speeds = spread([speed(figures, "whole") for figures in group])
+    return [title, str(len(group)), speeds, total("temporary_bytes"), total("compile_seconds")]
+
+
+def families(measured):
+    rows = [
+        _family(title, group)
+        for title, names in (FAMILIES | {"All": measured}).items()
+        if (group := [measured[name] for name in names if name in measured])
+    ]
+    return markdown(["Programs", "Count", "Speed", "Temporaries", "Time to compile"], rows)
 
 
 def summary(measured):

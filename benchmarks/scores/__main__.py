@@ -22,6 +22,7 @@ def _parser():
         action="store_true",
         help="in place of times, the peak memory of each call in a new process (Linux only)",
     )
+    command.add_out(parser)
     return parser
 
 
@@ -52,6 +53,8 @@ def main(arguments=None):
             print(f"{name}: WRONG: {error}", flush=True)
     if measured:
         print(report.table(cases, measured, options.peak))
+    if measured and not options.peak:
+        command.keep(options.out, "scores", report.summary(cases, measured))
     if wrong := [name for name in chosen if name not in measured]:
         print(f"\nWrong results: {', '.join(wrong)}")
     return 1 if wrong else 0

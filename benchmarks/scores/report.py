@@ -36,12 +36,30 @@ def _row(name, case, figures, ours, columns):
     }
 
 
-def table(cases, measured, peak=False):
-    rows = [
-        _row(name, cases[name], figures, ours, _peaks if peak else _times)
+def _rows(cases, measured, columns):
+    return [
+        _row(name, cases[name], figures, ours, columns)
         for name, figures in measured.items()
         for ours in ("fuse", INSIDE)
         if ours in figures
     ]
+
+
+def summary(cases, measured):
+    """Only the speeds and the temporaries."""
+    rows = _rows(cases, measured, _times)
+    rivals = [key for key in rows[0] if key.startswith("x ")]
+    body = [
+        [
+            *(row[key] for key in ("Case", "fuse ms", *rivals)),
+            " / ".join(row[f"{key} temporaries MiB"].split()[0] for key in ("fuse", "jit")),
+        ]
+        for row in rows
+    ]
+    return markdown(["Case", "ms", *rivals, "MiB, `fuse` / `jit`"], body)
+
+
+def table(cases, measured, peak=False):
+    rows = _rows(cases, measured, _peaks if peak else _times)
     body = markdown(list(rows[0]), [list(row.values()) for row in rows])
     return f"{PEAKS if peak else TIMES}\n{SHARES}\n\n{body}"

@@ -2,10 +2,8 @@
 
 import dataclasses
 import itertools
-from collections.abc import Callable
 from functools import partial
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -14,6 +12,7 @@ from benchmarks import formulas
 from benchmarks.reference import oracle, pieces
 from benchmarks.reference.arrays import DTYPES, named
 from benchmarks.reference.chains import CHAINS
+from benchmarks.suite.case import Case
 from jax_ops.ascend import atb
 
 BIG = (8192, 4096)
@@ -28,13 +27,18 @@ PATTERNS = {
     "rows of 16": ((2**21, 16), (1,)),
 }
 LEVEL = 1 / 1.1  # no more than 10% behind
-HEADLINES = (
-    "fuse layer_norm bfloat16 [8192, 4096]",
-    "fuse softmax bfloat16 [8192, 4096]",
-    "fuse add_norm_quantize bfloat16 [8192, 4096]",
-    "rms_norm and its gradient bfloat16 [8192, 4096]",
-    "dynamic_quantize bfloat16 [8192, 4096]",
-    "reduce_max rows bfloat16 [8192, 4096]",
+FLOATS = ("float32", "bfloat16")
+HEADLINES = tuple(
+    f"{label} {dtype} {list(BIG)}"
+    for label in (
+        "fuse layer_norm",
+        "fuse softmax",
+        "fuse add_norm_quantize",
+        "rms_norm and its gradient",
+        "dynamic_quantize",
+        "reduce_max rows",
+    )
+    for dtype in FLOATS
 )
 CHAIN_TARGETS = {
     "add_norm_quantize": {"peers": 2, "jnp": 4, "floor": 0.7},
@@ -43,57 +47,6 @@ CHAIN_TARGETS = {
     "softmax": {"peers": 1.5},
     "layer_norm": {"peers": 1.5},
 }
-
-
-@dataclasses.dataclass(frozen=True)
-class Case:
-    """One job on one set of operands, each a (shape, dtype).
-
-    `targets` holds the least ratio of another's time to ours, for "floor", "jnp", the best of the
-    "peers", one peer by name, our "reduce_max", or the "unfused" function under jit. Ours runs
-    under jit too, unless it is `alone`. With `reuse`, results are written into the buffers of the
-    last call. `derive` turns random operands into the real ones. If some are `trained`, the last
-    is a cotangent, and their gradients are timed too.
-    """
-
-    group: str
-    label: str
-    operands: list
-    ours: Callable
-    reference: Callable
-    formula: Callable | None
-    targets: dict
-    onnx: list | None = None
-    qwix: dict | None = None
-    format: dict | None = None
-    exact: bool = True
-    alone: bool = False
-    reuse: bool = False
-    mapped: bool = False
-    trained: int = 0
-    derive: Callable = lambda *operands: operands
-
-    @property
-    def name(self):
-        shape, dtype = self.operands[0]
-        words = self.label, dtype, str(list(shape)), "vmap" * self.mapped, "out=" * self.reuse
-        return " ".join(filter(None, words))
-
-
-def sample(rng, shape, dtype):
-    """Random data that repeats with a long prime period, which is quicker to make."""
-    period = min(1_000_003, int(np.prod(shape)))
-    if dtype == "bool":  # false until near the end, or NumPy would stop reading early
-        values = np.zeros(shape, bool)
-        values.flat[-256:] = rng.random(min(values.size, 256)) < 0.5
-        return values
-    if np.dtype(dtype).kind in "iu":
-        values = rng.integers(np.iinfo(dtype).min, np.iinfo(dtype).max, period, dtype)
-    elif len(shape) == 1:
-        values = rng.uniform(0.5, 1.5, period)
-    else:
-        values = 3 * rng.standard_normal(period, np.float32)
-    return np.resize(values.astype(dtype), shape)
 
 
 def _maximum(group, label, shape, dtype, axes, targets, mapped=False):
@@ -141,13 +94,19 @@ def reductions():
         yield _maximum("reduce", label, shape, "bfloat16", axes, targets, mapped=True)
 
 
+def without_the_kernel():
+    for (label, (shape, axes)), dtype in itertools.product(PATTERNS.items(), (*FLOATS, "float16")):
+        case = _maximum("portable", f"{label} in XLA", shape, dtype, axes, {"jnp": 0.7})
+        ours = partial(case.ours, implementation="xla")
+        yield dataclasses.replace(case, ours=ours, peers=("jnp",))
+
+
 def quantisation():
-    for dtype in ("bfloat16", "float16"):
+    for dtype in (*FLOATS, "float16"):
         yield _quantize("quantize", BIG, {"peers": 4}, dtype)
         yield _quantize("quantize", BIG, {"floor": 0.85}, dtype, reuse=True)
     yield _quantize("quantize", BIG, {"peers": 4}, mapped=True)
     yield _quantize("quantize", BIG, {"floor": 0.85}, reuse=True, asymmetric=True)
-    yield _quantize("quantize", BIG, {"floor": 0.85}, "float32", reuse=True)
     for options in ({"codes": "float8_e4m3fn"}, {"group_size": 128}, {"axis": 0}):
         yield _quantize("quantize", BIG, {"jnp": 2}, **options)
 
@@ -170,6 +129,18 @@ def formats():
         yield Case("formats", label, [(BIG, "bfloat16")], *functions, None, targets, format=options)
 
 
+def short_groups():
+    """Each beside groups of 128, which are whole."""
+    for case, axis, codes in itertools.product(formats(), (1, 0), ("int8", "int4")):
+        if case.format == {"dtype": "int4"}:
+            options = {"axis": axis, "dtype": codes, "group_size": 96}
+            ours, reference = (partial(f.func, **options) for f in (case.ours, case.reference))
+            label = f"{ours.func.__name__} {codes}-96 along axis {axis}"
+            own = {"rivals": {"whole groups": partial(ours, group_size=128)}, "peers": ()}
+            targets = {"whole groups": 1 / 1.5}
+            yield Case("short", label, case.operands, ours, reference, None, targets, **own)
+
+
 def sizes():
     """Activations and logits, from one token to a long prompt. These make the plot."""
     special = {(2048, 4096): {"peers": 1.5}, (256, 4096): {"peers": 1}}
@@ -188,8 +159,11 @@ def sizes():
 def scaling():
     """Pairs of cases, the second with ten times the rows."""
     for rows in (8192, 81920):
-        yield _maximum("scaling", "rows", (rows, 8192), "bfloat16", (1,), {})
-        yield _quantize("scaling", (rows, 8192), {}, reuse=True)
+        for case in (
+            _maximum("scaling", "rows", (rows, 8192), "bfloat16", (1,), {}),
+            _quantize("scaling", (rows, 8192), {}, reuse=True),
+        ):
+            yield dataclasses.replace(case, peers=())
 
 
 def elementwise():
@@ -243,15 +217,15 @@ def chains():
         )
     for name, chain in CHAINS.items():
         by_rows = {16: {}, 256: {"torch.compile": 1}, 8192: CHAIN_TARGETS.get(name, {})}
-        for rows, targets in by_rows.items():
+        for rows, dtype in [*((rows, "bfloat16") for rows in by_rows), (8192, "float32")]:
             yield Case(
                 "fuse",
                 f"fuse {name}",
-                [(spec.shape, spec.dtype.name) for spec in chain.specs(rows, 4096)],
+                [(spec.shape, spec.dtype.name) for spec in chain.specs(rows, 4096, dtype)],
                 ops.fuse(chain.function),
                 chain.reference,
                 formulas.chain(name),
-                {"unfused": LEVEL, "jnp": 1, **targets},
+                {"unfused": LEVEL, "jnp": 1, **by_rows[rows]},
                 exact=False,
                 derive=chain.prepare,
             )
@@ -268,12 +242,12 @@ def training():
         "cross_entropy": ((1024, 32000), 2),
         **dict.fromkeys(("swiglu", "rope", "interleaved_rope"), (BIG, 1)),
     }
-    for name, (shape, least) in cases.items():
+    for (name, (shape, least)), dtype in itertools.product(cases.items(), FLOATS):
         piece = pieces.PIECES[name]
         case = Case(
             "training",
             f"{name} and its gradient",
-            [(spec.shape, spec.dtype.name) for spec in piece.specs(*shape)],
+            [(spec.shape, spec.dtype.name) for spec in piece.specs(*shape, dtype)],
             ops.fuse(piece.function),
             piece.reference,
             partial(formulas.piece, name),
@@ -298,12 +272,14 @@ def searches():
             lambda x, axis=axis: oracle.locate("max", x, axis).astype(np.int32),
             lambda xp, x, axis=axis: xp.argmax(x, axis),
             {"reduce_max": 0.7} if (shape, axis) == (BIG, 1) else {"peers": 1},
+            rivals={"reduce_max": partial(ops.reduce_max, axis=axis)},
         )
 
 
 def everything():
     families = reductions, searches, quantisation, sizes, scaling, elementwise, chains, training
-    return [case for family in (*families, formats) for case in family()]
+    others = formats, short_groups, without_the_kernel
+    return [case for family in (*families, *others) for case in family()]
 
 
 def quick():
@@ -314,9 +290,3 @@ def quick():
         small = dataclasses.replace(case, operands=operands)
         chosen.setdefault((case.group, case.reuse, case.mapped), small)
     return list(chosen.values())
-
-
-def transformed(case, function):
-    if case.trained:
-        return pieces.with_gradients(function, case.trained)
-    return jax.vmap(function) if case.mapped else function

@@ -14,7 +14,7 @@ import numpy as np
 import jax_ops as ops
 from benchmarks.reference.arrays import nbytes
 from benchmarks.suite import formats
-from benchmarks.suite.cases import transformed
+from benchmarks.suite.case import transformed
 from benchmarks.timing import THREADS
 
 
@@ -59,8 +59,8 @@ def unfused(case, arrays):
     return _jitted(case.ours if case.alone else case.ours.__wrapped__, arrays, False)
 
 
-def maximum(case, arrays):
-    return _jitted(functools.partial(ops.reduce_max, **case.ours.keywords), arrays, False)
+def rivals(case, arrays):
+    return {name: _jitted(function, arrays, False) for name, function in case.rivals.items()}
 
 
 def plain_jnp(case, arrays):

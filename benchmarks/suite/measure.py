@@ -8,7 +8,8 @@ import numpy as np
 from benchmarks import timing
 from benchmarks.reference import chains, oracle, pieces
 from benchmarks.reference.arrays import assert_same, mode_for, nbytes
-from benchmarks.suite import cases, contenders
+from benchmarks.suite import contenders
+from benchmarks.suite.case import sample, transformed
 
 # A contender that takes this many times as long as the best peer is timed in one round only.
 HOPELESS = 2.5
@@ -53,7 +54,7 @@ def measure(case, peers, rounds, warm=True):
     """The record of one case. A wrong result of ours raises; a peer that fails gets a note."""
     rng = np.random.default_rng(0)
     with mode_for(*(dtype for _, dtype in case.operands)):
-        hosts = case.derive(*(cases.sample(rng, *operand) for operand in case.operands))
+        hosts = case.derive(*(sample(rng, *operand) for operand in case.operands))
         expected = [np.asarray(leaf) for leaf in _expected(case, hosts)]
         arrays = jax.block_until_ready([jax.numpy.array(x) for x in hosts])
         del hosts
@@ -61,7 +62,7 @@ def measure(case, peers, rounds, warm=True):
         exact = case.exact and jax.default_backend() == "cpu"
         check, results = assert_same if exact else chains.assert_close, calls["ours"]()
         (pieces.assert_near if case.group == "training" else check)(results, expected)
-        for name in peers if case.group != "scaling" else ():
+        for name in peers if case.peers is None else set(peers) & set(case.peers):
             try:
                 call = contenders.PEERS[name](case, arrays)
                 if case.format:
@@ -76,15 +77,14 @@ def measure(case, peers, rounds, warm=True):
             calls[name] = call
         if "unfused" in case.targets:
             calls["unfused"] = contenders.unfused(case, arrays)
-        if case.group == "argmax":
-            calls["reduce_max"] = contenders.maximum(case, arrays)
+        calls |= contenders.rivals(case, arrays)
         read, written = (sum(map(nbytes, jax.tree.leaves(xs))) for xs in (arrays, results))
         del results
         floor = {"floor": contenders.floor(case, arrays, written)}
         # In turns, the floor's freed huge pages would spare the next contender its page faults.
         heats = [calls | floor] if warm else [calls, floor]
         race = functools.partial(timing.race, rounds=rounds, warm=warm, goes_on=_hopeful)
-        compiled = jax.jit(cases.transformed(case, case.ours)).lower(*arrays).compile()
+        compiled = jax.jit(transformed(case, case.ours)).lower(*arrays).compile()
         return {
             "group": case.group,
             "name": case.name,

@@ -2,8 +2,8 @@
 
 import itertools
 import math
-import statistics
 
+from benchmarks import tables
 from benchmarks.suite.contenders import PEERS
 from benchmarks.tables import markdown
 
@@ -11,6 +11,7 @@ from benchmarks.tables import markdown
 LARGEST_WORKSPACE = {
     **dict.fromkeys(("reduce", "argmax", "quantize", "prefill", "scaling", "elementwise"), 0.01),
     "formats": 0.01,
+    "short": 0.02,
     "training": 0.05,
 }
 LEAST_MEAN_RATIO = 1.5  # of the "reduce" group, to the best peer
@@ -63,13 +64,9 @@ def table(records):
     return markdown(header, rows)
 
 
-def _spread(ratios):
-    return f"{statistics.geometric_mean(ratios):.2f} ({min(ratios):.2f})" if ratios else ""
-
-
 def spread(records, other):
     """The geometric mean of the ratios to a contender, and the worst of them."""
-    return _spread([value for record in records if (value := ratio(record, other))])
+    return tables.spread([value for record in records if (value := ratio(record, other))])
 
 
 def summary(records):
@@ -99,7 +96,9 @@ def summary(records):
     jitted = [r["seconds"] for r in groups.get("elementwise", ()) if "jnp" in r["seconds"]]
     if jitted:
         ratios = [seconds["jnp"] / seconds["unfused"] for seconds in jitted]
-        lines.append(f"The element-wise operators under jit, against `jnp`: {_spread(ratios)}.")
+        lines.append(
+            f"The element-wise operators under jit, against `jnp`: {tables.spread(ratios)}."
+        )
     for small, large in itertools.combinations(groups.get("scaling", ()), 2):
         if round(large["bytes"] / small["bytes"]) == 10:
             growth = large["seconds"]["ours"] / small["seconds"]["ours"]

@@ -112,6 +112,7 @@ def test_the_float_model_is_llama_and_its_cache_changes_no_token(folder, stored,
         ("Qwix W8A8", "qwix"),
         ("ONNX Runtime W8A8", "onnxruntime"),
         ("ONNX Runtime int8 in 32s", "onnxruntime"),
+        ("llama.cpp Q8_0", "llama_cpp"),
     ],
 )
 def test_an_engine_of_8_bits_is_near_the_float_model(folder, stored, tokens, name, needs):

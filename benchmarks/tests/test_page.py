@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-from benchmarks import page
+from benchmarks import command, page
 from tests.support.processes import ROOT, python
 
 
@@ -34,7 +34,7 @@ def cells(table):
 
 
 def test_the_summary_and_the_losses_show_the_worst_case():
-    assert cells(page.summary(CASES))[0] == ["2", "0.50 (0.50)", "2.00 (1.00)", "1.00 (0.50)"]
+    assert cells(page.summary(CASES))[0] == ["2", "0.50 (0.50)", "", "2.00 (1.00)", "1.00 (0.50)"]
     assert cells(page.losses(CASES)) == [["1 of 2", CASES[1]["name"], "0.50 x torch"]]
 
 
@@ -47,10 +47,13 @@ def test_the_page_has_a_place_for_each_table_and_plot(tmp_path):
     (tmp_path / "default").mkdir()
     for name, content in (files | {"matmul": [], "llama": {"float32": model}}).items():
         (tmp_path / f"{name}.json").write_text(json.dumps(content))
+    for name in page.KEPT:
+        command.keep(tmp_path, name, f"| the table of {name} |")
     shutil.copy(ROOT / "docs/performance.md", tmp_path)
     assert page.main(["--results", str(tmp_path), "--docs", str(tmp_path)]) == 0
     text = (tmp_path / "performance.md").read_text()
     assert "0.50 x torch" in text
+    assert all(f"| the table of {name} |" in text for name in page.KEPT)
     assert [f"({plot.name})" in text for plot in tmp_path.glob("*.png")] == [True] * 3
 
 
