@@ -55,11 +55,16 @@ sinkhorn: $(VENV)/has-examples
 	$(RUN) examples.sinkhorn $(ARGS)
 
 # Every figure of docs/performance.md, written into it.
-performance: $(VENV)/has-peers $(VENV)/has-llama
+performance: $(addprefix $(VENV)/has-,peers pairs scores llama-cpp)
+	$(RUN) benchmarks.programs --rounds 7 --out build/bench
+	$(RUN) benchmarks.pairs --out build/bench
+	$(RUN) benchmarks.pairs --scaling --seconds 8 --out build/bench
+	$(RUN) benchmarks.scores --out build/bench
 	$(RUN) benchmarks.suite --rounds 9
 	$(RUN) benchmarks.suite --default-allocator --peers jnp
-	$(RUN) benchmarks.matmul --rounds 5
+	$(RUN) benchmarks.matmul --rounds 7
 	$(RUN) benchmarks.llama
+	$(RUN) benchmarks.cache --out build/bench
 	$(RUN) benchmarks.page
 
 llama: $(VENV)/has-llama

@@ -142,7 +142,7 @@ def test_the_demo_fails_on_a_wrong_result(small_demo, monkeypatch, capsys):
     assert capsys.readouterr().out.count("WRONG") == 4
 
 
-def test_the_demo_fails_on_a_wrong_chain(small_demo, monkeypatch, capsys):
-    monkeypatch.setattr(demo, "fuse", lambda f: lambda x, y, gain: f(x, y, gain * 1.0001))
+def test_the_demo_fails_on_each_wrong_program(small_demo, monkeypatch, capsys):
+    monkeypatch.setattr(demo, "fuse", lambda f: lambda *xs: f(*xs[:-1], xs[-1] * 1.001))
     assert demo.main() == 1
-    assert capsys.readouterr().out.count("WRONG") == 1
+    assert capsys.readouterr().out.count("WRONG") == 3

@@ -45,7 +45,7 @@ def table(measured, names):
 def _mean(group, rivals):
     if not (speeds := [x for figures in group if (x := speed(figures, rivals))]):
         return "-"
-    count = f" ({len(speeds)} of them)" if len(speeds) < len(group) else ""
+    count = f", in {len(speeds)}" if len(speeds) < len(group) else ""
     return f"{spread(speeds)}{count}"
 
 

@@ -11,7 +11,7 @@ from benchmarks.pairs.contenders import CONTENDERS, MEMORY_BUDGET
 from benchmarks.pairs.problems import CASES
 from benchmarks.tables import markdown
 
-CASE = CASES["soft_minimum 3d grad"]
+CASE = CASES["soft_minimum 3d forward"]  # the README's example
 SIZES = (1000, 2500, 6300, 16_000, 40_000, 100_000)
 CHECKED_ROWS = 64
 # A call that takes longer than this, in seconds, is timed once.
@@ -26,11 +26,9 @@ class Cost:
 
 
 def _check_first_rows(name, results, arguments):
-    """The value and the gradient of `x`, as those need no other rows."""
-    x, y, g, cotangent = arguments
-    few = [x[:CHECKED_ROWS], y, g, cotangent[:CHECKED_ROWS]]
-    rows = [result[:CHECKED_ROWS] for result in results[:2]]
-    measure.check(name, rows, measure.reference(CASE, few)[:2], few)
+    x, *others = arguments
+    few = [x[:CHECKED_ROWS], *others]
+    measure.check(name, [results[0][:CHECKED_ROWS]], measure.reference(CASE, few), few)
 
 
 def _cost_of(call, rounds):

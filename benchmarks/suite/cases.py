@@ -217,7 +217,8 @@ def chains():
         )
     for name, chain in CHAINS.items():
         by_rows = {16: {}, 256: {"torch.compile": 1}, 8192: CHAIN_TARGETS.get(name, {})}
-        for rows, dtype in [*((rows, "bfloat16") for rows in by_rows), (8192, "float32")]:
+        also = [(8192, "float32")] * (chain.operands[0] == "x")
+        for rows, dtype in [*((rows, "bfloat16") for rows in by_rows), *also]:
             yield Case(
                 "fuse",
                 f"fuse {name}",

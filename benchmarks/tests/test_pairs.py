@@ -78,7 +78,10 @@ def test_the_means_leave_out_what_did_not_run():
         CASES["soft_minimum 8d grad"]: {"jit": Figures(0.016, 2**20), "fuse": fuse},
         CASES["soft_minimum 64d grad"]: {"jit": Figures(None, 2**40), "fuse": fuse},
     }
-    assert cells(report.summary(measured)) == [["2", "8.00", "2.00 (1 of them)"], ["1", "-", "-"]]
+    assert cells(report.summary(measured)) == [
+        ["2", "8.00 (4.00)", "2.00 (2.00), in 1"],
+        ["1", "-", "-"],
+    ]
     assert cells(report.table(measured, ["jit", "fuse", "ott"]))[2][:3] == ["memory", "1.00", "-"]
 
 

@@ -9,6 +9,7 @@ import contextlib
 import os
 import shutil
 import stat
+import sys
 from collections.abc import Collection, Iterator
 from pathlib import Path
 
@@ -22,7 +23,7 @@ from jax_ops._checkpoints.files import (
     is_staged,
     listed_files,
 )
-from jax_ops._errors import ArgumentError
+from jax_ops._errors import ArgumentError, UnsupportedError
 
 # Within the stage: the new files, the earlier ones, links that lead to those, and the switch.
 _NEW, _KEPT, _OLD, _CURRENT = "new", "kept", "old", "current"
@@ -31,7 +32,12 @@ _NEW, _KEPT, _OLD, _CURRENT = "new", "kept", "old", "current"
 @contextlib.contextmanager
 def replacing(folder: Path) -> Iterator[Path]:
     """An empty folder, whose files become the model of `folder` if the block succeeds."""
-    import fcntl  # Windows lacks it, and can still load
+    if sys.platform == "win32":
+        raise UnsupportedError(
+            "save_quantized: replacing a model in one step needs POSIX locks and links, which "
+            "Windows lacks. Save under WSL 2; loading works here."
+        )
+    import fcntl
 
     folder.mkdir(parents=True, exist_ok=True)
     with _opened(folder) as descriptor:

@@ -1,4 +1,4 @@
-"""The product tables as Markdown, for the terminal and for the docs."""
+"""The product tables as Markdown."""
 
 import re
 from collections.abc import Iterable, Sequence

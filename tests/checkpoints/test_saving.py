@@ -4,6 +4,7 @@ import collections
 import dataclasses
 import json
 import sys
+import types
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +16,7 @@ from safetensors.numpy import load_file, save_file
 import jax_ops as ops
 from benchmarks.reference.arrays import assert_same
 from benchmarks.reference.oracle import exactly
-from jax_ops._checkpoints import extra, save
+from jax_ops._checkpoints import extra, replacing, save
 from jax_ops._checkpoints.files import DTYPES
 from tests.checkpoints.saving import CONVERTED, SCHEMES, e8m0, fp4, fp8, quantised, save_quantized
 from tests.support.processes import python
@@ -253,3 +254,10 @@ print(memory("VmHWM") - before)
     peak = int(python("-c", script).stdout)
     assert sum(path.stat().st_size for path in tmp_path.iterdir()) > 8 * 2**25
     assert peak < 2 * 2**25
+
+
+def test_saving_on_windows_says_why_it_cannot(tmp_path, monkeypatch):
+    monkeypatch.setattr(replacing, "sys", types.SimpleNamespace(platform="win32"))
+    with pytest.raises(ops.UnsupportedError, match="Windows"):
+        ops.save_quantized(tmp_path / "model", {"w": np.ones(3, np.float32)})
+    assert not (tmp_path / "model").exists()

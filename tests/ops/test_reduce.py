@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 import jax_ops as ops
 from benchmarks.reference import oracle
 from benchmarks.reference.arrays import DTYPES, FLOATS, assert_same, mode_for, sample
-from jax_ops._kernels.jobs.collapse import collapse
+from jax_ops._kernels.xla.collapse import collapse
 
 REDUCTIONS = {"max": ops.reduce_max, "min": ops.reduce_min, "absmax": ops.reduce_absmax}
 
@@ -65,6 +65,27 @@ def test_one_nan_of_either_sign_among_4096_ones(kind, dtype, implementation):
     for row in x[:2] if implementation != "pallas" else ():
         check(kind, row, None, implementation)
         check(kind, row.reshape(64, 64), 0, implementation)
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize(
+    ("shape", "axes"),
+    [((9, 1100), 1), ((90, 70), 1), ((700, 7), 0), ((37, 300), 0), ((5, 4, 41, 9), (0, 2))],
+    ids=str,
+)
+@pytest.mark.sampled
+def test_xla_finds_a_nan_or_an_extreme_wherever_its_runs_end(rng, shape, axes, dtype):
+    x = rng.standard_normal(shape).astype(dtype)
+    x.flat[[0, x.size // 2, -1]] = np.nan, -np.nan, -np.inf
+    x.flat[-2] = np.inf
+    for kind in REDUCTIONS:
+        check(kind, x, axes, "xla")
+
+
+def test_xla_stores_no_flag_for_each_element():
+    maximum = jax.jit(functools.partial(ops.reduce_max, axis=-1, implementation="xla"))
+    memory = maximum.lower(jax.ShapeDtypeStruct((256, 4096), "float32")).compile().memory_analysis()
+    assert memory.temp_size_in_bytes < 256 * 4096 // 4
 
 
 def test_a_slice_of_nan_gives_nan(implementation):

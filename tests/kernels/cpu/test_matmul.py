@@ -106,11 +106,20 @@ def test_every_code_has_its_value(multiply, codes):
         np.testing.assert_array_equal(multiply(x, w, False), expected)
 
 
-@pytest.mark.parametrize(("codes", "extreme"), [("int8", -128), ("int8", 127), ("uint8", 255)])
-def test_pairs_of_extreme_codes_do_not_saturate(multiply, codes, extreme):
-    x = ops.QuantizedArray(np.full((1, 512), -128, np.int8), np.ones((1, 1), f32))
+@pytest.mark.parametrize(
+    ("codes", "extreme", "rows"),
+    [
+        ("int8", -128, 1),
+        ("int8", 127, 25),
+        ("uint8", 255, 1),
+        ("int4", 7, 1),
+        ("float4_e2m1fn", 6, 1),
+    ],
+)
+def test_extreme_codes_do_not_saturate(multiply, codes, extreme, rows):
+    x = ops.QuantizedArray(np.full((rows, 512), -128, np.int8), np.ones((rows, 1), f32))
     w = ops.QuantizedArray(np.full((512, 64), extreme, codes), np.ones((1, 1), f32))
-    assert_same(multiply(x, w, True), np.full((1, 64), -128 * 512 * extreme, f32))
+    assert_same(multiply(x, w, True), np.full((rows, 64), -128 * 512 * extreme, f32))
 
 
 @pytest.mark.parametrize("size", [(128, 128), slow_unless(False, (1000, 24))], ids=str)
