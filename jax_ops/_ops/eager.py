@@ -24,8 +24,10 @@ def runs_alone(args: Iterable[Any]) -> bool:
     return compat.runs_at_once() and worth_a_kernel(x for x in args if hasattr(x, "size"))
 
 
-def jit(*static_argnums: int) -> Callable[[Callable[..., Array]], Callable[..., Array]]:
-    """`jax.jit`, but `fuse` for a call that `runs_alone`."""
+def jit(
+    *static_argnums: int, tells: bool = False
+) -> Callable[[Callable[..., Array]], Callable[..., Array]]:
+    """`jax.jit`, but `fuse` for a call that `runs_alone`. It `tells` which in a last argument."""
 
     def decorate(function: Callable[..., Array]) -> Callable[..., Array]:
         plain = jax.jit(function, static_argnums=static_argnums)
@@ -33,7 +35,8 @@ def jit(*static_argnums: int) -> Callable[[Callable[..., Array]], Callable[..., 
 
         @functools.wraps(function)
         def call(*args: Any) -> Array:
-            return (fused if runs_alone(args) else plain)(*args)
+            alone = runs_alone(args)
+            return (fused if alone else plain)(*args, *[alone] * tells)
 
         return call
 

@@ -10,7 +10,6 @@ from jax.custom_derivatives import SymbolicZero
 from jax.typing import ArrayLike, DTypeLike
 
 from jax_ops._errors import ArgumentError, ShapeError
-from jax_ops._kernels.dispatch.job import Backend
 from jax_ops._kernels.formats import FLOAT32, Format
 from jax_ops._kernels.xla import quantize as xla
 from jax_ops._kernels.xla.groups import count
@@ -108,7 +107,7 @@ def fake_quantize(
     parameters = _parameters(array, blocks, scale, offset)
     admit("quantize", array, *parameters, dtype=form.codes, group_size=sizes)
     fused = fused_once(round_trip, backend, 3, 4, 5, 6)
-    return fused(array, *parameters, form, tuple(blocks), kind == "integer", backend)
+    return fused(array, *parameters, form, tuple(blocks), kind == "integer", backend is None)
 
 
 def _parameters(x: Array, blocks: list[int], scale: Any, offset: Any) -> tuple[Any, Any]:
@@ -145,13 +144,13 @@ def round_trip(
     form: Format,
     blocks: tuple[int, ...],
     to_code: bool,
-    backend: Backend | None,
+    wants_kernel: bool,
 ) -> Array:
     scale, offset = jax.tree.map(lambda own: own.astype(FLOAT32), (scale, offset))
     if to_code:
         code = jnp.clip(xla.nearest(lax.stop_gradient(offset)), form.low, form.high)
         offset = _in_place_of(offset, code)
-    return in_groups(_NAME, _learned_step, (form,), x, (scale, offset), blocks, backend)
+    return in_groups(_NAME, _learned_step, (form,), x, (scale, offset), blocks, wants_kernel)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))

@@ -141,11 +141,18 @@ def _in_groups(
     return (given["scale"], given.get("offset")), blocks
 
 
-@eager.jit(0, 4, 5)
+@eager.jit(0, 4, 5, 6, tells=True)
 def _statically(
-    operator: str, x: Array, scale: Array, offset: Any, dtype: np.dtype, blocks: _Blocks
+    operator: str,
+    x: Array,
+    scale: Array,
+    offset: Any,
+    dtype: np.dtype,
+    blocks: _Blocks,
+    alone: bool,
 ) -> Array:
-    return in_groups(operator, _formula, (operator, dtype), x, (scale, offset), blocks or x.shape)
+    sizes = blocks or x.shape
+    return in_groups(operator, _formula, (operator, dtype), x, (scale, offset), sizes, alone)
 
 
 def _formula(operator: str, dtype: np.dtype, *arrays: Any) -> Array:

@@ -260,11 +260,18 @@ def checked(operator: str, array: QuantizedArray) -> QuantizedArray:
     return QuantizedArray(values, scale, offset, group_size=group_size, divisor=divisor)
 
 
-@eager.jit(4, 5)
+@eager.jit(4, 5, 6, tells=True)
 def _dequantize(
-    values: Array, scale: Array, offset: Any, divisor: Any, sizes: tuple[int, ...], dtype: np.dtype
+    values: Array,
+    scale: Array,
+    offset: Any,
+    divisor: Any,
+    sizes: tuple[int, ...],
+    dtype: np.dtype,
+    alone: bool,
 ) -> Array:
-    return in_groups("dequantize", _formula, (dtype,), values, (scale, offset, divisor), sizes)
+    parameters = scale, offset, divisor
+    return in_groups("dequantize", _formula, (dtype,), values, parameters, sizes, alone)
 
 
 def _formula(dtype: np.dtype, values: Array, scale: Array, offset: Any, divisor: Any) -> Array:

@@ -97,8 +97,19 @@ def test_a_vmap_of_either_operand_is_a_loop_and_gradients_reach_the_scales():
     restore = functools.partial(ops.dequantize, group_size=32)
     each = np.stack([restore(q.values[0], scale) for scale in q.scale])
     assert_same(jax.vmap(restore, (None, 0))(q.values[0], q.scale), each)
+
+    def trained(scale):
+        return ops.fake_quantize(x[0], group_size=32, scale=scale)
+
+    assert_same(jax.vmap(trained)(q.scale), np.stack(list(map(trained, q.scale))))
     sums = np.add.reduceat(np.asarray(q.values, np.float32), range(0, 100, 32), -1)
     assert_same(jax.grad(lambda scale: restore(q.values, scale).sum())(q.scale), sums)
+    found = jax.grad(lambda scale: trained(scale).sum())(q.scale[0])
+    spread = np.repeat(q.scale[0], 32, -1)[:, :100]
+    each = jax.grad(lambda scale: ops.fake_quantize(x[0], scale=scale).sum())(spread)
+    np.testing.assert_allclose(
+        found, np.add.reduceat(np.asarray(each), range(0, 100, 32), -1), atol=1e-4
+    )
 
 
 @pytest.mark.sampled
@@ -115,5 +126,42 @@ def test_nothing_is_copied(axis, dtype):
         (lambda x, scale: ops.fake_quantize(x, axis, scale=scale, **how), x, q.scale),
         (ops.QuantizedArray.dequantize, q),
     ):
-        memory = jax.jit(function).lower(*arguments).compile().memory_analysis()
-        assert memory.temp_size_in_bytes < x.size // 8
+        assert temporaries(jax.jit(function), *arguments) < x.size // 8
+
+
+def temporaries(function, *arguments):
+    return function.lower(*arguments).compile().memory_analysis().temp_size_in_bytes
+
+
+def test_a_lookup_dequantises_only_its_rows():
+    table = jax.ShapeDtypeStruct((2048, 4100), np.float32)
+    q = jax.eval_shape(functools.partial(ops.dynamic_quantize, group_size=32), table)
+    assert temporaries(jax.jit(lambda q: q.dequantize()[np.array([1, 7])]), q) < 2**20
+
+
+@pytest.mark.parametrize("given", [{}, {"scale": np.ones((1, 129), np.float32)}], ids=len)
+def test_blocks_of_rows_pass_through(given):
+    def largest(x):
+        return jnp.tanh(ops.fake_quantize(x * 2, group_size=32, **given)).max(1)
+
+    x = jax.ShapeDtypeStruct((2048, 4100), np.float32)
+    assert temporaries(ops.fuse(largest, max_temporary=2**20), x) < 2**20
+
+
+def test_a_named_back_end_takes_them_into_its_chain(native):
+    def shifted(x):
+        return ops.fake_quantize(x, group_size=4) + 1
+
+    x = sample((64, 7)).astype(np.float32)
+    assert_same(ops.fuse(shifted, implementation="native")(x), np.asarray(shifted(x)))
+
+
+@pytest.mark.parametrize(("width", "size"), [(4, 32), (100, None)])
+def test_sharded_codes_take_scales_that_are_not(width, size):
+    mesh = jax.make_mesh((2,), ("rows",), (jax.sharding.AxisType.Explicit,))
+    with jax.set_mesh(mesh):
+        codes = jax.device_put(np.ones((64, 100), np.int8), jax.P("rows"))
+        restore = functools.partial(ops.dequantize, group_size=size)
+        result = jax.jit(restore)(codes, jnp.full((64, width), 0.5))
+    assert result.sharding.spec[0] == "rows"
+    assert_same(result, np.full((64, 100), 0.5, np.float32))

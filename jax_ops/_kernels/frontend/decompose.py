@@ -82,6 +82,7 @@ class Decomposition:
         if isinstance(step, JobStep) and (
             step in self._opened
             or step.job.counts_positions
+            or step.job.cut_axes
             or len(step.operands) > 1
             or not step.reduced_axes
         ):

@@ -1,10 +1,10 @@
-"""The jobs for arrays whose last groups are short. Their definitions fill those groups up."""
+"""The jobs for arrays whose last groups are short."""
 
 import dataclasses
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, Self
+from typing import Any, NoReturn, Self
 
 import jax
 import jax.numpy as jnp
@@ -24,7 +24,7 @@ from jax_ops._kernels.xla import quantize as xla
 from jax_ops._kernels.xla.groups import Grouping
 from jax_ops._kernels.xla.reduce import plain
 
-# With fewer elements a padded copy costs less than the calls of the kernels.
+# With fewer elements XLA takes less time than the calls of the kernels.
 _FEWEST_ELEMENTS = 2**12
 _KERNELS = "native, a generated kernel each for whole and short groups"
 
@@ -39,6 +39,7 @@ class _ShortGroups:
     sizes: tuple[int | None, ...]
 
     composite = False
+    counts_positions = False
     ignores_repeats = True
 
     @property
@@ -48,10 +49,8 @@ class _ShortGroups:
     def grouping(self, x: Any) -> Grouping:
         return Grouping(x.shape, self.sizes)
 
-    def padded(self, function: ragged.Function, x: Array, *parameters: Array) -> list[Array]:
-        grouping = self.grouping(x)
-        first, *others = function(grouping.split(x), *map(grouping.beside, parameters))
-        return [grouping.join(first), *map(grouping.apart, others)]
+    def over_rows(self, ndim: int) -> NoReturn:
+        raise AssertionError("a chain takes in the definition of a job with cut axes")
 
     def stacked(self) -> Self:
         """The job for operands with a new first axis."""
@@ -105,7 +104,8 @@ class ShortFormula(_ShortGroups):
         return ()
 
     def definition(self, *operands: Array) -> list[Array]:
-        return self.padded(self.on_split, *operands)
+        x, *leaves = operands
+        return self.on_split(x, *map(self.grouping(x).spread, leaves))
 
     def result_types(self, *operands: ShapedArray) -> list[ShapedArray]:
         return traced_types(self.definition, *operands)
@@ -199,6 +199,11 @@ class ShortQuantization(_ShortGroups):
         Kernel("pallas", "pallas", functools.partial(_on_a_copy, "pallas"), drawback=untimed),
         Kernel("xla", "xla", functools.partial(_on_a_copy, "xla")),
     )
+
+    def padded(self, function: ragged.Function, x: Array, *parameters: Array) -> list[Array]:
+        grouping = self.grouping(x)
+        first, *others = function(grouping.split(x), *map(grouping.beside, parameters))
+        return [grouping.join(first), *map(grouping.apart, others)]
 
     def on_split(self, x: Any) -> Quantization:
         axes = tuple(map(self.grouping(x).within, self.quantization.axes))

@@ -95,6 +95,17 @@ class Grouping:
         """A parameter with a number for each group, or None, to broadcast against a split array."""
         return None if parameter is None else lax.expand_dims(parameter, self._new_axes)
 
+    def spread(self, parameter: Array) -> Array:
+        """Such a parameter with a number for each element. XLA makes those as it needs them."""
+        for axis, (n, size) in enumerate(self._axes):
+            if size and parameter.ndim and parameter.shape[axis] > 1:
+                wide = lax.expand_dims(parameter, [axis + 1])
+                wide = jnp.broadcast_to(
+                    wide, (*wide.shape[: axis + 1], size, *wide.shape[axis + 2 :])
+                )
+                parameter = lax.slice_in_dim(lax.collapse(wide, axis, axis + 2), 0, n, axis=axis)
+        return parameter
+
     def apart(self, parameter: Array) -> Array:
         """The opposite of `beside`."""
         return lax.squeeze(parameter, self._new_axes)

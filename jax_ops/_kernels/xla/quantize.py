@@ -6,10 +6,12 @@ Everything is float32 with each step rounded, and uses only what Mosaic GPU can 
 from collections.abc import Callable, Sequence
 from typing import Literal
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jax_ops._kernels.dispatch.automatic import as_typed
 from jax_ops._kernels.formats import CODES, E4M3, E5M2, E8M0, FLOAT32, Format
 from jax_ops._kernels.xla.bounded import bounded
 from jax_ops._kernels.xla.reduce import Kind
@@ -92,6 +94,8 @@ def dequantize(
         is_finite = offset is None and values.dtype != E5M2
         zero = jnp.float32(0) if is_finite else multiply(centred, jnp.float32(0))
         limit = top + lax.stop_gradient(rounded(multiply(zero, step)))
+    if jnp.shape(limit) == product.shape:  # `where` broadcasts a sharding only with a shape
+        limit = as_typed(limit, jax.typeof(product))
     result = _within(product, limit)
     if all(p is None or p.shape[-1:] in ((), (1,)) for p in (step, offset)):
         # One test for a whole run of codes, which a CPU kernel turns into a branch.
