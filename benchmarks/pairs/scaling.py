@@ -83,7 +83,12 @@ def draw(path, curves):
     for axes, (label, height) in zip(figure.subplots(1, 2), panels.items(), strict=True):
         for name, costs in curves.items():
             heights = [height(cost) for cost in costs.values()]
-            axes.loglog(list(costs), heights, "o-", color=COLOURS[name], label=name, markersize=4)
+            style = (
+                {"lw": 3.5, "markersize": 7}
+                if name in ("jit", "fuse")
+                else {"lw": 1, "markersize": 3}
+            )
+            axes.loglog(list(costs), heights, "o-", color=COLOURS[name], label=name, **style)
         axes.set(xlabel="points in each cloud", ylabel=label)
         axes.grid(alpha=0.3)
     figure.legend(handles=axes.lines, loc="outside upper right", ncols=len(curves), frameon=False)
