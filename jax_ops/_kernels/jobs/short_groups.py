@@ -72,7 +72,7 @@ class _ShortGroups:
 
 
 def _formula_refusal(job: "ShortFormula", place: Place, *operands: Array) -> str | None:
-    return host.obstacle(place) or ragged.refusal(job.on_split, job.grouping(operands[0]), operands)
+    return host.obstacle(place) or ragged.refusal(job.applied, job.grouping(operands[0]), operands)
 
 
 def _formula_drawback(_job: "ShortFormula", _place: Place, x: Array, *_: Array) -> str | None:
@@ -80,7 +80,7 @@ def _formula_drawback(_job: "ShortFormula", _place: Place, x: Array, *_: Array) 
 
 
 def _formula_natively(job: "ShortFormula", _place: Place, *operands: Array) -> list[Array]:
-    return ragged.run(job.on_split, job.grouping(operands[0]), operands)
+    return ragged.run(job.applied, job.grouping(operands[0]), operands)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -97,7 +97,7 @@ class ShortFormula(_ShortGroups):
         Kernel("xla", "xla", lambda job, _, *operands: job.definition(*operands)),
     )
 
-    def on_split(self, x: Array, *leaves: Array) -> list[Array]:
+    def applied(self, x: Array, *leaves: Array) -> list[Array]:
         return [self.formula(*self.options, x, *self.parameters.unflatten(leaves))]
 
     def reduced_axes(self, ndim: int) -> tuple[int, ...]:
@@ -105,7 +105,7 @@ class ShortFormula(_ShortGroups):
 
     def definition(self, *operands: Array) -> list[Array]:
         x, *leaves = operands
-        return self.on_split(x, *map(self.grouping(x).spread, leaves))
+        return self.applied(x, *map(self.grouping(x).spread, leaves))
 
     def result_types(self, *operands: ShapedArray) -> list[ShapedArray]:
         return traced_types(self.definition, *operands)

@@ -11,6 +11,7 @@ from jax import Array, lax
 from jax_ops._kernels.formats import working_dtype
 from jax_ops._kernels.xla.collapse import collapse, kept_shape
 
+# The lanes of a first reduction, for long and for shorter runs, and the most that it may reduce.
 _LANES, _MOST_FUSED = (16, 8), 32
 # Rows that are longer than this lie in other pages, and memory serves only so many at once.
 _NEAR, _STREAMS = 256, 16

@@ -207,10 +207,8 @@ class _Writer:
     def _keep_excess(self, tile: Tile, first: Vector) -> None:
         """What the columns of a piece add to their sums, as a row of zeros shows."""
         code, tiling = self.code, self.tiling
-        zero, end = (
-            code.constant(0, WORD, tiling.lanes),
-            (first + tiling.piece).apply("min", tile.words),
-        )
+        zero = code.constant(0, WORD, tiling.lanes)
+        end = (first + tiling.piece).apply("min", tile.words)
 
         def step(word: Vector, *held: Vector) -> list[Vector]:
             return [self.sums.add(x, self._kept(word, i), [zero] * 2) for i, x in enumerate(held)]
@@ -260,10 +258,10 @@ class _Writer:
         def steps(first: Vector, end: Vector, held: Sequence[Vector]) -> list[Vector]:
             return code.loop(first * steps_in_word, end * steps_in_word, 1, step, held)
 
-        def narrowly(first: Vector, *held: Vector) -> list[Vector]:
+        def narrowly(words: int, first: Vector, *held: Vector) -> list[Vector]:
             zeros = [code.constant(0, np.int16, 2 * tiling.lanes)] * len(held)
-            narrow = steps(first, (first + self.sums.narrow_words).apply("min", end), zeros)
-            return list(map(self.sums.widened, held, narrow))
+            narrow = steps(first, (first + words).apply("min", end), zeros)
+            return list(map(sums.NarrowSums.widened, held, narrow))
 
         def finish(held: Sequence[Vector]) -> None:
             for (r, vector), x, address in zip(places, held, each("totals"), strict=True):
@@ -282,12 +280,12 @@ class _Writer:
         if isinstance(self.sums, sums.WinogradSums):
             excess = (self.w.address("excess", first // tiling.piece, i) for _, i in places)
             held = [x - code.load(e, WORD, tiling.lanes) for x, e in zip(held, excess, strict=True)]
-        if not self.sums.narrow_words:
+        if not isinstance(self.sums, sums.NarrowSums):
             held = steps(first, end, held)
-        elif self.sums.narrow_words < tiling.piece:
-            held = code.loop(first, end, self.sums.narrow_words, narrowly, held)
+        elif (words := self.sums.words) < tiling.piece:
+            held = code.loop(first, end, words, functools.partial(narrowly, words), held)
         else:
-            held = narrowly(first, *held)
+            held = narrowly(words, first, *held)
         if not tiling.spans:
             return finish(held)
         for address, x in zip(each("partials"), held, strict=True):

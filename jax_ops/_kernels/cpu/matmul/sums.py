@@ -53,8 +53,6 @@ class Sums(ABC):
     # What each code has gained in its term.
     bias = 0
     together = 1
-    # If so many words are summed in 16 bits, `add` takes such sums, which are then `widened`.
-    narrow_words = 0
 
     def __init__(self, problem: Problem, target: Target) -> None:
         self.problem, self.target = problem, target
@@ -71,9 +69,6 @@ class Sums(ABC):
     @abstractmethod
     def add(self, sums: Vector, w: Sequence[Vector], x: Sequence[Vector]) -> Vector:
         """`sums` and the products of the terms that are taken `together`."""
-
-    def widened(self, sums: Vector, narrow: Vector) -> Vector:
-        raise NotImplementedError
 
     def excess(self, x: Vector) -> Vector:
         """What a word's worth of `x`, as int32, adds to the sums of every column."""
@@ -133,17 +128,21 @@ class IntegerSums(Sums):
 
 
 class NarrowSums(IntegerSums):
-    """4-bit codes on x86 without a dot instruction, where widening costs as much as multiplying."""
+    """4-bit codes on x86 without a dot instruction, where widening costs as much as multiplying.
+
+    So `add` takes sums of 16 bits, which are `widened` after at most so many `words`.
+    """
 
     def __init__(self, problem: Problem, target: Target) -> None:
         super().__init__(problem, target)
         largest = max(_whole_numbers(problem.codes)) + self.bias
-        self.narrow_words = 2**15 // (4 * 128 * largest)
+        self.words = 2**15 // (4 * 128 * largest)
 
     def add(self, sums: Vector, w: Sequence[Vector], x: Sequence[Vector]) -> Vector:
         return sums + instructions.pairs_of_bytes(*w, *x)
 
-    def widened(self, sums: Vector, narrow: Vector) -> Vector:
+    @staticmethod
+    def widened(sums: Vector, narrow: Vector) -> Vector:
         return instructions.dot_of_halves(sums, narrow, narrow.like(1))
 
 

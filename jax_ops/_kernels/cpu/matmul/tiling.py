@@ -202,6 +202,7 @@ class Tiling:
         size = self.caches.tile if problem.has_many_rows else _TILE_BYTES
         longest = size // self.line // (self.terms if self.is_decoded_once else 1)
         if not (problem.has_many_rows or problem.transposed):
+            # A short chunk stays within a tile, so that its sums are not stored.
             whole = problem.chunk if problem.chunk <= _Caches().rows else 0
             longest = min(longest, max(self.caches.rows, whole) // problem.word)
         longest, chunk = min(longest, 128), problem.chunk // problem.word
