@@ -7,6 +7,7 @@ from typing import Any, Literal, Protocol, runtime_checkable
 import jax
 from jax import Array
 from jax.core import ShapedArray
+from jax.interpreters import ad
 
 Backend = Literal["xla", "native", "pallas"]
 PLATFORMS: dict[Backend, str] = {"native": "cpu", "pallas": "cuda"}
@@ -134,6 +135,20 @@ def traced_types(function: Callable[..., list[Array]], *operands: ShapedArray) -
     """The types of what `function` returns, none of them weak."""
     traced = jax.make_jaxpr(lambda *arrays: function(*arrays))(*operands)
     return [aval.update(weak_type=False) for aval in traced.out_avals]
+
+
+def moving_tangents(tangents: Sequence[Any]) -> dict[int, Array]:
+    """Those that are not symbolic zeros, by the numbers of their operands."""
+    return {i: x for i, x in enumerate(tangents) if not isinstance(x, ad.Zero)}
+
+
+def defined_tangents(job: Job, operands: Sequence[Array], moving: dict[int, Array]) -> list[Array]:
+    """The tangents of a job's definition, with the other operands held."""
+
+    def of_moving(arrays: dict[int, Array]) -> list[Array]:
+        return job.definition(*(arrays.get(i, x) for i, x in enumerate(operands)))
+
+    return jax.jvp(of_moving, ({i: operands[i] for i in moving},), (moving,))[1]
 
 
 def shift_axes(axes: tuple[int, ...], inserted: int) -> tuple[int, ...]:

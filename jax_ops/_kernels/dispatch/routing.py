@@ -58,6 +58,11 @@ class Route:
         _refuse(self.job, self.backend, refusals[0])
 
 
+def run_on(backend: Backend, job: Job, place: Place, *operands: Array) -> list[Array]:
+    """The results for one shard of a job that is a step of another's kernel."""
+    return Route(job, (), (backend,), backend).run(place, *operands)
+
+
 # Gives an eligible back end for a route, or None to leave it the default.
 Steering = Callable[[Route], Backend | None]
 

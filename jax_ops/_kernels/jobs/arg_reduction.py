@@ -16,7 +16,7 @@ from jax.interpreters import ad
 from jax_ops._kernels.cpu import calls as native
 from jax_ops._kernels.cpu import library
 from jax_ops._kernels.dispatch.job import Kernel, Place, shift_axes, traced_types, untimed
-from jax_ops._kernels.dispatch.routing import Route
+from jax_ops._kernels.dispatch.routing import run_on
 from jax_ops._kernels.frontend import reading
 from jax_ops._kernels.ir import jaxprs
 from jax_ops._kernels.ir.steps import Value
@@ -96,9 +96,8 @@ def _with_pallas(job: "ArgReduction", place: Place, x: Array) -> Array:
 
 def _in_two_passes(job: "ArgReduction", place: Place, x: Array) -> Array:
     """Pallas finds the extremes, and XLA where they are."""
-    route = Route(Reduction(job.kind, job.axes), (), ("pallas",), "pallas")
     ordered = xla.keys(x, job.kind)
-    (best,) = route.run(place, ordered)
+    (best,) = run_on("pallas", Reduction(job.kind, job.axes), place, ordered)
     return xla.first(ordered == best, job.axes, job.dtype)
 
 

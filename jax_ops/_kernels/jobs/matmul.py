@@ -11,14 +11,20 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.core import ShapedArray
-from jax.interpreters import ad
 from jax.sharding import NamedSharding, PartitionSpec
 
 from jax_ops._kernels.cpu.llvm import host
 from jax_ops._kernels.cpu.matmul import call as native
 from jax_ops._kernels.dispatch import primitive
 from jax_ops._kernels.dispatch.automatic import as_typed
-from jax_ops._kernels.dispatch.job import Backend, Kernel, Place, traced_types
+from jax_ops._kernels.dispatch.job import (
+    Backend,
+    Kernel,
+    Place,
+    defined_tangents,
+    moving_tangents,
+    traced_types,
+)
 from jax_ops._kernels.dispatch.sharding import mesh_axes, sharded_by_xla
 from jax_ops._kernels.xla import matmul as xla
 from jax_ops._kernels.xla.coded import Coded
@@ -216,16 +222,11 @@ class Matmul:
     def tangents(
         self, operands: Sequence[Array], tangents: Sequence[Any], results: Sequence[Array]
     ) -> list[Array]:
-        moving = {i: t for i, t in enumerate(tangents) if not isinstance(t, ad.Zero)}
-
-        def of_moving(arrays: dict[int, Array]) -> list[Array]:
-            return self.definition(*(arrays.get(i, x) for i, x in enumerate(operands)))
-
-        terms = []
+        moving, terms = moving_tangents(tangents), []
         if 0 in moving and operands[0].dtype == np.float32:
             terms.append(self.times_weights(moving.pop(0), operands, results[0]))
         if moving:
-            terms += jax.jvp(of_moving, ({i: operands[i] for i in moving},), (moving,))[1]
+            terms += defined_tangents(self, operands, moving)
         return [functools.reduce(jnp.add, terms)]
 
     def times_weights(self, x: Array, operands: Sequence[Array], result: Array) -> Array:

@@ -17,7 +17,7 @@ from jax_ops._kernels.cpu import library
 from jax_ops._kernels.cpu.llvm import host
 from jax_ops._kernels.cpu.rows import call as generated
 from jax_ops._kernels.dispatch.job import Backend, Kernel, Place, shift_axes, traced_types, untimed
-from jax_ops._kernels.dispatch.routing import Route
+from jax_ops._kernels.dispatch.routing import run_on
 from jax_ops._kernels.formats import FLOAT32, Format
 from jax_ops._kernels.ir.program import RowProgram
 from jax_ops._kernels.jobs.matrix import TWO_PASSES, as_matrix, leaves_gpu_idle
@@ -97,7 +97,7 @@ def _with_pallas(job: "Quantization", _place: Place, *operands: Array) -> list[A
 
 def _statistics(backend: Backend, job: "Quantization", place: Place, x: Array) -> list[Array]:
     reductions = (Reduction(kind, job.axes) for kind in xla.statistics(job.offset))
-    return [Route(each, (), (backend,), backend).run(place, x)[0] for each in reductions]
+    return [run_on(backend, each, place, x)[0] for each in reductions]
 
 
 def _in_two_passes(

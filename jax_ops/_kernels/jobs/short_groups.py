@@ -10,13 +10,21 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.core import ShapedArray
-from jax.interpreters import ad
 
 from jax_ops._kernels.cpu import library
 from jax_ops._kernels.cpu.llvm import host
 from jax_ops._kernels.cpu.rows import ragged
-from jax_ops._kernels.dispatch.job import Backend, Kernel, Place, shift_axes, traced_types, untimed
-from jax_ops._kernels.dispatch.routing import Route
+from jax_ops._kernels.dispatch.job import (
+    Backend,
+    Kernel,
+    Place,
+    defined_tangents,
+    moving_tangents,
+    shift_axes,
+    traced_types,
+    untimed,
+)
+from jax_ops._kernels.dispatch.routing import run_on
 from jax_ops._kernels.jobs.matrix import TWO_PASSES
 from jax_ops._kernels.jobs.quantization import Quantization, refuse_gradient, second_pass_refusal
 from jax_ops._kernels.jobs.reduction import Reduction
@@ -113,23 +121,14 @@ class ShortFormula(_ShortGroups):
     def tangents(
         self, operands: Sequence[Array], tangents: Sequence[Any], results: Sequence[Array]
     ) -> list[Array]:
-        moving = {i: x for i, x in enumerate(tangents) if not isinstance(x, ad.Zero)}
-
-        def of_moving(own: dict[int, Array]) -> list[Array]:
-            return self.definition(*(own.get(i, x) for i, x in enumerate(operands)))
-
-        return jax.jvp(of_moving, ({i: operands[i] for i in moving},), (moving,))[1]
-
-
-def _routed(job: Any, backend: Backend, place: Place, *operands: Array) -> list[Array]:
-    return Route(job, (), (backend,), backend).run(place, *operands)
+        return defined_tangents(self, operands, moving_tangents(tangents))
 
 
 def _on_a_copy(
     backend: Backend, job: "ShortQuantization", place: Place, *operands: Array
 ) -> list[Array]:
     whole = job.on_split(operands[0])
-    return job.padded(functools.partial(_routed, whole, backend, place), *operands)
+    return job.padded(functools.partial(run_on, backend, whole, place), *operands)
 
 
 def _two_passes_refusal(job: "ShortQuantization", place: Place, x: Array, *_: Array) -> str | None:
@@ -158,14 +157,14 @@ def _statistics(job: "ShortQuantization", place: Place, x: Array) -> list[Array]
 
         partials = ragged.run(extremes, Grouping(x.shape, alone), [x], first)
     else:
-        partials = [_routed(Reduction(kind, (first,)), "native", place, x)[0] for kind in kinds]
+        partials = [run_on("native", Reduction(kind, (first,)), place, x)[0] for kind in kinds]
     if len(axes) == 1:
         return partials
     others = tuple(None if axis == first else size for axis, size in enumerate(job.sizes))
     rest = Grouping(partials[0].shape, others)
     within = tuple(rest.within(axis) for axis in axes if axis != first)
     return [
-        rest.apart(*_routed(Reduction(kind, within), "native", place, rest.split(partial)))
+        rest.apart(*run_on("native", Reduction(kind, within), place, rest.split(partial)))
         for kind, partial in zip(kinds, partials, strict=True)
     ]
 

@@ -7,6 +7,8 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jax_ops._kernels.xla.coded import stretch
+
 
 def count(length: int, size: int) -> int:
     """How many groups of this size cover an axis."""
@@ -99,11 +101,7 @@ class Grouping:
         """Such a parameter with a number for each element. XLA makes those as it needs them."""
         for axis, (n, size) in enumerate(self._axes):
             if size and parameter.ndim and parameter.shape[axis] > 1:
-                wide = lax.expand_dims(parameter, [axis + 1])
-                wide = jnp.broadcast_to(
-                    wide, (*wide.shape[: axis + 1], size, *wide.shape[axis + 2 :])
-                )
-                parameter = lax.slice_in_dim(lax.collapse(wide, axis, axis + 2), 0, n, axis=axis)
+                parameter = stretch(parameter, axis, size, n)
         return parameter
 
     def apart(self, parameter: Array) -> Array:
